@@ -1,0 +1,121 @@
+"""Dimensions: plain integers, or polynomials in SSA integers.
+
+A symbol is an integer parameter of the function and a trip count is a result of its loop, so one
+mechanism serves both. Polynomials are kept in normal form: equal sizes compare equal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from tritongrad.ir.nodes import Value
+
+Monomial: TypeAlias = "tuple[Value, ...]"
+
+# What cost models assume of a size that is known only at run time.
+TYPICAL_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Size:
+    """A sum of products of SSA integers. Never a constant: those are plain `int`s."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    @staticmethod
+    def of(value: Value) -> Size:
+        return Size((((value,), 1),))
+
+    def __add__(self, other: Dim) -> Dim:
+        return _normalize([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _normalize((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + other * -1
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Size) else (((), dim),)
+
+
+def _normalize(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: Counter[Monomial] = Counter()
+    for monomial, factor in terms:
+        total[tuple(sorted(monomial, key=lambda value: value.serial))] += factor
+    kept = [(monomial, factor) for monomial, factor in total.items() if factor]
+    if not any(monomial for monomial, _ in kept):
+        return total[()]
+    return Size(tuple(sorted(kept, key=lambda term: [value.serial for value in term[0]])))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def symbols(*dims: Dim) -> Iterator[Value]:
+    """The SSA integers that `dims` mention."""
+    return (value for dim in dims for monomial, _ in _terms(dim) for value in monomial)
+
+
+def substitute(dim: Dim, replacement: Callable[[Value], Dim]) -> Dim:
+    if isinstance(dim, int):
+        return dim
+    total: Dim = 0
+    for monomial, factor in dim.terms:
+        total = total + product(map(replacement, monomial)) * factor
+    return total
+
+
+def evaluate(dim: Dim, lookup: Callable[[Value], int]) -> int:
+    return sum(factor * math.prod(map(lookup, monomial)) for monomial, factor in _terms(dim))
+
+
+def estimate(dim: Dim) -> int:
+    return max(evaluate(dim, lambda _: TYPICAL_SIZE), 0)
+
+
+def spell(dim: Dim, name: Callable[[Value], str]) -> str:
+    """`dim` as an expression that is valid both in IR text and in Python."""
+    products = []
+    for monomial, factor in _terms(dim):
+        factors = sorted(map(name, monomial))
+        if abs(factor) != 1 or not factors:
+            factors.append(str(abs(factor)))
+        products.append((factor < 0, not monomial, "*".join(factors)))
+    text = " ".join(f"{'-' if minus else '+'} {body}" for minus, _, body in sorted(products))
+    return text[2:] if text[0] == "+" else "-" + text[2:]
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The finest runs of axes that a reshape maps onto each other. Axes of size 1 are in none."""
+    ends = [
+        {product(shape[: axis + 1]): axis for axis, size in enumerate(shape) if size != 1}
+        for shape in (old, new)
+    ]
+    groups, i, j = [], 0, 0
+    for prefix, last in ends[0].items():
+        if prefix in ends[1]:
+            sources = [axis for axis in range(i, last + 1) if old[axis] != 1]
+            targets = [axis for axis in range(j, ends[1][prefix] + 1) if new[axis] != 1]
+            groups.append((sources, targets))
+            i, j = last + 1, ends[1][prefix] + 1
+    return groups

@@ -1,0 +1,17 @@
+"""The root of every error class, and the IR's own errors."""
+
+
+class TritongradError(Exception):
+    """Base class of the errors that tritongrad raises."""
+
+
+class VerifyError(TritongradError):
+    """An IR function breaks a typing or scoping rule."""
+
+
+class ParseError(TritongradError):
+    """IR text is malformed."""
+
+    def __init__(self, message: str, line: int, column: int) -> None:
+        super().__init__(f"line {line}, column {column}: {message}")
+        self.line, self.column = line, column

@@ -1,0 +1,118 @@
+"""The `extern` op: a call to one torch operator, with its arguments spelled as attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongrad.ir import build
+from tritongrad.ir.nodes import Function, Op, Value
+from tritongrad.ir.ops import Slot, Symbol
+from tritongrad.ir.types import TensorType
+
+_DEVICE = Symbol("device")
+
+
+class Pullback(NamedTuple):
+    """The gradient of an opaque op.
+
+    `function` maps (operands, results, a cotangent per entry of `outputs`) to a gradient per
+    entry of `inputs`. Both list positions.
+    """
+
+    function: Function
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+def emit(
+    target: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    types: Sequence[TensorType],
+    seed: Value | None = None,
+) -> Sequence[Value]:
+    """Call `torch.ops.<target>`. A random operator takes a `seed`, which makes it pure."""
+    operands: list[Value] = []
+
+    def encode(arg: Any) -> Any:
+        match arg:
+            case Value():
+                operands.append(arg)
+                return Slot(len(operands) - 1)
+            case list() | tuple():
+                return tuple(map(encode, arg))
+            case torch.device():
+                return _DEVICE
+            case torch.dtype() | torch.memory_format() | torch.layout():
+                return Symbol(str(arg).removeprefix("torch."))
+            case complex():
+                return (Symbol("complex"), arg.real, arg.imag)
+            case None | bool() | int() | float() | str():
+                return arg
+        raise TypeError(f"{target} takes a {type(arg).__name__}, which the IR cannot hold")
+
+    attrs = {"target": target, "args": encode(args)}
+    if kwargs:
+        attrs["kwargs"] = encode(list(kwargs.items()))
+    if seed:
+        attrs["seed"] = encode(seed)
+    return build.emit("extern", operands, types, attrs)
+
+
+def operator(op: Op) -> Any:
+    return functools.reduce(getattr, op.attrs["target"].split("."), torch.ops)
+
+
+def arguments(op: Op, operands: Sequence[Any], device: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of the call, with `operands` and `device` filled in."""
+
+    def decode(arg: Any) -> Any:
+        match arg:
+            case Slot():
+                return operands[arg.position]
+            case Symbol():
+                return device if arg == _DEVICE else getattr(torch, arg.name)
+            case (Symbol("complex"), real, imaginary):
+                return complex(real, imaginary)
+            case tuple():
+                return list(map(decode, arg))
+        return arg
+
+    return decode(op.attrs["args"]), dict(decode(op.attrs.get("kwargs", ())))
+
+
+def tensors(result: Any) -> list[torch.Tensor]:
+    """The tensors among what an operator returned, in order."""
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in tensors(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
+
+
+@contextlib.contextmanager
+def seeded(seed: torch.Tensor) -> Iterator[None]:
+    """Draw from `seed` inside the block, and leave torch's generator as it was."""
+    generator = torch.default_generator
+    if seed.is_cuda:
+        generator = torch.cuda.default_generators[seed.device.index]
+    state = generator.get_state()
+    generator.manual_seed(int(seed))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Run an operator. Its results come back as plain contiguous memory."""
+    return [x.resolve_conj().resolve_neg().contiguous() for x in tensors(target(*args, **kwargs))]
+
+
+def run(op: Op, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    args, kwargs = arguments(op, operands, device)
+    with seeded(operands[-1]) if "seed" in op.attrs else contextlib.nullcontext():
+        return invoke(operator(op), *args, **kwargs)

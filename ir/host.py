@@ -1,0 +1,127 @@
+"""The host program: allocations, launches, calls to torch, and the loops that stay on the host.
+
+A `Value` names a tensor variable here. Where it appears in a `Dim`, it names a Python int.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from tritongrad.ir.dims import Dim, Shape
+from tritongrad.ir.kernel import Kernel
+from tritongrad.ir.nodes import Location, Op, Value
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements are, counted from the first element of `buffer`."""
+
+    buffer: Value
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+
+
+@dataclass
+class Allocate:
+    buffer: Value
+
+
+@dataclass
+class Launch:
+    kernel: Kernel
+
+
+@dataclass
+class TapedLaunch:
+    """Launch a `while` kernel with room for `capacity` trips, and again with more if it runs out."""
+
+    kernel: Kernel
+    count: Value
+    capacity: Value
+    tapes: Sequence[Value]
+
+
+@dataclass
+class Call:
+    """A `dot` left to the vendor library, or an `extern`."""
+
+    op: Op
+    operands: Sequence[Layout]
+
+
+@dataclass
+class Read:
+    """Wait for the device, and read an integer from it."""
+
+    value: Value
+    source: Layout
+
+
+@dataclass
+class Bind:
+    targets: Sequence[Value]
+    sources: Sequence[Layout]
+
+
+@dataclass
+class For:
+    index: Value
+    length: Dim
+    reverse: bool
+    body: Sequence[Statement]
+    location: Location | None
+
+
+@dataclass
+class While:
+    condition: Value
+    index: Value
+    count: Value
+    tapes: Sequence[Value]  # they grow with the trips
+    body: Sequence[Statement]
+    location: Location | None
+
+
+@dataclass
+class If:
+    condition: Layout
+    bodies: Sequence[Sequence[Statement]]
+    location: Location | None
+
+
+Statement: TypeAlias = Allocate | Launch | TapedLaunch | Call | Read | Bind | For | While | If
+
+
+class Scheduled(NamedTuple):
+    """How one loop or branch runs."""
+
+    kind: str
+    location: Location | None
+    schedule: str  # "resident", "single" or "stepped"
+    reason: str
+
+
+@dataclass
+class Program:
+    name: str
+    params: Sequence[Layout | Value]  # a bare value is a Python int
+    body: Sequence[Statement]
+    results: Sequence[Layout | Value]
+    schedules: Sequence[Scheduled]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [s.kernel for s, _ in walk(self.body) if isinstance(s, Launch | TapedLaunch)]
+
+
+def walk(body: Iterable[Statement], in_loop: bool = False) -> Iterator[tuple[Statement, bool]]:
+    """Every statement, and whether a host loop repeats it."""
+    for statement in body:
+        yield statement, in_loop
+        if isinstance(statement, For | While):
+            yield from walk(statement.body, True)
+        elif isinstance(statement, If):
+            for branch in statement.bodies:
+                yield from walk(branch, in_loop)

@@ -1,0 +1,175 @@
+"""The reference interpreter: each primitive as the eager torch call that defines it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.ir import dims, extern
+from tritongrad.ir.errors import TritongradError
+from tritongrad.ir.nodes import Function, Loop, Op, Region, Value
+from tritongrad.ir.ops import ARITHMETIC, kind
+
+# SplitMix64 (Steele, Lea and Flood, 2014), as signed integers: its increment, then the
+# (shift, multiplier) of each mixing round.
+HASH_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+HASH_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+
+
+def _hash(key: Tensor, counter: Tensor) -> Tensor:
+    state = key + (counter + 1) * HASH_INCREMENT
+    for shift, multiplier in HASH_ROUNDS:
+        state = (state ^ ((state >> shift) & (2 ** (64 - shift) - 1))) * multiplier
+    return state
+
+
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "rem": torch.fmod,
+    "quot": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "hash": _hash,
+}
+_ARITHMETIC = {name: _RENAMED.get(name) or getattr(torch, name) for name in ARITHMETIC}
+
+
+def interpret(
+    function: Function, args: Sequence[Tensor | int], device: torch.device | None = None
+) -> list[Tensor]:
+    """Run `function`. It runs on its arguments' device unless told another."""
+    if device is None:
+        device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
+    tensors = [x if isinstance(x, Tensor) else torch.tensor(x, device=device) for x in args]
+    return Interpreter(device).region(function, tensors)
+
+
+class Interpreter:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.values: dict[Value, Tensor] = {}
+
+    def size(self, dim: dims.Dim) -> int:
+        return dims.evaluate(dim, lambda value: int(self.values[value]))
+
+    def shape(self, value: Value) -> list[int]:
+        return [self.size(dim) for dim in value.shape]
+
+    def region(self, region: Region, args: Sequence[Tensor] = ()) -> list[Tensor]:
+        self.values.update(zip(region.params, args, strict=True))
+        for op, dead in zip(region.ops, region.deaths, strict=True):
+            results = self.op(op, [self.values[x] for x in op.operands])
+            self.values.update(zip(op.results, results, strict=True))
+            for value in dead:
+                del self.values[value]
+        return [self.values[x] for x in region.results]
+
+    def op(self, op: Op, operands: list[Tensor]) -> Sequence[Tensor]:
+        if isinstance(op, Loop):
+            return self.loop(op, operands)
+        match op.name:
+            case "cond":
+                return self.region(op.regions[0 if operands[0] else 1])
+            case "recompute":
+                return self.region(op.regions[0])
+            case "custom_gradient":
+                return operands[: len(op.results)]
+            case "extern":
+                return extern.run(op, operands, self.device)
+            case "linear_call":
+                raise TritongradError(f"a custom gradient ({op.location}) has no forward mode")
+        return [self.primitive(op, *operands)]
+
+    def loop(self, loop: Loop, operands: list[Tensor]) -> list[Tensor]:
+        state, xs = operands[: len(loop.carries)], operands[len(loop.carries) :]
+        length = None if loop.count else self.size(loop.trips)
+        trips: list[list[Tensor]] = []
+        while state[0] if length is None else len(trips) < length:
+            index = length - 1 - len(trips) if length and loop.reverse else len(trips)
+            position = torch.tensor(index, device=self.device)
+            results = self.region(loop.body, [position, *state, *(x[index] for x in xs)])
+            state = results[: len(state)]
+            trips.append(results[len(state) :])
+        stacks = [torch.stack(ys) for ys in zip(*trips[:: -1 if loop.reverse else 1], strict=True)]
+        if not trips:
+            stacks = [self.full(y.item, 0).expand(0, *self.shape(y.item)) for y in loop.ys]
+        count = [torch.tensor(len(trips), device=self.device)] if loop.count else []
+        return count + state + stacks
+
+    def full(self, like: Value, number: Any) -> Tensor:
+        scalar = torch.tensor(number, dtype=like.dtype, device=self.device)
+        return scalar.expand(self.shape(like))
+
+    def primitive(self, op: Op, *xs: Tensor) -> Tensor:
+        if op.name in _ARITHMETIC:
+            return _ARITHMETIC[op.name](*xs)
+        attrs, shape = op.attrs, self.shape(op.result)
+        match op.name:
+            case "constant":
+                return self.full(op.result, attrs["value"])
+            case "size":
+                return self.full(op.result, self.size(attrs["dim"]))
+            case "iota":
+                return torch.arange(shape[0], device=self.device)
+            case "select":
+                return torch.where(*xs)
+            case "cast":
+                return xs[0].to(op.result.dtype)
+            case "stop_gradient" | "copy":
+                return xs[0]
+            case "check_index":
+                if ((xs[0] < 0) | (xs[0] >= self.size(attrs["size"]))).any():
+                    raise IndexError(out_of_range(op))
+                return xs[0]
+            case "broadcast":
+                sparse = [size if axis in attrs["axes"] else 1 for axis, size in enumerate(shape)]
+                return xs[0].reshape(sparse).expand(shape)
+            case "transpose":
+                return xs[0].permute(attrs["order"])
+            case "reshape":
+                return xs[0].reshape(shape)
+            case "slice":
+                axis = attrs["axis"]
+                tail = xs[0].movedim(axis, 0)[self.size(attrs["start"]) :: attrs["step"]]
+                return tail[: shape[axis]].movedim(0, axis)
+            case "flip":
+                return xs[0].flip(attrs["axis"])
+            case "concat":
+                return torch.cat(xs, attrs["axis"])
+            case "reduce":
+                return _reduce(attrs["kind"], xs[0], attrs["axes"])
+            case "dot" if kind(op.result.dtype) == "f":
+                return xs[0] @ xs[1]
+            case "dot":  # GPUs have no integer matmul
+                return _reduce("sum", xs[0][..., None] * xs[1][..., None, :, :], (xs[0].ndim - 1,))
+            case "gather":
+                return xs[0][tuple(index[None] for index in xs[1:])][0]
+            case "scatter":
+                indices = tuple(index[None] for index in xs[2:])
+                return xs[0].contiguous().index_put(indices, xs[1][None], attrs["mode"] == "add")
+        raise AssertionError(f"no rule for {op.name}")
+
+
+def out_of_range(op: Op) -> str:
+    """The message of a failed `check_index`, on every target."""
+    size = op.attrs["size"]
+    bound = f" for size {size}" if isinstance(size, int) else ""
+    return f"index out of range{bound}" + (f" at {op.location}" if op.location else "")
+
+
+def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if kind == "sum":
+        return x.sum(axes, dtype=x.dtype)
+    if kind == "prod":
+        for axis in reversed(axes):
+            x = x.prod(axis, dtype=x.dtype)
+        return x
+    return x.amax(axes) if kind == "max" else x.amin(axes)

@@ -1,0 +1,94 @@
+"""The base of every pass that rebuilds a program op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tritongrad.ir import build, dims
+from tritongrad.ir.dims import Dim, Size
+from tritongrad.ir.nodes import Function, Loop, Op, Region, Value
+from tritongrad.ir.types import TensorType
+
+
+class Rewriter:
+    """Copies ops into the block being built. Subclasses override `visit` to change some."""
+
+    def __init__(self, mapping: Mapping[Value, Value] | None = None) -> None:
+        self.mapping = dict(mapping or {})
+
+    def __getitem__(self, old: Value) -> Value:
+        """The new value for `old`. One that was never mapped stands for itself."""
+        return self.mapping.get(old, old)
+
+    def values(self, olds: Iterable[Value]) -> list[Value]:
+        return [self[old] for old in olds]
+
+    def bind(self, olds: Iterable[Value], news: Iterable[Value]) -> None:
+        for old, new in zip(olds, news, strict=True):
+            self.mapping[old] = new
+            if new.constant is None:
+                new.name = new.name or old.name
+
+    def dim(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, lambda value: build.as_dim(self[value]))
+
+    def type(self, type: TensorType) -> TensorType:
+        return type.with_shape(map(self.dim, type.shape))
+
+    def attrs(self, op: Op) -> dict[str, Any]:
+        return {k: self.dim(v) if isinstance(v, Size) else v for k, v in op.attrs.items()}
+
+    def run(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            with build.at(op.location):
+                self.bind(op.results, self.visit(op))
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        return self.copy(op)
+
+    def copy(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, Loop):
+            loop = self.open_loop(op)
+            with build.block(loop.ops):
+                self.run(op.body.ops)
+            return self.close_loop(op, loop)
+        regions = [self.region(region) for region in op.regions]
+        types = [self.type(result.type) for result in op.results]
+        return build.emit(op.name, self.values(op.operands), types, self.attrs(op), regions)
+
+    def open_loop(self, old: Loop, length: Dim | None = None) -> build.LoopBuilder:
+        """Start a copy of `old`, and bind its body's parameters. A `length` makes a while a scan."""
+        loop = build.LoopBuilder(length if old.count else self.dim(old.trips), old.reverse)
+        carries = [loop.carry(self[carry.init]) for carry in old.carries]
+        self.bind(old.body.params, [loop.index, *carries, *(loop.scan(self[x]) for x, _ in old.xs)])
+        return loop
+
+    def close_loop(self, old: Loop, loop: build.LoopBuilder) -> list[Value]:
+        """Finish what `open_loop` started. Returns the counterparts of `old`'s results."""
+        finals = [loop.advance(self[carry.current], self[carry.next]) for carry in old.carries]
+        stacks = [loop.stack(self[y.item]) for y in old.ys]
+        loop.finish()
+        return [loop.count] * bool(old.count) + finals + stacks
+
+    def parameters(self, olds: Iterable[Value]) -> list[Value]:
+        params = []
+        for old in olds:  # one by one: a parameter's type may mention an earlier parameter
+            params.append(Value(self.type(old.type), old.name))
+            self.mapping[old] = params[-1]
+        return params
+
+    def region(self, old: Region) -> Region:
+        params = self.parameters(old.params)
+        with build.block() as ops:
+            self.run(old.ops)
+        return Region(params, ops, self.values(old.results))
+
+    def inline(self, old: Region, arguments: Iterable[Value] = ()) -> list[Value]:
+        self.bind(old.params, arguments)
+        self.run(old.ops)
+        return self.values(old.results)
+
+    def function(self, old: Function) -> Function:
+        new = self.region(old)
+        return Function(new.params, new.ops, new.results, old.name)

@@ -1,0 +1,1 @@
+"""Transformations from IR to IR. `pipeline` puts them in order."""

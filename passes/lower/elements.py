@@ -1,0 +1,248 @@
+"""Computes any value of the tensor IR at any index, on demand, inside one kernel.
+
+Views only change the index that is asked for next. So a `chunk` of a matmul becomes a matmul with a
+chunk of the weights, and nothing has to be laid out in registers for a view's sake.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tritongrad.ir import Dim, Op, Value, dims, kernel
+from tritongrad.ir.host import Layout
+from tritongrad.ir.interpreter import out_of_range
+from tritongrad.ir.kernel import Address, Axis, Tile
+from tritongrad.ir.ops import ARITHMETIC
+from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.axes import INLINED, AxisClasses
+from tritongrad.passes.lower.coordinates import (
+    Coordinate,
+    Coordinates,
+    Index,
+    lanes_of,
+    masks_of,
+    power_of_two,
+)
+from tritongrad.passes.lower.tiles import COMBINE, Block, identity
+
+_MIN_DOT_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the host has for a kernel."""
+
+    architecture: Architecture
+    layouts: Mapping[Value, Layout]
+    integers: Collection[Value]  # the values that it holds as Python ints
+
+
+def replaced(index: Sequence[Coordinate], axis: int, coordinate: Coordinate) -> Index:
+    return (*index[:axis], coordinate, *index[axis + 1 :])
+
+
+class Elements:
+    def __init__(
+        self, host: Surroundings, classes: AxisClasses, fused: Collection[Value], tile_limit: int
+    ) -> None:
+        """`fused` values are computed here, even though some will have a buffer."""
+        self.host, self.classes, self.fused = host, classes, fused
+        self.tiles = Coordinates(tile_limit)
+        self.sources: dict[Value, Callable[[Index], Tile]] = {}  # what loops and branches define
+        self.regions: dict[Op, tuple[Block, Block]] = {}  # an op's block, and its nearest branch
+        self._known: dict[tuple[Value, Index], Tile] = {}
+
+    def at(self, value: Value, index: Index) -> Tile:
+        tiles = self.tiles
+        known = self._known.get((value, index))
+        if known and tiles.is_visible(known):
+            return known
+        layout = self.host.layouts.get(value)
+        outer = tiles.floor, tiles.location, tiles.rank
+        if value in self.sources:
+            tile = self.sources[value](index)
+        elif value in self.host.integers:
+            tile = tiles.argument(dims.Size.of(value), value.name or "size")
+        elif layout and layout.buffer not in self.fused:
+            tiles.floor = tiles.root
+            tile = tiles.load(self.address(layout, index))
+            tile.variable.name = tile.variable.name or value.name or layout.buffer.label
+        else:
+            assert value.op
+            tiles.floor = self.regions.get(value.op, (tiles.root, tiles.root))[1]
+            if value.op.name not in INLINED:
+                tiles.location, tiles.rank = value.op.location or tiles.location, value.serial
+            tile = self.compute(value.op, index)
+        tiles.floor, tiles.location, tiles.rank = outer
+        tile.variable.name = tile.variable.name or value.name
+        self._known[value, index] = tile
+        return tile
+
+    def size(self, dim: Dim) -> Coordinate:
+        if isinstance(dim, int):
+            return Coordinate(offset=dim)
+        total = Coordinate()
+        for monomial, factor in dim.terms:
+            factors = [self.tiles.coordinate(self.at(value, ())) for value in monomial]
+            total += functools.reduce(self.tiles.times, factors, Coordinate(offset=factor))
+        return total
+
+    def address(self, layout: Layout, index: Index, masks: Sequence[Tile] = ()) -> Address:
+        position = self.size(layout.offset)
+        for coordinate, stride in zip(index, layout.strides, strict=True):
+            if stride != 0:
+                position += self.tiles.times(coordinate, self.size(stride))
+        position = position.masked(masks)
+        return Address(
+            layout.buffer, self.tiles.wide_terms(position), position.offset, position.masks
+        )
+
+    def compute(self, op: Op, index: Index) -> Tile:
+        tiles, attrs, xs = self.tiles, op.attrs, op.operands
+        if op.name in ARITHMETIC:
+            return tiles.apply(op.name, *(self.at(x, index) for x in xs))
+        match op.name:
+            case "constant":
+                return tiles.constant(attrs["value"], op.result.dtype)
+            case "iota":
+                return tiles.tile(index[0], torch.int64)
+            case "size":
+                return tiles.tile(self.size(attrs["dim"]), torch.int64)
+            case "copy":
+                return self.at(xs[0], index)
+            case "cast":
+                return tiles.cast(self.at(xs[0], index), op.result.dtype)
+            case "select":
+                return tiles.select(*(self.at(x, index) for x in xs))
+            case "check_index":
+                return self.check_index(op, index)
+            case "broadcast":
+                return self.at(xs[0], tuple(index[axis] for axis in attrs["axes"]))
+            case "transpose":
+                return self.at(
+                    xs[0], tuple(index[attrs["order"].index(a)] for a in range(len(index)))
+                )
+            case "reshape":
+                return self.at(xs[0], self.unreshape(op, index))
+            case "slice":
+                position = index[attrs["axis"]] * attrs["step"] + self.size(attrs["start"])
+                return self.at(xs[0], replaced(index, attrs["axis"], position))
+            case "flip":
+                position = index[attrs["axis"]] * -1 + self.size(xs[0].shape[attrs["axis"]] - 1)
+                return self.at(xs[0], replaced(index, attrs["axis"], position))
+            case "concat":
+                axis = attrs["axis"]
+                sizes = [self.size(x.shape[axis]) for x in xs]
+                return tiles.piecewise(
+                    index[axis], sizes, lambda i, at: self.at(xs[i], replaced(index, axis, at))
+                )
+            case "gather":
+                return self.at(xs[0], self.rows(xs[0], xs[1:], index))
+            case "reduce":
+                kept = iter(index)
+                start = [
+                    Coordinate() if a in attrs["axes"] else next(kept) for a in range(xs[0].rank)
+                ]
+                return tiles.cast(
+                    self.reduce(attrs["kind"], xs[0], attrs["axes"], tuple(start)), op.result.dtype
+                )
+            case "dot":
+                return tiles.cast(self.dot(xs[0], xs[1], index), op.result.dtype)
+        raise AssertionError(f"{op.name} cannot be computed in a kernel")
+
+    def unreshape(self, op: Op, index: Index) -> Index:
+        old, new = op.operands[0].shape, op.result.shape
+        source = [Coordinate()] * len(old)
+        for olds, news in dims.reshape_groups(old, new):
+            flat = index[news[0]]
+            for axis in news[1:]:
+                flat = self.tiles.times(flat, self.size(new[axis])) + index[axis]
+            for axis in reversed(olds[1:]):
+                flat, source[axis] = self.tiles.divide(flat, self.size(old[axis]))
+            source[olds[0]] = flat
+        return tuple(source)
+
+    def rows(self, table: Value, indices: Sequence[Value], index: Index) -> Index:
+        """The element of `table` that a gather reads, or a scatter writes, for `index`."""
+        head, tail = index[: indices[0].rank], index[indices[0].rank :]
+        found = [
+            self.tiles.coordinate(self.at(x, head)).masked_like(masks_of(head)) for x in indices
+        ]
+        return (*map(self.tiles.guarded, found, map(self.size, table.shape)), *tail)
+
+    def check_index(self, op: Op, index: Index) -> Tile:
+        tiles, size = self.tiles, self.size(op.attrs["size"])
+        position = self.at(op.operands[0], index)
+        checks = tiles.guarded(tiles.coordinate(position), size).masks
+        if not checks:
+            return position
+        valid = functools.reduce(functools.partial(tiles.apply, "and"), checks)
+        check = kernel.Assert(
+            tiles.masked(masks_of(index), valid, True), out_of_range(op), op.location
+        )
+        tiles.place(check, self.regions.get(op, (tiles.root,))[0])
+        return tiles.within(tiles.select(valid, position, 0), size)
+
+    def lanes(self, value: Value, axes: Sequence[int], index: Index) -> int:
+        """The size of a tile at `index` that also covers `axes`."""
+        sizes = [
+            max(dims.estimate(size) for _, size in self.classes.pieces(value, a)) for a in axes
+        ]
+        return lanes_of(index) * math.prod(map(power_of_two, sizes))
+
+    def reduce(self, kind: str, x: Value, axes: Sequence[int], index: Index) -> Tile:
+        tiles, dtype = self.tiles, compute_dtype(x.dtype)
+        if not axes:
+            return tiles.cast(self.at(x, index), dtype)
+        totals = []
+        for start, size in self.classes.pieces(x, axes[0]):
+            with tiles.span(self.size(size), index, self.lanes(x, axes[1:], index)) as span:
+                term = self.reduce(
+                    kind, x, axes[1:], replaced(index, axes[0], span.coordinate + start)
+                )
+                span.total = kind, tiles.masked(span.coordinate.masks, term, identity(kind, dtype))
+            assert span.result
+            totals.append(tiles.reduce(kind, span.result, span.axis) if span.axis else span.result)
+        return functools.reduce(functools.partial(tiles.apply, COMBINE[kind]), totals)
+
+    def dot(self, a: Value, b: Value, index: Index) -> Tile:
+        tiles, (*batch, row, column) = self.tiles, index
+        pieces = max(
+            self.classes.pieces(a, a.rank - 1), self.classes.pieces(b, b.rank - 2), key=len
+        )
+        totals = []
+        # A tl.dot never forms the tile of all three axes, so only its wider operand counts.
+        lanes = max(lanes_of([*batch, row]), lanes_of([*batch, column]))
+        for start, size in pieces:
+            with tiles.span(self.size(size), index, lanes) as span:
+                k = span.coordinate + start
+                x, y = self.at(a, (*batch, row, k)), self.at(b, (*batch, k, column))
+                x, y = (tiles.masked(k.masks, operand, 0) for operand in (x, y))
+                span.total = "sum", self.contract(x, y, span.axis)
+            assert span.result
+            totals.append(span.result)
+        return functools.reduce(functools.partial(tiles.apply, "add"), totals)
+
+    def contract(self, x: Tile, y: Tile, k: Axis | None) -> Tile:
+        tiles, dtype, gpu = self.tiles, compute_dtype(x.dtype), self.host.architecture
+        rows, columns = ([a for a in p.axes if a not in q.axes] for p, q in ((x, y), (y, x)))
+        is_matrices = len(x.axes) == len(y.axes) == 2 and len(rows) == len(columns) == 1
+        has_instruction = dtype.is_floating_point and not (dtype == torch.float64 and gpu.is_amd)
+        if (
+            k
+            and is_matrices
+            and has_instruction
+            and k.block >= _MIN_DOT_DEPTH
+            and k not in rows + columns
+        ):
+            operands = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
+            precision = "tf32" if gpu.allows_tf32 and not gpu.is_amd else "ieee"
+            return tiles.let("dot", operands, dtype, rows + columns, precision=precision)
+        product = tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype))
+        return tiles.reduce("sum", product, k) if k else product

@@ -1,0 +1,97 @@
+"""Rewrite the ops that a kernel cannot run, or would run badly, as they are."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from tritongrad.ir import Function, Op, Value, build, extern
+from tritongrad.ir.nodes import walk
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.axes import counted_axis
+from tritongrad.passes.optimize.simplify import simplify
+
+
+def legalize(function: Function, architecture: Architecture) -> Function:
+    return simplify(_Legalizer(function, architecture).function(function))
+
+
+class _Legalizer(Rewriter):
+    def __init__(self, function: Function, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.uses = Counter(
+            [*function.results, *(x for op in walk(function.ops) for x in op.reads)]
+        )
+        self.results = set(function.results)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name in ("add", "constant") and op.result.dtype.is_complex:
+            return self.complex(op)
+        if op.name == "scatter":
+            return [self.scatter(op.attrs["mode"], *self.values(op.operands))]
+        dot = op.operands[0].made_by("dot") if op.name == "transpose" else None
+        if (
+            dot
+            and dot.result.rank == 2
+            and self.uses[dot.result] == 1
+            and op.result in self.results
+        ):
+            # A linear layer's weight gradient: have the library write it the right way round.
+            a, b = (build.transpose(self[x], (1, 0)) for x in dot.operands)
+            return [build.dot(b, a)]
+        return self.copy(op)
+
+    def complex(self, op: Op) -> Sequence[Value]:
+        type = op.result.type
+        if op.name == "add":
+            return extern.emit("aten.add.Tensor", self.values(op.operands), {}, [self.type(type)])
+        options = {"dtype": type.dtype, "device": torch.device("cpu")}
+        return extern.emit("aten.full.default", [type.shape, op.attrs["value"]], options, [type])
+
+    def scatter(self, mode: str, table: Value, rows: Value, *indices: Value) -> Value:
+        if (selected := _scatter_as_select(mode, table, rows, indices)) is not None:
+            return selected
+        if self.architecture.is_deterministic:
+            args = [table, indices, rows, mode == "add"]
+            return extern.emit("aten.index_put.default", args, {}, [table.type])[0]
+        if mode == "set" or table.dtype.itemsize >= 4:
+            return build.scatter(mode, table, rows, indices)
+        wide = torch.float32 if table.dtype.is_floating_point else torch.int32  # for the atomics
+        total = build.scatter(mode, build.cast(table, wide), build.cast(rows, wide), indices)
+        return build.cast(total, table.dtype)
+
+
+def _scatter_as_select(
+    mode: str, table: Value, rows: Value, indices: Sequence[Value]
+) -> Value | None:
+    """Where each row of the table gets one update, compare positions: that fuses, with no atomics."""
+    shape = indices[0].shape
+    along = {}  # from an axis of the indices to the axis of the table that it runs along
+    for axis, index in enumerate(indices):
+        counted = counted_axis(index)
+        if counted is not None and shape[counted] == table.shape[axis] != 1:
+            along.setdefault(counted, axis)
+    kept = [axis for axis, size in enumerate(shape) if size != 1]
+    targets = [along.get(axis, -1) for axis in kept]
+    if -1 in targets or targets != sorted(targets) or table.dtype == torch.bool and mode == "add":
+        return None
+
+    def spread(x: Value) -> Value:
+        trailing = x.shape[len(shape) :]
+        squeezed = build.reshape(x, (*(shape[axis] for axis in kept), *trailing))
+        return build.broadcast(
+            squeezed, table.shape, [*targets, *range(table.rank - len(trailing), table.rank)]
+        )
+
+    hits = [
+        build.equal(spread(index), build.iota(table.shape, axis))
+        for axis, index in enumerate(indices)
+        if axis not in targets
+    ]
+    updated = spread(rows) if mode == "set" else table + spread(rows)
+    return build.select(functools.reduce(Value.__and__, hits), updated, table) if hits else updated

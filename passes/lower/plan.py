@@ -1,0 +1,276 @@
+"""Turns a function into a host program: gives values buffers, and groups of ops kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, build, dims, extern, host
+from tritongrad.ir.host import Layout
+from tritongrad.ir.kernel import Kernel
+from tritongrad.ir.ops import CONTROL_FLOW, VIEWS
+from tritongrad.ir.types import INDEX
+from tritongrad.passes.lower import layouts
+from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.axes import INLINED
+from tritongrad.passes.lower.elements import Surroundings
+from tritongrad.passes.lower.fused_kernel import fused_kernel
+from tritongrad.passes.lower.fusion import Step, fuse
+from tritongrad.passes.lower.legalize import legalize
+from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
+from tritongrad.passes.lower.schedule import decouple_outputs, schedule
+
+# An argument is a Python int, a contiguous tensor, or a tensor with these strides.
+ArgumentKind: TypeAlias = Literal["int", "dense"] | tuple[int, ...]
+
+
+def plan(
+    function: Function,
+    kinds: Sequence[ArgumentKind],
+    architecture: Architecture,
+    after: Callable[[str, Function], Function],
+) -> host.Program:
+    """`after` is shown each pass's output."""
+    function = after(f"{function.name}.legalize", legalize(function, architecture))
+    function = after(f"{function.name}.decouple_outputs", decouple_outputs(function, architecture))
+    return _Planner(function, architecture).program(kinds)
+
+
+class _Planner:
+    def __init__(self, function: Function, architecture: Architecture) -> None:
+        self.function, self.architecture = function, architecture
+        self.layouts: dict[Value, Layout] = {}
+        self.integers: set[Value] = set()
+        self.statements: list[host.Statement] = []
+        self.schedules: list[host.Scheduled] = []
+        self.tilings: dict[Op, Tiling | str] = {}
+        self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
+        self.numbers = itertools.count()
+
+    def program(self, kinds: Sequence[ArgumentKind]) -> host.Program:
+        function = self.function
+        for param, kind in zip(function.params, kinds, strict=True):
+            if kind == "int":
+                self.integers.add(param)
+            else:
+                self.layouts[param] = (
+                    layouts.dense(param) if kind == "dense" else Layout(param, param.shape, kind)
+                )
+        params = [self.layouts.get(param, param) for param in function.params]
+        sizes = set(dims.symbols(*(dim for result in function.results for dim in result.shape)))
+        passed_on = {x: self.layouts.get(x, x) for x in function.params}
+        tensors = [x for x in function.results if x not in sizes and x not in passed_on]
+        found = dict(zip(tensors, self.block(function, tensors), strict=True)) | passed_on
+        self.need(*map(Size.of, sizes))
+        results = [x if x in sizes else found[x] for x in function.results]
+        return host.Program(function.name, params, self.statements, results, self.schedules)
+
+    def need(self, *sizes: Dim) -> None:
+        """Have the host know these sizes."""
+        for value in dims.symbols(*sizes):
+            if value not in self.integers:
+                self.statements.append(host.Read(value, self.known(value)))
+                self.integers.add(value)
+
+    def known(self, value: Value) -> Layout:
+        layout = self.layouts[value]
+        self.need(*layout.shape, *layout.strides, layout.offset)
+        return layout
+
+    def allocate(self, buffer: Value) -> None:
+        self.need(*buffer.shape)
+        self.statements.append(host.Allocate(buffer))
+
+    def block(
+        self, region: Region, results: Sequence[Value], writes: Sequence[tuple[Value, Layout]] = ()
+    ) -> list[Layout]:
+        """Plan a region. Returns `results` in dense memory, and puts `writes` where they say."""
+        with build.block() as ops:
+            for op in region.ops:
+                with build.at(op.location):
+                    self.bufferize(op)
+            held = [self.stored(x, dense=True) for x in results]
+            copies = [self.copy(value, layout) for value, layout in writes]
+        for step in fuse(ops, [*held, *copies], self.runs_on):
+            self.emit(step)
+        return [self.known(x) for x in held]
+
+    def runs_on(self, op: Op) -> str:
+        return "host" if op in self.in_memory else "own" if op in self.tilings else "fused"
+
+    def copy(self, value: Value, destination: Layout | None = None) -> Value:
+        with build.at(value.op.location if value.op else None):
+            if value.dtype.is_complex:
+                return self.copy_complex(value, destination)
+            copy = build.one("copy", [value], value.type)
+        copy.name = value.name
+        self.layouts[copy] = destination or layouts.dense(copy)
+        return copy
+
+    def copy_complex(self, value: Value, destination: Layout | None) -> Value:
+        args = [value]
+        if destination:
+            args.insert(0, target := Value(value.type))
+            self.layouts[target] = destination
+        with build.block() as ops:
+            (copy,) = extern.emit(
+                "aten.copy_.default" if destination else "aten.clone.default",
+                args,
+                {},
+                [value.type],
+            )
+        self.bufferize(*ops)
+        return copy
+
+    def stored(self, value: Value, *, dense: bool = False) -> Value:
+        """`value` or a copy of it, in memory."""
+        layout = self.layouts.get(value)
+        return value if layout and (not dense or layouts.is_dense(layout)) else self.copy(value)
+
+    def bufferize(self, op: Op) -> None:
+        """Say where the op's results will be if they are stored, and copy what it needs copied."""
+        if op.name in INLINED:
+            source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
+            if source and (view := layouts.view(op, source)):
+                self.layouts[op.result] = view
+            return
+        self.layouts.update({result: layouts.dense(result) for result in op.results})
+        if op.name in CONTROL_FLOW:
+            self.tilings[op] = schedule(op, self.architecture)
+            if isinstance(op, Loop) and op.count and isinstance(self.tilings[op], str):
+                del self.layouts[op.count]  # the host counts the trips itself
+        if op.name == "scatter":  # it updates a copy of the table in place
+            table = self.copy(op.operands[0])
+            op = Op(op.name, [table, *op.operands[1:]], op.results, op.attrs, (), op.location)
+        elif op.name == "extern" or isinstance(self.tilings.get(op), str) or _is_library_dot(op):
+            carried = len(op.carries) if isinstance(op, Loop) else 0
+            operands = [self.stored(x, dense=i < carried) for i, x in enumerate(op.operands)]
+            # Fusion sees what the host needs through a stand-in that reads just that.
+            captures = [x for region in op.regions for x in region.captures]
+            stand_in = Op(
+                "host", [*operands, *captures, *op.sizes], [], {"op": op}, (), op.location
+            )
+            self.in_memory[stand_in], op = operands, stand_in
+        build.insert(op)
+
+    def emit(self, step: Step) -> None:
+        op = step.ops[0]
+        if step.shape is not None:
+            self.fused(step)
+        elif op in self.tilings:
+            self.whole_loop(op, step)
+        else:
+            self.on_host(op.attrs["op"], self.in_memory[op])
+
+    def on_host(self, op: Op, operands: Sequence[Value]) -> None:
+        known = list(map(self.known, operands))
+        if not op.regions:
+            self.statements.append(host.Call(op, known))
+            return
+        self.schedules.append(
+            host.Scheduled(op.name, op.location, "stepped", str(self.tilings[op]))
+        )
+        if isinstance(op, Loop):
+            self.stepped(op, known)
+        else:
+            bodies = [self.nested(branch, op.results, branch.results) for branch in op.regions]
+            self.statements.append(host.If(known[0], bodies, op.location))
+
+    def kernel_name(self, hint: str) -> str:
+        return f"{self.function.name}_{hint}_{next(self.numbers)}"
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.architecture, self.layouts, self.integers)
+
+    def prepare(self, kernel: Kernel) -> None:
+        self.need(*(extent for extent, _ in kernel.grid))
+        for buffer in kernel.scratch:
+            self.allocate(buffer)
+
+    def fused(self, step: Step) -> None:
+        for value in step.stores:
+            if scatter := value.made_by("scatter"):
+                self.statements.append(host.Bind([value], [self.known(scatter.operands[0])]))
+            elif self.layouts[value].buffer is value:
+                self.allocate(value)
+        kinds = {op.name for op in step.ops}
+        hint = next((name for name in ("scatter", "dot", "reduce") if name in kinds), "map")
+        kernel = fused_kernel(self.kernel_name(hint), step, self.surroundings())
+        if kernel.buffers:
+            self.prepare(kernel)
+            self.statements.append(host.Launch(kernel))
+
+    def whole_loop(self, op: Op, step: Step) -> None:
+        tiling = self.tilings[op]
+        assert isinstance(tiling, Tiling)
+        count = op.count if isinstance(op, Loop) and op.ys else None
+        stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []
+        stored = [x for x in op.results if x in step.stores or x is count or x in stacks]
+        capacity = count and Value(INDEX, "capacity")
+        for value in stored:
+            if not (count and value in stacks):
+                self.allocate(value)
+        if capacity:
+            self.need(*(dim for stack in stacks for dim in stack.shape[1:]))
+            self.integers.add(capacity)
+        name = self.kernel_name(op.name)
+        kernel = loop_kernel(name, op, tiling, self.surroundings(), stored, step.ops[1:], capacity)
+        self.prepare(kernel)
+        if count and capacity:
+            self.statements.append(host.TapedLaunch(kernel, count, capacity, stacks))
+            self.integers.add(count)
+        else:
+            self.statements.append(host.Launch(kernel))
+        kind, reason = (
+            ("resident", "its rows are independent")
+            if tiling.axes
+            else ("single", "its state is coupled, and small")
+        )
+        self.schedules.append(host.Scheduled(op.name, op.location, kind, reason))
+
+    def nested(
+        self,
+        region: Region,
+        targets: Sequence[Value],
+        results: Sequence[Value],
+        writes: Sequence[tuple[Value, Layout]] = (),
+    ) -> list[host.Statement]:
+        outer, integers = self.statements, set(self.integers)
+        self.statements = inner = []
+        sources = self.block(region, results, writes)
+        self.statements, self.integers = outer, integers
+        return [*inner, host.Bind(targets, sources)]
+
+    def stepped(self, loop: Loop, operands: Sequence[Layout]) -> None:
+        currents = [carry.current for carry in loop.carries]
+        step = Size.of(loop.index)
+        self.integers.add(loop.index)
+        self.layouts.update({current: layouts.dense(current) for current in currents})
+        for x, whole in zip(loop.xs, operands[len(currents) :], strict=True):
+            self.layouts[x.item] = layouts.row(whole, step)
+        self.statements.append(host.Bind(currents, operands[: len(currents)]))
+        stacks = [y.whole for y in loop.ys]
+        if loop.count:
+            self.need(*(dim for stack in stacks for dim in stack.shape[1:]))
+        else:
+            self.need(loop.trips)
+            for stack in stacks:
+                self.allocate(stack)
+        writes = [(y.item, layouts.row(self.layouts[y.whole], step)) for y in loop.ys]
+        body = self.nested(loop.body, currents, [carry.next for carry in loop.carries], writes)
+        if loop.count:
+            self.statements.append(
+                host.While(currents[0], loop.index, loop.count, stacks, body, loop.location)
+            )
+            self.integers.add(loop.count)
+        else:
+            self.statements.append(
+                host.For(loop.index, loop.trips, loop.reverse, body, loop.location)
+            )
+        finals = [carry.final for carry in loop.carries]
+        self.statements.append(host.Bind(finals, [self.layouts[current] for current in currents]))
+
+
+def _is_library_dot(op: Op) -> bool:
+    return op.name == "dot" and op.result.dtype.is_floating_point

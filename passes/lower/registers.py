@@ -1,0 +1,105 @@
+"""A value that a kernel holds in registers: a loop's carry, or the result of a branch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from tritongrad.ir import Value
+from tritongrad.ir.kernel import Axis, Tile
+from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.lower.coordinates import Coordinate, Index, axes_of
+from tritongrad.passes.lower.elements import replaced
+from tritongrad.passes.lower.program import GridMap, Program
+
+
+class DoesNotFit(Exception):
+    """A loop cannot be one kernel. The message says why, for the user."""
+
+
+class Registers:
+    """How this program's block of a value is cut into tiles."""
+
+    def __init__(self, program: Program, value: Value, axes: GridMap) -> None:
+        self.program = program
+        self.on_grid = {axis: to for axis, to in axes.items() if to in program.grid}
+        local = [axis for axis in range(value.rank) if axis not in self.on_grid]
+        split = [axis for axis in local if len(program.classes.pieces(value, axis)) > 1]
+        self.split = split[-1] if split else None
+        self.pieces = program.classes.pieces(value, split[-1]) if split else [(0, 0)]
+        self.indices: list[Index] = []  # of each tile, within the whole value
+        self.axes: list[list[Axis | None]] = []  # of each tile, one per axis of the value
+        for start, size in self.pieces:
+            placed = {axis: program.positions[to] for axis, to in self.on_grid.items()}
+            for axis in local:
+                extent = size if axis == self.split else value.shape[axis]
+                if not isinstance(extent, int) or not extent:
+                    raise DoesNotFit("the size of its state is zero, or known only at run time")
+                taken = [own for own, _ in placed.values() if own]
+                placed[axis] = (
+                    program.tiles.whole_axis(extent, taken) if extent > 1 else (None, Coordinate())
+                )
+            order = range(value.rank)
+            self.indices.append(
+                tuple(placed[a][1] + (start if a == self.split else 0) for a in order)
+            )
+            self.axes.append([placed[axis][0] for axis in order])
+
+    def tile_axes(self, piece: int) -> list[Axis]:
+        return [axis for axis in self.axes[piece] if axis]
+
+    def fill(self, value: Value) -> list[Tile]:
+        tiles = [self.program.at(value, index) for index in self.indices]
+        return [self.program.tiles.expand(x, self.tile_axes(i)) for i, x in enumerate(tiles)]
+
+    def read(self, tiles: Sequence[Tile], index: Index) -> Tile:
+        split = self.split
+        if split is None:
+            return self._read_piece(0, tiles[0], index)
+        sizes = [self.program.size(size) for _, size in self.pieces]
+        return self.program.tiles.piecewise(
+            index[split],
+            sizes,
+            lambda i, at: self._read_piece(i, tiles[i], replaced(index, split, at)),
+        )
+
+    def _read_piece(self, piece: int, tile: Tile, index: Index) -> Tile:
+        """Reading all of an axis only renames it. Reading any other positions moves data."""
+        builder = self.program.tiles
+        names: list[Axis] = []
+        picks = []
+        for axis, (own, coordinate) in enumerate(zip(self.axes[piece], index, strict=True)):
+            if axis in self.on_grid:
+                if coordinate.bare != self.program.positions[self.on_grid[axis]][1].bare:
+                    raise DoesNotFit("one block of its state reads another")
+                names += [own] if own else []
+            elif own:
+                whole = builder.whole.get(coordinate.bare)
+                if whole is None or whole.block != own.block or whole in names:
+                    whole = builder.axis(own.block)
+                    picks.append((whole, coordinate))
+                names.append(whole)
+        return functools.reduce(self._pick, picks, Tile(tile.variable, tuple(names)))
+
+    def _pick(self, tile: Tile, pick: tuple[Axis, Coordinate]) -> Tile:
+        builder, (axis, coordinate) = self.program.tiles, pick
+        position = builder.cast(builder.tile(coordinate), torch.int32)
+        wide = builder.cast(
+            tile, torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
+        )
+        new = [a for a in position.axes if a not in tile.axes]
+        if len(new) == 1 and set(axes_of([coordinate])) <= {*new, *tile.axes}:
+            axes = [new[0] if a is axis else a for a in tile.axes]
+            safe = builder.apply("and", position, axis.block - 1)  # masked lanes stay in the tile
+            operands = wide, builder.expand(safe, axes)
+            picked = builder.let(
+                "gather", operands, wide.dtype, axes, position=tile.axes.index(axis)
+            )
+        else:
+            hit = builder.apply("eq", builder.lanes(axis), position)
+            picked = builder.reduce(
+                "sum", builder.select(hit, wide, -0.0 if wide.dtype.is_floating_point else 0), axis
+            )
+        return builder.cast(picked, tile.dtype)

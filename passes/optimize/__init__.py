@@ -1,0 +1,1 @@
+"""Passes that keep what a program computes and lower what it costs."""

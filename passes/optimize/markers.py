@@ -1,0 +1,19 @@
+"""Remove the ops that only guide autodiff, once nothing more will be differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tritongrad.ir import Function, Op, Value
+from tritongrad.ir.rewrite import Rewriter
+
+
+def strip_markers(function: Function) -> Function:
+    return _Stripper().function(function)
+
+
+class _Stripper(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name in ("stop_gradient", "custom_gradient"):
+            return self.values(op.operands[: len(op.results)])
+        return self.inline(op.regions[0]) if op.name == "recompute" else self.copy(op)

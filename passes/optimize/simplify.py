@@ -1,0 +1,71 @@
+"""Peephole rewrites, common subexpressions, trivial control flow, then dead code."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
+
+from tritongrad.ir import Function, Loop, Op, Region, Size, Value, build
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.passes.optimize import peephole
+from tritongrad.passes.optimize.dead_code import eliminate_dead_code
+
+
+def simplify(function: Function) -> Function:
+    return eliminate_dead_code(_Simplifier().function(function))
+
+
+class _Simplifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.computed: ChainMap[Hashable, Sequence[Value]] = ChainMap()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "cond" and (pred := self[op.operands[0]].constant) is not None:
+            return self.inline(op.regions[0 if pred else 1])
+        if not op.regions:
+            with build.block() as copied:
+                self.copy(op)
+            return self.settle(copied[0])
+        outer = self.computed
+        # What is marked for recomputation must not find its twin from the forward pass.
+        self.computed = ChainMap() if op.name == "recompute" else outer.new_child()
+        results = self.loop(op) if isinstance(op, Loop) else self.copy(op)
+        self.computed = outer
+        return results
+
+    def region(self, old: Region) -> Region:
+        self.computed = self.computed.new_child()
+        new = super().region(old)
+        self.computed = self.computed.parents
+        return new
+
+    def settle(self, op: Op) -> Sequence[Value]:
+        """Place an op whose operands are already simplified."""
+        with build.block() as replacement:
+            result = peephole.rewrite(op)
+        if result is not None:
+            self.run(replacement)
+            return [self[result]]
+        attrs = tuple(a if isinstance(a, Size) else repr(a) for a in op.attrs.values())
+        key = op.name, *op.operands, attrs, *(result.type for result in op.results)
+        if key not in self.computed:
+            build.insert(op)
+            self.computed[key] = op.results
+        return self.computed[key]
+
+    def loop(self, old: Loop) -> Sequence[Value]:
+        if not old.count and self.dim(old.trips) == 0:
+            stacks = [build.zeros(self.type(y.whole.type)) for y in old.ys]
+            return [*self.values(carry.init for carry in old.carries), *stacks]
+        # A carry that is passed on unchanged is a constant of the loop. A while keeps its first.
+        fixed = [c for c in old.carries[bool(old.count) :] if c.next in (c.current, c.init)]
+        for carry in fixed:
+            self.bind([carry.current, carry.final], [self[carry.init]] * 2)
+        old_results = old.results
+        old = old.replace(carries=[carry for carry in old.carries if carry not in fixed])
+        self.bind(old.results, self.copy(old))
+        for y in old.ys:
+            if scanned := [x.whole for x in old.xs if self[x.item] is self[y.item]]:
+                self.mapping[y.whole] = self[scanned[0]]
+        return self.values(old_results)

@@ -1,0 +1,245 @@
+"""Move sums over the trips out of a loop. They are what ties its rows together.
+
+    acc = acc + dot(h_t, g_t)        stack h and g; one dot after the loop
+    acc = acc + reduce(x_t)          accumulate x; reduce once after the loop
+    acc = acc + scatter(i_t, rows_t) stack i and rows; one scatter after the loop
+
+So the backward pass of a loop over independent rows has independent rows too, and a lookup's
+gradient never costs its whole table per trip.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, dims, flow
+from tritongrad.ir.nodes import walk
+from tritongrad.ir.ops import VIEWS
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.optimize.all_trips import AllTrips
+
+# Ops f for which f(a) + f(b) = f(a + b), over all their operands together.
+_ADDITIVE = VIEWS | {"add", "sub", "neg", "concat", "cast"}
+
+
+def sink_sums(function: Function) -> Function:
+    return _Sinker(function).function(function)
+
+
+def _terms(body: Region, carry: Carry) -> list[Value]:
+    """What the body adds to `carry`, if that is all it does with it."""
+    uses = Counter(
+        [*(x for op in body.ops for x in (op.reads if op.regions else op.operands)), *body.results]
+    )
+    if not carry.current.dtype.is_floating_point:
+        return []
+    terms, total = [], carry.current
+    while uses[total] == 1 and total is not carry.next:
+        user = next((op for op in body.ops if op.name == "add" and total in op.operands), None)
+        if user is None:
+            return []
+        terms += [x for x in user.operands if x is not total]
+        total = user.result
+    return terms if uses[total] == 1 else []
+
+
+def _is_contraction(op: Op) -> bool:
+    return op.name == "dot" or op.attrs.get("kind") == "sum" or op.attrs.get("mode") == "add"
+
+
+def _summands(op: Op, region: Region) -> Sequence[Value]:
+    """The operands that a sum of `op`'s results can be pushed onto."""
+    if op.name in _ADDITIVE or op.attrs.get("kind") == "sum":
+        return op.operands if op.operands[0].dtype.is_floating_point else ()
+    if op.name in ("mul", "div"):
+        varying = [x for x in op.operands if x in region.defined and x.constant is None]
+        is_scaling = len(varying) == 1 and (op.name == "mul" or varying[0] is op.operands[0])
+        return varying if is_scaling else ()
+    return op.operands[:1] if op.attrs.get("mode") == "add" else ()
+
+
+def _sinkable(region: Region) -> set[Value]:
+    """The values of `region` that are contractions, or additive in one."""
+    found: set[Value] = set()
+    for op in region.ops:
+        if op.regions or op.name == "extern":
+            continue
+        sizes = [*op.sizes, *dims.symbols(*(dim for x in op.operands for dim in x.shape))]
+        leads_to_one = _is_contraction(op) or not found.isdisjoint(_summands(op, region))
+        if leads_to_one and region.defined.isdisjoint(sizes):
+            found.add(op.result)
+    return found
+
+
+def _accumulated(function: Function) -> set[Value]:
+    """The values, also inside branches, that some loop adds up."""
+
+    def edges(region: Region) -> Iterator[tuple[Value, Value]]:
+        for op in region.ops:
+            if op.name == "cond":
+                yield from ((result, source) for source, result in flow.data_edges(op))
+            elif op.name != "extern" and not op.regions:
+                yield from ((op.result, x) for x in _summands(op, region))
+
+    ops = list(walk(function.ops))
+    terms = [
+        t for op in ops if isinstance(op, Loop) for c in op.carries for t in _terms(op.body, c)
+    ]
+    return flow.reachable((e for op in ops for r in op.regions for e in edges(r)), terms)
+
+
+class _Sinker(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.accumulated = _accumulated(function)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not isinstance(op, Loop) and op.name != "cond":
+            return self.copy(op)
+        with build.block() as copied:
+            results = self.copy(op)
+        (new,) = copied
+        if isinstance(new, Loop):
+            sunk = _LoopSums(new).sink()
+            return [sunk.get(result, result) for result in results]
+        return _lift_from_branches(new, [result in self.accumulated for result in op.results])
+
+
+class _LoopSums:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.sinkable = loop, _sinkable(loop.body)
+        # Views move out too: the operand is often a tape that is stacked already.
+        existing = {y.item for y in loop.ys}
+        self.stack = AllTrips(loop, lambda op: op.name in VIEWS and op.result not in existing)
+        self.ops, self.carries = list(loop.body.ops), list(loop.carries)
+        self.before: list[Op] = []
+
+    def sink(self) -> dict[Value, Value]:
+        """Emit the new loop and its epilogue. Returns what replaces the sunk carries' finals."""
+        loop, finals = self.loop, {}
+        with build.block() as after:
+            for carry in loop.carries:
+                terms = _terms(loop.body, carry)
+                if self.sinkable.isdisjoint(terms):
+                    continue
+                self.carries.remove(carry)
+                total = sum(map(self.total, terms[1:]), self.total(terms[0]))
+                finals[carry.final] = total if carry.init.constant == 0 else carry.init + total
+                gone = flow.dependents(self.ops, [carry.current])
+                self.ops = [op for op in self.ops if gone.isdisjoint(op.results)]
+        new = loop.replace(carries=self.carries, ys=self.stack.ys, ops=self.ops)
+        build.insert(*self.before, new, *after)
+        return finals
+
+    def total(self, value: Value) -> Value:
+        """The sum of `value` over all trips."""
+        if value.constant == 0:
+            return build.zeros(value.type)
+        if value not in self.sinkable:
+            return self.accumulate(value)
+        op = value.op
+        assert op
+        with build.at(op.location):
+            if op.name == "dot":
+                return self.dot(*op.operands)
+            if op.name == "scatter":
+                table, rows, *indices = op.operands
+                return build.scatter(
+                    "add", self.total(table), self.stack(rows), [*map(self.stack, indices)]
+                )
+            summands = _summands(op, self.loop.body)
+            operands = [self.total(x) if x in summands else _outside(x) for x in op.operands]
+            total = build.one(op.name, operands, value.type, **op.attrs)
+            if op.name in ("mul", "div") and not self.loop.always_runs:  # no 0 * inf from no trips
+                ran = build.size(self.loop.trips) > 0
+                total = build.select(build.broadcast(ran, total.shape, ()), total, 0)
+            return total
+
+    def accumulate(self, value: Value) -> Value:
+        wide = value.type.with_dtype(compute_dtype(value.dtype))
+        name = value.name and f"{value.name}_sum"
+        current, final = Value(wide, name), Value(wide, name)
+        with build.block(self.before):
+            init = build.zeros(wide)
+        with build.block(self.ops):
+            self.carries.append(
+                Carry(init, current, current + build.cast(value, wide.dtype), final)
+            )
+        return build.cast(final, value.dtype)
+
+    def dot(self, a: Value, b: Value) -> Value:
+        """Time joins the contracted axis: [T, .., M, K] and [T, .., K, N] make [.., T*K, M or N]."""
+        batch = a.rank - 2
+        swap = [*range(batch), batch + 1, batch]
+        with_time_last = [*range(1, batch + 1), 0, batch + 2, batch + 1]
+        left = build.transpose(self.stack(a), with_time_last)
+        right = build.move_axis(self.stack(b), 0, batch)
+        inner = self.loop.trips * a.shape[-1]
+        left, right = (
+            build.reshape(x, (*x.shape[:batch], inner, x.shape[-1])) for x in (left, right)
+        )
+        return build.dot(build.transpose(left, swap), right)
+
+
+def _outside(x: Value) -> Value:
+    """A loop-invariant value, usable outside its region."""
+    return x if x.constant is None else build.constant(x.constant, x.type)
+
+
+def _lift_from_branches(cond: Op, accumulated: Sequence[bool]) -> list[Value]:
+    """Do the contractions that a loop will sink after the `cond`, where the loop can see them.
+
+    Each branch yields their operands, and zeros for those of the other branch.
+    """
+    tails = [_Tail(branch, accumulated) for branch in cond.regions]
+    lifted = [
+        any(
+            branch.results[i] in tail.values
+            for branch, tail in zip(cond.regions, tails, strict=True)
+        )
+        for i in range(len(accumulated))
+    ]
+    branches = []
+    for branch, own in zip(cond.regions, tails, strict=True):
+        with build.block(list(branch.ops)) as ops:
+            results = [
+                build.zeros(x.type) if x in own.values and a else x
+                for x, a in zip(branch.results, accumulated, strict=True)
+            ]
+            for tail in tails:
+                results += [x if tail is own else build.zeros(x.type) for x in tail.operands]
+        branches.append(Region((), ops, results))
+    outputs = iter(build.cond(cond.operands[0], *branches))
+    results = [next(outputs) for _ in accumulated]
+    sums: list[list[Value]] = [[] for _ in accumulated]
+    for branch, tail in zip(cond.regions, tails, strict=True):
+        redone = Rewriter({x: _outside(x) for x in tail.zeros})
+        redone.bind(tail.operands, [next(outputs) for _ in tail.operands])
+        redone.run(tail.ops)
+        for i, x in enumerate(branch.results):
+            if accumulated[i] and x in tail.values:
+                sums[i].append(redone[x])
+    for i, parts in enumerate(sums):
+        if lifted[i] and parts:
+            rest = any(b.results[i].constant != 0 for b in branches)
+            results[i] = sum(parts, results[i]) if rest else sum(parts[1:], parts[0])
+    return results
+
+
+class _Tail:
+    """The ops of a branch from its contractions to its accumulated results. Zeros in, zeros out."""
+
+    def __init__(self, branch: Region, accumulated: Sequence[bool]) -> None:
+        sinkable = _sinkable(branch)
+        pending = {x for x, a in zip(branch.results, accumulated, strict=True) if a} & sinkable
+        self.ops: list[Op] = []
+        for op in reversed(branch.ops):
+            if not pending.isdisjoint(op.results) and op.name != "div":
+                self.ops.insert(0, op)
+                pending.update(x for x in _summands(op, branch) if x in sinkable)
+        self.values = {op.result for op in self.ops}
+        inputs = dict.fromkeys(x for op in self.ops for x in op.operands if x not in self.values)
+        self.zeros = [x for x in inputs if x.constant == 0]
+        self.operands = [x for x in inputs if x.constant != 0]

@@ -1,0 +1,51 @@
+import contextlib
+
+import pytest
+import torch
+
+from support import kernel_audit
+from support.targets import Target
+
+_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITONGRAD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        torch.set_num_threads(1)  # the tests run in parallel
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def audited():
+    """Every kernel launched inside must pass the audit, and compile for sm_90."""
+    with kernel_audit.watch() as audit:
+        yield audit
+    assert not audit.faults and not audit.hazards
+    audit.compile_for("sm_90")
+
+
+@pytest.fixture
+def audit():
+    with audited() as audit:
+        yield audit
+
+
+@pytest.fixture(params=["reference", "triton", pytest.param("cuda", marks=_CUDA)])
+def target(request):
+    """Runs a test on each target. On "cuda", the tensors that it makes are on the GPU."""
+    match request.param:
+        case "reference":
+            yield Target("reference")
+        case "triton":
+            with audited():
+                yield Target("triton")
+        case "cuda":
+            with torch.device("cuda"):
+                yield Target("triton")

@@ -1,0 +1,32 @@
+"""One compile target, with the checks that most tests make on it."""
+
+from dataclasses import dataclass
+
+import torch
+
+import tritongrad
+from support import oracle
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+
+    def compile(self, fn, **options):
+        return tritongrad.compile(fn, target=self.name, fullgraph=True, **options)
+
+    def agree(self, fn, *calls, plain=None, **options):
+        """`fn`, compiled, matches eager PyTorch running `plain`, or else `fn` itself."""
+        compile = self.compile if plain is None else lambda _: self.compile(fn)
+        oracle.agree(compile, plain or fn, *calls, **options)
+
+    def gradcheck(self, fn, *args, fast=False):
+        assert torch.autograd.gradcheck(self.compile(fn), args, fast_mode=fast, nondet_tol=1e-12)
+
+
+def rand(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def leaf(values, dtype=torch.float64):
+    return torch.tensor(values, dtype=dtype, requires_grad=True)

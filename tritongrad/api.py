@@ -1,0 +1,72 @@
+"""`compile`, the front door."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from tritongrad.errors import OptionError
+from tritongrad.options import Options, rejects_unknown_options
+from tritongrad.runtime.compiled import CompiledFunction
+from tritongrad.runtime.module import compile_module, unwrap
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def compile(
+    fn_or_module: F,
+    *,
+    target: str = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    checkpoint: str = ...,
+) -> F: ...
+
+
+@overload
+def compile(
+    *, target: str = ..., fullgraph: bool = ..., dynamic: bool | None = ..., checkpoint: str = ...
+) -> Callable[[F], F]: ...
+
+
+@rejects_unknown_options
+def compile(
+    fn_or_module: Callable[..., Any] | None = None,
+    *,
+    target: str = "auto",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    checkpoint: str = "auto",
+) -> Any:
+    """Compile a function or module, and its gradient. Also a decorator, with or without options.
+
+    Args:
+        target: "triton", "reference" (the IR's interpreter), or "auto" to choose by device.
+            "triton:sm_80" or "triton:gfx942" plans for that architecture.
+        fullgraph: raise CaptureError for what cannot be compiled, instead of running it eagerly.
+        dynamic: has no effect on results. Each new size is compiled for, whatever its value.
+        checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating
+            matmuls and reductions) or "state" (only their carries).
+    """
+    options = Options(target, fullgraph, dynamic, checkpoint)
+    return (
+        functools.partial(_compile, options=options)
+        if fn_or_module is None
+        else _compile(fn_or_module, options)
+    )
+
+
+def _compile(fn: Any, options: Options) -> Any:
+    if not callable(fn):
+        cause = f"compile takes a function or a module, but got {type(fn).__name__} {fn!r:.40}"
+        raise OptionError(cause, "Pass options by keyword, as in compile(fn, target='triton').")
+    fn, _ = unwrap(fn)
+    return (
+        compile_module(fn, options)
+        if isinstance(fn, torch.nn.Module)
+        else CompiledFunction(fn, options)
+    )

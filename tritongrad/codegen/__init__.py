@@ -1,0 +1,1 @@
+"""Printers: kernel IR to Triton, and the host program to Python."""

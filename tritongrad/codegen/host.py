@@ -1,0 +1,205 @@
+"""Prints a host program as a Python function. `runtime.launch` provides the names that it calls."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from tritongrad.codegen.writer import Writer
+from tritongrad.ir import Dim, Op, Value, dims, extern, host
+from tritongrad.ir.host import Layout, Statement
+from tritongrad.ir.kernel import Kernel
+from tritongrad.passes.lower.layouts import dense
+
+_PROVIDED = ("torch", "device", "empty", "view", "grow", "cdiv", "invoke", "seeded", "capacities")
+
+
+def print_host(program: host.Program) -> str:
+    return "\n".join(_Printer(program).lines) + "\n"
+
+
+class _Code(str):
+    """Source text among the arguments of an extern."""
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, complex):
+        return f"complex({_literal(value.real)}, {_literal(value.imag)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return str(value) if isinstance(value, _Code | torch.dtype) else repr(value)
+
+
+class _Printer(Writer):
+    def __init__(self, program: host.Program) -> None:
+        super().__init__([*_PROVIDED, "run", *(kernel.name for kernel in program.kernels)])
+        self.whole = {x.buffer: x for x in program.params if isinstance(x, Layout)}
+        self.mentioned: set[Value] = set()
+        params = ", ".join(
+            self.tensor(x.buffer) if isinstance(x, Layout) else self.integer(x)
+            for x in program.params
+        )
+        with self.indented(f"def run({params}):"):
+            self.block(
+                program.body, keep=[x.buffer for x in program.results if isinstance(x, Layout)]
+            )
+            results = (
+                self.view(x) if isinstance(x, Layout) else self.integer(x) for x in program.results
+            )
+            self.line(f"return [{', '.join(results)}]")
+
+    def tensor(self, value: Value) -> str:
+        self.mentioned.add(value)
+        return self.identifier(value, value.label)
+
+    def integer(self, value: Value) -> str:
+        return self.identifier((value, int), value.name or "size")
+
+    def size(self, dim: Dim) -> str:
+        return dims.spell(dim, self.integer)
+
+    def sizes(self, shape: Iterable[Dim | str]) -> str:
+        return f"[{', '.join(x if isinstance(x, str) else self.size(x) for x in shape)}]"
+
+    def view(self, layout: Layout) -> str:
+        name = self.tensor(layout.buffer)
+        if layout == self.whole.get(layout.buffer, dense(layout.buffer)):
+            return name
+        offset = f", {self.size(layout.offset)}" if layout.offset else ""
+        return f"view({name}, {self.sizes(layout.shape)}, {self.sizes(layout.strides)}{offset})"
+
+    def allocate(self, buffer: Value, length: str | None = None) -> None:
+        shape = buffer.shape if length is None else (length, *buffer.shape[1:])
+        self.line(f"{self.tensor(buffer)} = empty({self.sizes(shape)}, {buffer.dtype})")
+
+    def block(self, body: Sequence[Statement], keep: Iterable[Value] = ()) -> None:
+        """Each buffer is freed after the last statement that mentions it."""
+        outer = self.mentioned
+        last: dict[Value, int] = {}
+        for statement in body:
+            self.mentioned = set()
+            self.statement(statement)
+            last.update(
+                dict.fromkeys(sorted(self.mentioned, key=lambda x: x.serial), len(self.lines))
+            )
+        self.mentioned = outer | last.keys()
+        own = {x for statement in body for x in _made_by(statement)} - set(keep)
+        for position in sorted({line for x, line in last.items() if x in own}, reverse=True):
+            self.line(
+                "del " + ", ".join(self.tensor(x) for x in last if x in own and last[x] == position)
+            )
+            self.lines.insert(position, self.lines.pop())
+
+    def statement(self, s: Statement) -> None:
+        match s:
+            case host.Allocate():
+                self.allocate(s.buffer)
+            case host.Launch():
+                self.launch(s.kernel)
+            case host.TapedLaunch():
+                self.taped_launch(s)
+            case host.Call():
+                self.call(s.op, list(map(self.view, s.operands)))
+            case host.Read():
+                self.line(f"{self.integer(s.value)} = int({self.view(s.source)})")
+            case host.Bind() if s.targets:
+                self.line(
+                    f"{', '.join(map(self.tensor, s.targets))} = {', '.join(map(self.view, s.sources))}"
+                )
+            case host.For():
+                self.cite(s.location)
+                steps = f"range({self.size(s.length)})"
+                with self.indented(
+                    f"for {self.integer(s.index)} in {f'reversed({steps})' if s.reverse else steps}:"
+                ):
+                    self.block(s.body)
+            case host.While():
+                self.stepped_while(s)
+            case host.If():
+                self.cite(s.location)
+                for header, body in zip(
+                    (f"if {self.view(s.condition)}:", "else:"), s.bodies, strict=True
+                ):
+                    with self.indented(header):
+                        self.block(body)
+
+    def launch(self, kernel: Kernel) -> None:
+        counts = [
+            str(-(-extent // block))
+            if isinstance(extent, int)
+            else f"cdiv({self.size(extent)}, {block})"
+            for extent, block in kernel.grid
+        ]
+        arguments = [*map(self.tensor, kernel.buffers), *map(self.size, kernel.scalars.values())]
+        self.line(f"{kernel.name}[{' * '.join(counts) or 1}]({', '.join(arguments)})")
+
+    def taped_launch(self, s: host.TapedLaunch) -> None:
+        capacity, count = self.integer(s.capacity), self.integer(s.count)
+        with self.indented(f"for {capacity} in capacities({s.kernel.name}):"):
+            for tape in s.tapes:
+                self.allocate(tape, capacity)
+            self.launch(s.kernel)
+            self.line(f"{count} = int({self.tensor(s.count)})")
+            with self.indented(f"if {count} <= {capacity}:"):
+                self.line("break")
+        self.trim(s.tapes, count)
+
+    def stepped_while(self, s: host.While) -> None:
+        index = self.integer(s.index)
+        self.cite(s.location)
+        for tape in s.tapes:
+            self.allocate(tape, "0")
+        self.line(f"{index} = 0")
+        with self.indented(f"while {self.tensor(s.condition)}:"):
+            for name in map(self.tensor, s.tapes):
+                self.line(f"{name} = grow({name}, {index})")
+            self.block(s.body)
+            self.line(f"{index} += 1")
+        self.line(f"{self.integer(s.count)} = {index}")
+        self.trim(s.tapes, index)
+
+    def trim(self, tapes: Sequence[Value], length: str) -> None:
+        for name in map(self.tensor, tapes):
+            self.line(f"{name} = {name}[:{length}]")
+
+    def call(self, op: Op, operands: list[str]) -> None:
+        self.cite(op.location)
+        results = ", ".join(map(self.tensor, op.results))
+        if op.name == "dot":
+            self.line(f"{results} = torch.matmul({operands[0]}, {operands[1]})")
+            return
+        target = op.attrs["target"]
+        assert re.fullmatch(r"\w+(\.\w+)+", target), "an operator's name goes into source code"
+        args, kwargs = extern.arguments(op, list(map(_Code, operands)), _Code("device"))
+        arguments = [
+            f"torch.ops.{target}",
+            *map(_literal, args),
+            *([f"**{{{_keywords(kwargs)}}}"] if kwargs else []),
+        ]
+        line = f"[{results}] = invoke({', '.join(arguments)})"
+        if "seed" not in op.attrs:
+            return self.line(line)
+        with self.indented(f"with seeded({operands[-1]}):"):
+            self.line(line)
+
+
+def _keywords(kwargs: dict[str, Any]) -> str:
+    return ", ".join(f"{name!r}: {_literal(value)}" for name, value in kwargs.items())
+
+
+def _made_by(statement: Statement) -> Sequence[Value]:
+    """The buffers that a statement creates in its own block."""
+    match statement:
+        case host.Allocate():
+            return [statement.buffer]
+        case host.Call():
+            return statement.op.results
+        case host.TapedLaunch() | host.While():
+            return statement.tapes
+    return []

@@ -1,0 +1,209 @@
+"""Prints a kernel as a Triton module."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from tritongrad.codegen import triton_ops
+from tritongrad.codegen.triton_ops import HELPERS, type_name
+from tritongrad.codegen.writer import Writer
+from tritongrad.ir import kernel
+from tritongrad.ir.kernel import Address, Axis, Kernel, Statement, Tile, Variable, joint_axes
+from tritongrad.ir.nodes import Scalar
+
+_IMPORTS = "import triton\nimport triton.language as tl\n"
+
+
+def print_kernel(source: Kernel) -> str:
+    body = "\n".join(_Printer(source).lines) + "\n"
+    code = "\n".join(line for line in body.splitlines() if not line.lstrip().startswith("#"))
+    imports = _IMPORTS + "from triton.language.extra import libdevice\n" * ("libdevice." in code)
+    helpers = [
+        f"@triton.jit\n{text}" for name, text in HELPERS.items() if re.search(rf"\b{name}\b", code)
+    ]
+    return "\n\n".join([imports, *helpers, body])
+
+
+def _shape(axes: Sequence[Axis]) -> list[int]:
+    return [axis.block for axis in axes]
+
+
+class _Printer(Writer):
+    def __init__(self, source: Kernel) -> None:
+        # Triton's interpreter rewrites assignments to call `interpreter_semantic`.
+        super().__init__(
+            ["tl", "triton", "libdevice", "interpreter_semantic", source.name, *HELPERS]
+        )
+        self.constants: dict[Variable, Scalar] = {}
+        self.pointers = {x: self.identifier(x, f"{x.label}_ptr") for x in source.buffers}
+        scalars = [self.name(variable) for variable in source.scalars]
+        self.line(f"@triton.jit(do_not_specialize={scalars})" if scalars else "@triton.jit")
+        with self.indented(f"def {source.name}({', '.join([*self.pointers.values(), *scalars])}):"):
+            for name in scalars:
+                self.line(f"{name} = tl.cast({name}, tl.int64)")
+            self.block(source.body)
+
+    def name(self, variable: Variable, hint: str = "v") -> str:
+        return self.identifier(variable, variable.name or hint)
+
+    def aligned(self, tile: Tile, axes: Sequence[Axis]) -> str:
+        """`tile`, ready to broadcast to `axes`."""
+        if tile.variable in self.constants:
+            return triton_ops.full(self.constants[tile.variable], tile.dtype, [])
+        text = self.name(tile.variable)
+        order = [tile.axes.index(axis) for axis in axes if axis in tile.axes]
+        if order != sorted(order):
+            text = f"tl.trans({text})" if len(order) == 2 else f"tl.permute({text}, {tuple(order)})"
+        if 0 < len(order) < len(axes):
+            text += f"[{', '.join(':' if axis in tile.axes else 'None' for axis in axes)}]"
+        return text
+
+    def exact(self, tile: Tile, axes: Sequence[Axis]) -> str:
+        """`tile` with every one of `axes`."""
+        if tile.variable in self.constants:
+            return triton_ops.full(self.constants[tile.variable], tile.dtype, _shape(axes))
+        text = self.aligned(tile, axes)
+        return text if len(tile.axes) == len(axes) else f"tl.broadcast_to({text}, {_shape(axes)})"
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, kernel.Let) and statement.op == "constant":
+                self.constants[statement.result.variable] = statement.attrs["value"]
+            else:
+                self.cite(statement.location)
+                self.statement(statement)
+
+    def statement(self, s: Statement) -> None:
+        match s:
+            case kernel.Let():
+                expression = self.expression(s)
+                self.line(
+                    f"{self.name(s.result.variable, s.attrs.get('kind', s.op))} = {expression}"
+                )
+            case kernel.Load():
+                other = f", other={'0.0' if s.result.dtype.is_floating_point else '0'}"
+                pointer, mask = self.access(s.address, s.result.axes)
+                self.line(
+                    f"{self.name(s.result.variable, 'loaded')} = tl.load({pointer}{mask and mask + other})"
+                )
+            case kernel.Store():
+                axes = tuple(dict.fromkeys([*s.address.axes, *s.value.axes]))
+                pointer, mask = self.access(s.address, axes)
+                if s.adds:
+                    self.line(
+                        f'tl.atomic_add({pointer}, {self.exact(s.value, axes)}{mask}, sem="relaxed")'
+                    )
+                else:
+                    self.line(f"tl.store({pointer}, {self.aligned(s.value, axes)}{mask})")
+            case kernel.Assert():
+                self.line(
+                    f"tl.device_assert({self.exact(s.condition, s.condition.axes)}, {s.message!r})"
+                )
+            case kernel.Barrier():
+                self.line("tl.debug_barrier()")
+            case kernel.Repeat():
+                self.repeat(s)
+            case kernel.Branch():
+                headers = f"if {self.aligned(s.condition, ())}:", "else:"
+                for header, body, values in zip(headers, s.bodies, s.yields, strict=True):
+                    with self.indented(header):
+                        self.block(body)
+                        self.assign(s.results, values)
+
+    def access(self, address: Address, axes: Sequence[Axis]) -> tuple[str, str]:
+        pointer = self.pointers[address.buffer]
+        if address.offset:
+            pointer += f" {'+' if address.offset > 0 else '-'} {abs(address.offset)}"
+        for tile, stride in sorted(address.terms, key=lambda term: len(term[0].axes)):
+            pointer += f" + {self.aligned(tile, axes)}" + (f" * {stride}" if stride != 1 else "")
+        if len(joint_axes([tile for tile, _ in address.terms])) < len(axes):
+            pointer += f" + tl.zeros({_shape(axes)}, tl.int32)"
+        masks = " & ".join(self.aligned(mask, axes) for mask in address.masks)
+        return pointer, masks and f", mask={masks}"
+
+    def assign(self, targets: Sequence[Tile], values: Sequence[Tile]) -> None:
+        """All at once: one target may be another's value."""
+        pairs = [
+            (self.name(x.variable), self.exact(y, x.axes))
+            for x, y in zip(targets, values, strict=True)
+        ]
+        sources = {value.variable for value in values}
+        if any(target.variable in sources for target in targets) and len(pairs) > 1:
+            self.line(" = ".join(map(", ".join, zip(*pairs, strict=True))))
+        else:
+            for target, value in pairs:
+                self.line(f"{target} = {value}")
+
+    def repeat(self, loop: kernel.Repeat) -> None:
+        currents = [state.current for state in loop.state]
+        self.assign(currents, [state.init for state in loop.state])
+        if loop.index and loop.length:
+            trip, length = (
+                self.identifier((loop.index, "trip"), "trip"),
+                self.operand(loop.length, ()),
+            )
+            header = f"for {trip} in range({length}):"
+        else:
+            header = f"while {self.name(currents[0].variable)}:"
+        with self.indented(header):
+            if loop.index:
+                position = f"{length} - 1 - {trip}" if loop.reverse else trip
+                self.line(
+                    f"{self.name(loop.index.variable)} = tl.cast({position}, {type_name(loop.index.dtype)})"
+                )
+            self.block(loop.body)
+            self.assign(currents, [state.next for state in loop.state])
+        for state in loop.state:
+            self.namer.alias(state.final.variable, self.name(state.current.variable))
+
+    def operand(self, tile: Tile, axes: Sequence[Axis]) -> str:
+        """Like `aligned`, but a constant may be a bare number."""
+        value = self.constants.get(tile.variable)
+        return (value is not None and triton_ops.literal(value, tile.dtype)) or self.aligned(
+            tile, axes
+        )
+
+    def expression(self, let: kernel.Let) -> str:
+        axes, attrs, dtype = let.result.axes, let.attrs, let.result.dtype
+        as_is = [self.exact(x, x.axes) for x in let.operands]
+        match let.op:
+            case "program_id":
+                return "tl.program_id(0)"
+            case "arange":
+                return f"tl.arange(0, {axes[0].block})"
+            case "expand":
+                return self.exact(let.operands[0], axes)
+            case "cast":
+                return f"{as_is[0]}.to({type_name(dtype)})"
+            case "gather":
+                return f"tl.gather({as_is[0]}, {as_is[1]}, {attrs['position']})"
+            case "reduce":
+                return _reduction(attrs["kind"], as_is[0], attrs["position"], dtype)
+            case "dot":
+                option = {
+                    torch.float32: f', input_precision="{attrs["precision"]}"',
+                    torch.float64: ", out_dtype=tl.float64",
+                }
+                return f"tl.dot({as_is[0]}, {as_is[1]}{option.get(let.operands[0].dtype, '')})"
+        typed = let.operands[let.op == "select" :]
+        takes_numbers = let.op in triton_ops.INFIX or let.op == "select"
+        spell = (
+            self.operand
+            if takes_numbers and any(x.variable not in self.constants for x in typed)
+            else self.aligned
+        )
+        return triton_ops.template(let.op, typed[0].dtype).format(
+            *(spell(x, axes) for x in let.operands)
+        )
+
+
+def _reduction(kind: str, x: str, position: int, dtype: torch.dtype) -> str:
+    if kind == "prod":
+        return f"tl.reduce({x}, {position}, multiply)"
+    function = f"a{kind}" if kind != "sum" and dtype.is_floating_point else f"tl.{kind}"
+    return f"{function}({x}, {position})" + (
+        f".to({type_name(dtype)})" if dtype.itemsize < 4 else ""
+    )

@@ -1,0 +1,146 @@
+"""Capture of `cond` and `recompute`: regions that run at most once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend import agreement
+from tritongrad.frontend.agreement import BRANCHES, NUMBER
+from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.tracer import Tracer, type_of
+from tritongrad.ir import Op, Region, Value, build
+from tritongrad.torch_internals import pytree
+
+
+def call_body(tracer: Tracer, what: str, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function for a region. It runs once here, however often the region will."""
+    before = Snapshot([(what, fn)])
+    args, kwargs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))  # its own lists and dicts
+    try:
+        result = fn(*args, **kwargs)
+    except BaseException:
+        before.undo_changes()
+        raise
+    before.refuse_changes(what)
+    return tracer.fakes(result)
+
+
+def as_predicate(tracer: Tracer, pred: Any, owner: str) -> Tensor:
+    agreement.check_predicate(pred, owner)
+    if isinstance(pred, Tensor):
+        return pred.reshape(()).to(torch.bool)
+    return torch.full((), bool(pred))
+
+
+def may_alias(tracer: Tracer, result: Tensor, others: Sequence[Storage]) -> None:
+    """Note that, run eagerly, `result` could share its memory with any of `others`."""
+    storage = tracer.alias(result).storage
+    for other in {x for first in others for x in (first, *first.maybe_same)} - {storage}:
+        if other.scope.is_open:
+            other.maybe_same.add(storage)
+            if not other.is_read_only:
+                storage.maybe_same.add(other)
+
+
+class _Branch:
+    def __init__(
+        self, tracer: Tracer, what: str, fn: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        self.ops: list[Op] = []
+        with tracer.region(self.ops) as scope:
+            self.scope: Scope = scope
+            self.result = call_body(tracer, what, fn, *args, **kwargs)
+            tensors = [x for x in pytree.tree_leaves(self.result) if isinstance(x, Tensor)]
+            self.values = {id(x): tracer.read(x) for x in tensors}
+            self.storages = {id(x): tracer.alias(x).storage for x in tensors}
+
+    def value(self, leaf: Any, like: Tensor) -> Value:
+        if isinstance(leaf, Tensor):
+            return self.values[id(leaf)]
+        with build.block(self.ops):
+            return build.constant(leaf, type_of(like))
+
+
+def cond(
+    tracer: Tracer,
+    pred: Tensor,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Sequence[Any],
+) -> Any:
+    condition = tracer.read(as_predicate(tracer, pred, "cond"))
+    first, second = (_Branch(tracer, "a branch", fn, operands, {}) for fn in (true_fn, false_fn))
+    others = agreement.matching_leaves(BRANCHES, first.result, second.result)
+    pairs = list(zip(pytree.tree_leaves(first.result), others, strict=True))
+    with tracer.paused():
+        likes = [_stand_ins(a, b, (operands, pairs)) for a, b in pairs]
+    agreement.check_leaves(BRANCHES, first.result, [a for a, _ in likes], [b for _, b in likes])
+    return _finish(tracer, "cond", [condition], [first, second], pairs, [a for a, _ in likes])
+
+
+def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    body = _Branch(tracer, "a recomputed function", fn, args, kwargs)
+    leaves = pytree.tree_leaves(body.result)
+    return _finish(tracer, "recompute", [], [body], [(leaf,) for leaf in leaves], leaves)
+
+
+def _stand_ins(a: Any, b: Any, context: Any) -> tuple[Any, Any]:
+    """A Python number that the other branch does not also return stands for a 0-d tensor."""
+    if not any(isinstance(x, NUMBER) for x in (a, b)) or not all(
+        isinstance(x, Tensor | NUMBER) for x in (a, b)
+    ):
+        return a, b
+    if isinstance(a, NUMBER) and agreement.same_value(a, b):
+        return a, b
+    typed = [
+        x if isinstance(x, Tensor) else torch.empty((), dtype=agreement.number_dtype(x, context))
+        for x in (a, b)
+    ]
+    dtype = torch.result_type(
+        *(
+            x if isinstance(x, Tensor) or isinstance(y, Tensor) else t
+            for x, y, t in zip((a, b), (b, a), typed, strict=True)
+        )
+    )
+    first, second = (x if isinstance(x, Tensor) else torch.empty((), dtype=dtype) for x in (a, b))
+    return first, second
+
+
+def _finish(
+    tracer: Tracer,
+    name: str,
+    operands: list[Value],
+    branches: Sequence[_Branch],
+    leaves: Sequence[Sequence[Any]],
+    likes: list[Any],
+) -> Any:
+    """Emit the op. `leaves` has, for each result, what each branch returned."""
+    # A tensor that every branch returns as it is stays that tensor.
+    staged = [
+        i
+        for i, (like, returned) in enumerate(zip(likes, leaves, strict=True))
+        if isinstance(like, Tensor)
+        and not (all(x is like for x in returned) and tracer.is_visible(like))
+    ]
+    written = list(dict.fromkeys(storage for branch in branches for storage in branch.scope.after))
+    regions = []
+    for position, branch in enumerate(branches):
+        results = [branch.value(leaves[i][position], likes[i]) for i in staged]
+        results += [branch.scope.after.get(storage, storage.value) for storage in written]
+        regions.append(Region((), branch.ops, results))
+    values = build.emit(name, operands, [x.type for x in regions[0].results], regions=regions)
+    for storage, value in zip(written, values[len(staged) :], strict=True):
+        tracer.assign(storage, value)
+    outputs = list(likes)
+    for i, value in zip(staged, values, strict=False):
+        outputs[i] = tracer.wrap(value, likes[i].device)
+        pairs = zip(branches, leaves[i], strict=True)
+        may_alias(
+            tracer, outputs[i], [b.storages[id(x)] for b, x in pairs if isinstance(x, Tensor)]
+        )
+    return pytree.tree_unflatten(outputs, pytree.tree_structure(branches[0].result))

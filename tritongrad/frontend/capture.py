@@ -1,0 +1,178 @@
+"""Capture one call: its IR, its inputs, and how to rebuild what it returns and writes."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.interception import recording
+from tritongrad.frontend.memory import Storage
+from tritongrad.frontend.python_state import PLAIN, Snapshot
+from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir import Function, Value, build
+from tritongrad.torch_internals import pytree
+
+
+class View(NamedTuple):
+    """How a returned tensor lies in memory that it shares with an input or another result."""
+
+    base_strides: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    is_detached: bool
+
+
+class Returned(NamedTuple):
+    """A tensor that the call returns: one of the inputs or of the IR's results, or a view of one."""
+
+    is_input: bool
+    position: int
+    view: View | None
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Captured:
+    function: Function  # (inputs, seed if random) -> (returned tensors, new values of `written`)
+    inputs: Sequence[Tensor]
+    is_random: bool
+    device: torch.device
+    leaves: Sequence[Returned | Any]
+    structure: Any
+    written: Sequence[int]  # the inputs that the call writes in place
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    state: Snapshot,
+    checkpoint: str,
+) -> Captured:
+    """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
+    if state.hidden_state:
+        cause = (
+            f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
+        )
+        raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
+    tracer, is_grad_enabled = Tracer(checkpoint), torch.is_grad_enabled()
+    host_random = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch_internals.without_modes(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_grad_enabled),
+            build.block() as ops,
+            recording(tracer),
+        ):
+            for leaf in pytree.tree_leaves((args, kwargs)):
+                if isinstance(leaf, Tensor):
+                    tracer.fake(leaf)
+            modes = _modes()
+            result = tracer.fakes(fn(*args, **kwargs))
+            if _modes() != modes:
+                cause = "the function leaves grad mode or autocast switched"
+                raise CaptureError(cause, "Switch it in a `with` block.")
+            tracer.name_variables()
+            with torch.enable_grad(), torch_internals.plain_calls():
+                outputs = _Outputs(tracer, result)
+        if tracer.refusal:
+            raise tracer.refusal
+        state.refuse_changes("the function")
+    finally:
+        state.undo_changes()
+        drew = repr(host_random) != repr((random.getstate(), np.random.get_state()))
+        random.setstate(host_random[0])
+        np.random.set_state(host_random[1])
+    if drew:
+        cause = "the function draws from Python's or NumPy's random generator"
+        raise CaptureError(cause, "Use torch.rand and its kin, or pass the draws in.")
+
+    inputs = list(tracer.inputs.values())
+    labels = {id(fact.expected): fact.label for fact in state.facts if fact.test == "tensor"}
+    for real, _, param in inputs:
+        param.name = _identifier(labels[id(real)]) if id(real) in labels else param.name
+    params = [x.param for x in inputs] + ([tracer.seed] if tracer.seed else [])
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return Captured(
+        Function(params, ops, outputs.values, _identifier(name)),
+        [x.real for x in inputs],
+        tracer.seed is not None,
+        _device(
+            [x.real.device for x in inputs]
+            + [x.device for x in outputs.leaves if isinstance(x, Returned)]
+        ),
+        outputs.leaves,
+        outputs.structure,
+        outputs.written,
+    )
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
+
+
+def _identifier(label: str) -> str:
+    words = "".join(c if c.isalnum() else " " for c in label.removeprefix("self")).split()
+    return "_".join(words[-3:])
+
+
+def _device(devices: Sequence[torch.device]) -> torch.device:
+    """Where the program runs. CPU tensors that eager accepts beside others are moved there."""
+    others = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
+    if len(others) > 1:
+        cause = f"the function uses tensors on both {others[0]} and {others[1]}"
+        raise CaptureError(cause, "Compile the part on each device separately.")
+    return others[0] if others else torch.device("cpu")
+
+
+class _Outputs:
+    def __init__(self, tracer: Tracer, result: Any) -> None:
+        self.tracer = tracer
+        self.values: list[Value] = []
+        self.inputs = {
+            tracer.alias(x.fake).storage: i for i, x in enumerate(tracer.inputs.values())
+        }
+        leaves, self.structure = pytree.tree_flatten(result)
+        tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
+        self.sharers = Counter(tracer.alias(x).storage for x in tensors.values())
+        self.bases: dict[Storage, int] = {}
+        returned = {key: self.returned(x) for key, x in tensors.items()}
+        self.leaves = [returned.get(id(x), x) for x in leaves]
+        for leaf in self.leaves:
+            if not isinstance(leaf, (Returned, *PLAIN)):
+                raise CaptureError(
+                    f"the function returns a {type(leaf).__name__}, which cannot be rebuilt",
+                    "Return tensors in tuples, lists or dicts, or register the class as a pytree.",
+                )
+        self.written = [i for storage, i in self.inputs.items() if storage.is_written]
+        self.values += [storage.value for storage in self.inputs if storage.is_written]
+
+    def add(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def returned(self, tensor: Tensor) -> Returned:
+        alias = self.tracer.alias(tensor)
+        storage, steps = alias.storage, {op.name for op in alias.chain}
+        is_shared = storage.is_input or self.sharers[storage] > 1
+        if not is_shared or steps & {"gather", "extern"}:
+            return Returned(False, self.add(alias.read()), None, tensor.device)
+        if not storage.is_input and storage not in self.bases:
+            self.bases[storage] = self.add(storage.value)
+        offset = int(tensor.storage_offset())
+        view = View(
+            storage.strides, tensor.shape, tensor.stride(), offset, "stop_gradient" in steps
+        )
+        position = (self.inputs if storage.is_input else self.bases)[storage]
+        return Returned(storage.is_input, position, view if steps else None, tensor.device)

@@ -1,0 +1,131 @@
+"""A `torch.autograd.Function` keeps its own backward, as the region of a `custom_gradient`."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.tracer import Tracer, current, type_of
+from tritongrad.ir import Op, Region, Value, build
+from tritongrad.ir.types import is_differentiable
+from tritongrad.torch_internals import FunctionBase
+
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def intercepted() -> Iterator[None]:
+    """Catch `apply`. Users bind it early (`spike = Spike.apply`), so catch its `super()` call."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        tracer = current()
+        if tracer is None or not tracer.is_recording:
+            return super(FunctionBase, cls).apply(*args, **kwargs)  # type: ignore[misc]
+        with tracer.at_user_line():
+            return _capture(tracer, cls, args)
+
+    with _patching, contextlib.ExitStack() as stack:
+        if "apply" not in vars(FunctionBase):
+            FunctionBase.apply = classmethod(apply)  # type: ignore[attr-defined]
+            stack.callback(delattr, FunctionBase, "apply")
+        yield
+
+
+class _Context(torch.autograd.function.FunctionCtx):
+    to_save: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
+    saved_tensors: tuple[Tensor | None, ...] = ()
+    needs_input_grad: tuple[bool, ...] = ()
+
+
+def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+def _capture(tracer: Tracer, cls: Any, args: Sequence[Any]) -> Any:
+    ctx = _Context()
+    ctx.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
+    inputs = {i: tracer.read(x) for i, x in enumerate(args) if ctx.needs_input_grad[i]}
+    with torch.no_grad():
+        if cls.setup_context is FunctionBase.setup_context:
+            returned = cls.forward(ctx, *args)
+        else:
+            returned = cls.forward(*args)
+            cls.setup_context(ctx, tuple(args), returned)
+    if not inputs or not torch.is_grad_enabled():
+        return returned
+
+    outputs = list(returned) if isinstance(returned, tuple) else [returned]
+    tracked = [
+        i
+        for i, y in enumerate(outputs)
+        if isinstance(y, Tensor)
+        and is_differentiable(y.dtype)
+        and not _among(y, ctx.non_differentiable)
+    ]
+    values = [tracer.read(outputs[i]) for i in tracked]
+    backward = _trace_backward(tracer, cls, ctx, inputs, outputs, tracked)
+    types = [value.type for value in values]
+    results = build.emit("custom_gradient", [*values, *inputs.values()], types, regions=[backward])
+    for i, result in zip(tracked, results, strict=True):
+        if _among(outputs[i], ctx.dirty_tensors):
+            tracer.write(outputs[i], result)
+        else:
+            outputs[i] = tracer.wrap(result, outputs[i].device)
+    return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def _trace_backward(
+    tracer: Tracer,
+    cls: Any,
+    ctx: _Context,
+    inputs: dict[int, Value],
+    outputs: list[Any],
+    tracked: list[int],
+) -> Region:
+    results, cotangents = ({i: Value(type_of(outputs[i])) for i in tracked} for _ in range(2))
+    rule = cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
+    is_once = rule.__code__.co_qualname.startswith("once_differentiable")
+    ops: list[Op] = []
+    with tracer.region(ops) as scope:
+        # A saved output is differentiated again by this same rule, so it is the op's own result.
+        own = {id(outputs[i]): tracer.wrap(x, outputs[i].device) for i, x in results.items()}
+        ctx.saved_tensors = tuple(own.get(id(x), x) for x in ctx.to_save)
+        incoming = [
+            tracer.wrap(cotangents.get(i) or build.zeros(type_of(y)), y.device)
+            if isinstance(y, Tensor)
+            else None
+            for i, y in enumerate(outputs)
+        ]
+        returned = (rule.__wrapped__ if is_once else rule)(ctx, *incoming)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        if len(returned) < len(ctx.needs_input_grad):
+            cause = f"{cls.__name__}.backward returned {len(returned)} gradients for {len(ctx.needs_input_grad)} inputs"
+            raise CaptureError(cause, "Return one for each input of forward, or None.")
+        gradients = [_fit(tracer, cls, returned[i], x) for i, x in inputs.items()]
+        if is_once:
+            reason = f"{cls.__name__} is marked once_differentiable"
+            gradients = [build.one("stop_gradient", [g], g.type, refuse=reason) for g in gradients]
+    if scope.before:
+        cause = f"{cls.__name__}.backward writes in place to a tensor that it did not make"
+        raise CaptureError(cause, "Clone the tensor first.")
+    return Region([*results.values(), *cotangents.values()], ops, gradients)
+
+
+def _fit(tracer: Tracer, cls: Any, gradient: Tensor | None, x: Value) -> Value:
+    """Bring a gradient to its input's type, as autograd does."""
+    if gradient is None:
+        return build.zeros(x.type)
+    shape: Any = x.shape
+    try:
+        return tracer.read(gradient.sum_to_size(shape).to(x.dtype))
+    except RuntimeError:
+        cause = f"{cls.__name__}.backward returned {type_of(gradient)} for an input of {x.type}"
+        raise CaptureError(cause, "Return a gradient of the input's shape.") from None

@@ -1,0 +1,198 @@
+"""Turns each ATen call into IR: by a rule, by a decomposition, or else as an `extern`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError, InputError
+from tritongrad.frontend.lowering import RULES, decomposition_for
+from tritongrad.frontend.tracer import Tracer, type_of
+from tritongrad.ir import Value, build, extern
+from tritongrad.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, schema
+
+aten = torch.ops.aten
+
+# Their schemas do not say that they write to their arguments.
+_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise")
+_IRREGULAR_IN_PLACE = {
+    "normal_": "normal_functional",
+    "__ilshift__": "__lshift__",
+    "__irshift__": "__rshift__",
+}
+
+
+class _NoLowering(Exception):
+    """A decomposition reached a prim with no rule. Those have no gradient, so cannot be externs."""
+
+
+def reads_values(what: str) -> CaptureError:
+    return CaptureError(
+        f"{what} needs a tensor's values, which are not known while compiling",
+        "Use tritongrad.cond, tritongrad.while_loop or torch.where, or do this outside the function.",
+    )
+
+
+class DispatchCapture(TorchDispatchMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, kwargs = self.tracer, kwargs or {}
+        if not tracer.is_recording or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        with tracer.at_user_line(), torch_internals.plain_calls():
+            if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+                return self.literal(args[0])
+            return self.dispatch(func, *tracer.fakes((args, kwargs)))
+
+    def literal(self, real: Tensor) -> Tensor:
+        """The result of `torch.tensor(...)`. It is made anew on each call, so it may be written."""
+        tensor = torch.empty(real.shape, dtype=real.dtype, device=real.device)
+        if real.numel() == 1 and not real.is_complex():
+            with torch_internals.without_modes():
+                number = real.item()
+            self.tracer.bind(tensor, build.constant(number, type_of(real)))
+        else:
+            self.tracer.bind(tensor, self.tracer.read(real))
+        return tensor
+
+    def dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if func is aten._local_scalar_dense.default:
+            if (number := self.tracer.read(args[0]).constant) is None:
+                raise reads_values("a Python `if`, `while`, number or index from a tensor")
+            with torch_internals.without_modes():
+                return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()
+        if composite := torch_internals.composite_kernel(func):
+            with self:  # these arrive whole under inference_mode, and from decompositions
+                return composite(*args, **kwargs)
+        if schema(func).is_mutable and not decomposition_for(func):
+            return self.mutation(func, args, kwargs)
+        result = self.run_fake(func, args, kwargs)
+        outputs = extern.tensors(result)
+        if result is not None and not isinstance(result, Tensor) and not outputs:
+            return result  # a fact about shapes or types
+        for tensor, value in zip(outputs, self.lower(func, args, kwargs, outputs), strict=False):
+            value = value or build.zeros(type_of(tensor))
+            assert value.type == type_of(tensor), f"{func}: {value.type} != {type_of(tensor)}"
+            base = args[0] if args and isinstance(args[0], Tensor) else None
+            if base is not None and torch_internals.storage_id(base) == torch_internals.storage_id(
+                tensor
+            ):
+                self.tracer.bind_view(tensor, base, value)
+            else:
+                self.tracer.bind(tensor, value)
+        return result
+
+    def run_fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except torch_internals.DATA_DEPENDENT:
+            raise reads_values(f"the result of {_name(func)}") from None
+        except (*torch_internals.NO_FAKE_KERNEL, NotImplementedError):
+            cause = f"torch cannot tell the shape of {_name(func)} without running it"
+            raise CaptureError(
+                cause, "Register a fake kernel for it, or call it outside."
+            ) from None
+        except RuntimeError:
+            devices = {
+                str(x.device): x for x in extern.tensors([*args, *kwargs.values()]) if x.ndim
+            }
+            if len(devices) > 1:
+                cause = f"{_name(func)} got tensors on both {' and '.join(devices)}"
+                raise InputError(cause, "Move them to one device with .to().") from None
+            raise
+
+    def lower(
+        self, func: OpOverload, args: Any, kwargs: Any, outputs: list[Tensor]
+    ) -> Sequence[Value | None]:
+        if kwargs.get("generator") is not None:
+            cause = "draws from an explicit torch.Generator cannot be compiled"
+            raise CaptureError(cause, "Seed with torch.manual_seed, or pass the draws in.")
+        is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
+        values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, (args, kwargs))
+        name = _name(func)
+        if name in RULES and (
+            is_real or func in (aten.detach.default, aten.clone.default, aten.alias.default)
+        ):
+            results = RULES[name](type_of(outputs[0]), *values, **keywords)
+            if results is not NotImplemented:
+                return results if isinstance(results, list) else [results]
+        if is_real and (results := self.decompose(func, args, kwargs, outputs)):
+            return list(results)
+        if func.namespace == "prims":
+            raise _NoLowering(name)
+        if name.startswith("aten.as_strided") or (name.endswith(_HIDDEN_WRITERS) and outputs):
+            raise CaptureError(f"{name} works on raw memory", "Use views such as slices, or clone.")
+        seed = self.tracer.random_bits() if torch.Tag.nondeterministic_seeded in func.tags else None
+        try:
+            return extern.emit(str(func), values, keywords, [*map(type_of, outputs)], seed)
+        except TypeError as error:
+            raise CaptureError(str(error), "Call it outside the function.") from None
+
+    def decompose(
+        self, func: OpOverload, args: Any, kwargs: Any, outputs: list[Tensor]
+    ) -> list[Value | None]:
+        decomposition = decomposition_for(func)
+        if decomposition is None:
+            return []
+        try:
+            with self:
+                results = decomposition(*args, **kwargs)
+        except _NoLowering:
+            return []
+        if results is NotImplemented:
+            return []
+        # Side results that only torch's own backward reads may differ in type. Nothing reads them.
+        values = [self.tracer.read(x) for x in extern.tensors(results)]
+        return [
+            build.cast(value, tensor.dtype) if value.shape == tensor.shape else None
+            for value, tensor in zip(values, outputs, strict=True)
+        ]
+
+    def mutation(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        tracer, functional = self.tracer, _functional_variant(func)
+        outs = [arg.name for arg in schema(func).arguments if arg.is_out]
+        targets = [kwargs[name] for name in outs] or [args[0]]
+        changes_view = torch.Tag.inplace_view in func.tags
+        if functional is None or not all(isinstance(x, Tensor) for x in targets):
+            cause = f"{_name(func)} writes to its arguments, and has no out-of-place form"
+            raise CaptureError(cause, "Call it outside the function.")
+        if changes_view and (not functional.is_view or tracer.alias(args[0]).storage.is_input):
+            cause = f"{_name(func)} changes a tensor's shape or storage in place"
+            raise CaptureError(cause, "Use the out-of-place form.")
+        pure = self.dispatch(functional, args, {k: v for k, v in kwargs.items() if k not in outs})
+        for target, result in zip(targets, extern.tensors(pure), strict=True):
+            if changes_view:
+                tracer.bind_view(target, result, tracer.alias(result).read())
+            elif outs and target.shape != result.shape:
+                cause = f"out= has shape {list(target.shape)}, but the result {list(result.shape)}"
+                raise CaptureError(cause, "Use the result, or pass a tensor of its shape.")
+            else:
+                tracer.write(target, build.cast(tracer.read(result), target.dtype))
+        return self.run_fake(func, args, kwargs)
+
+
+def _name(func: OpOverload) -> str:
+    return f"{func.namespace}.{func.overloadpacket.__name__}"
+
+
+@functools.cache
+def _functional_variant(func: OpOverload) -> OpOverload | None:
+    """The overload that takes the same inputs and returns what `func` writes."""
+
+    def inputs(op: OpOverload) -> list[str]:
+        return [str(arg.type) for arg in schema(op).arguments if not arg.is_out]
+
+    name = func.overloadpacket.__name__
+    name = _IRREGULAR_IN_PLACE.get(name, name.removesuffix("_"))
+    packet = getattr(getattr(torch.ops, func.namespace), name, None)
+    candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    pure = (op for op in candidates if not schema(op).is_mutable and inputs(op) == inputs(func))
+    return next(pure, None)

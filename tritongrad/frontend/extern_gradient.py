@@ -1,0 +1,78 @@
+"""The gradient of an `extern`: torch's own rule for that one operator, traced into IR.
+
+It is traced only when asked for, so the rule's own externs can be differentiated in turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.dispatch import DispatchCapture
+from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir import Function, Op, Value, build, extern, flow
+from tritongrad.ir.extern import Pullback
+
+# Autograd's engine needs a real GPU even for fake CUDA tensors.
+_CPU = torch.device("cpu")
+
+
+class _BackwardCapture(DispatchCapture):
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # Autograd detaches the outputs that it saves. That must not cut a higher derivative.
+        is_detach = func is torch.ops.aten.detach.default
+        return super().dispatch(torch.ops.aten.alias.default if is_detach else func, args, kwargs)
+
+
+def pullback(op: Op, active: Sequence[int]) -> Pullback:
+    tracer = Tracer()
+    tracer.pinned_location = op.location
+    operands = [Value(x.type) for x in op.operands]
+    results = [Value(x.type) for x in op.results]
+    with (
+        torch_internals.without_modes(),
+        torch_internals.without_autocast(),
+        torch_internals.quiet_fake_tensors(),
+        torch.inference_mode(False),
+        tracer.activate(),
+        _BackwardCapture(tracer),
+        build.block() as ops,
+    ):
+        with torch.no_grad():
+            xs = [tracer.wrap(x, _CPU) for x in operands]
+        wrt = [xs[i].requires_grad_() for i in active]
+        args, kwargs = extern.arguments(op, xs, _CPU)
+        with torch.enable_grad():
+            ys = extern.tensors(extern.operator(op)(*args, **kwargs))
+        for y, result in zip(ys, results, strict=True):
+            if tracer.alias(y).chain:
+                tracer.bind(y, result)
+            else:  # also reaches the alias of `y` that autograd saved
+                tracer.alias(y).storage.value = result
+        outputs = [i for i, y in enumerate(ys) if y.requires_grad]
+        cotangents = [Value(results[i].type) for i in outputs]
+        seeds = [tracer.wrap(x, _CPU) for x in cotangents]
+        try:
+            found = (
+                torch.autograd.grad(
+                    [ys[i] for i in outputs], wrt, seeds, create_graph=True, allow_unused=True
+                )
+                if outputs
+                else [None] * len(wrt)
+            )
+        except RuntimeError as error:
+            cause = f"torch's gradient of {op.attrs['target']} cannot be traced ({str(error).splitlines()[0]})"
+            raise CaptureError(
+                cause, "Detach its inputs, or call it outside.", op.location
+            ) from error
+        with torch.enable_grad():
+            gradients = {
+                i: tracer.read(g) for i, g in zip(active, found, strict=True) if g is not None
+            }
+    needed = flow.producers(ops, gradients.values())  # not the call itself: its results are given
+    function = Function([*operands, *results, *cotangents], needed, list(gradients.values()))
+    return Pullback(function, list(gradients), outputs)

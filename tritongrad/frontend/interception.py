@@ -1,0 +1,131 @@
+"""What must be caught above the dispatcher: real tensors, tensor indices, and autograd's own API."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend import custom_function
+from tritongrad.frontend.dispatch import DispatchCapture, reads_values
+from tritongrad.frontend.lowering.indexing import take
+from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir.ops import kind
+
+_TENSOR: Any = Tensor
+_READS_VALUES = {
+    Tensor.tolist: ".tolist()",
+    Tensor.numpy: ".numpy()",
+    Tensor.__array__: "converting to NumPy",
+    Tensor.__repr__: "printing",
+    Tensor.__format__: "formatting",
+    Tensor.data_ptr: ".data_ptr()",
+}
+_AUTOGRAD_API = {
+    torch.autograd.grad: "torch.autograd.grad",
+    torch.autograd.backward: "torch.autograd.backward",
+    Tensor.backward: ".backward()",
+    Tensor.register_hook: "a gradient hook",
+    Tensor.retain_grad: ".retain_grad()",
+    Tensor.requires_grad_: ".requires_grad_()",
+    _TENSOR.requires_grad.__set__: "setting .requires_grad",
+    _TENSOR.grad.__get__: "reading .grad",
+    _TENSOR.grad.__set__: "setting .grad",
+    _TENSOR.grad_fn.__get__: "reading .grad_fn",
+    _TENSOR.data.__set__: "setting .data",
+}
+
+
+@contextlib.contextmanager
+def recording(tracer: Tracer) -> Iterator[None]:
+    """Record every torch call that this thread makes."""
+    with contextlib.ExitStack() as stack:
+        # Autocast's cache would carry a cast out of the branch that made it.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(torch_internals.quiet_fake_tensors())
+        stack.enter_context(custom_function.intercepted())
+        stack.enter_context(tracer.activate())
+        stack.enter_context(DispatchCapture(tracer))
+        stack.enter_context(_FunctionCapture(tracer))
+        yield
+
+
+class _FunctionCapture(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.tracer.at_user_line():
+            _refuse_unsupported(func, kwargs or {})
+            # Autograd must never see a real tensor here: it would write fake history into it.
+            fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
+            if func in (Tensor.__getitem__, Tensor.__setitem__):
+                fake_args = (*self.select_by_tensors(*fake_args[:2]), *fake_args[2:])
+            if func == _TENSOR.data.__get__:
+                func = Tensor.detach
+            result = func(*fake_args, **fake_kwargs)
+        is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
+        return args[0] if is_self and func is not Tensor.__getitem__ else result
+
+    def select_by_tensors(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
+        """Apply the 0-d integer tensors in `index`, whose values torch would read on the host."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        if not any(map(_is_position, items)):
+            return x, index
+        spans = [_axes_consumed(item) for item in items]
+        axis, rest = 0, []
+        hidden = x.ndim - sum(spans)
+        for item, span in zip(items, spans, strict=True):
+            if _is_position(item):
+                x = self.select(x, axis, item)
+            else:
+                rest.append(item)
+                axis += hidden if item is Ellipsis else span
+        return x, tuple(rest)
+
+    def select(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        tracer = self.tracer
+        with tracer.paused():
+            view = x.select(axis, 0)
+        tracer.bind_view(
+            view, x, take(tracer.read(x), axis, tracer.read(position), wrap=True).read()
+        )
+        return view
+
+
+def _is_position(item: Any) -> bool:
+    return (
+        isinstance(item, Tensor)
+        and not item.ndim
+        and kind(item.dtype) == "i"
+        and item.dtype != torch.uint8
+    )
+
+
+def _axes_consumed(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+        return item.ndim
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def _refuse_unsupported(func: Any, kwargs: dict[str, Any]) -> None:
+    if func in _READS_VALUES:
+        raise reads_values(_READS_VALUES[func])
+    what = _AUTOGRAD_API.get(func)
+    if kwargs.get("requires_grad"):
+        what = "making a tensor with requires_grad=True"
+    if torch_internals.under_transform():
+        what = "a torch.func transform or a dual tensor"
+    if what:
+        raise CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")
+    if isinstance(func, torch_internals.HigherOrderOperator):
+        cause = f"torch's {func.name()} operator is compiled only through torch.compile"
+        raise CaptureError(cause, "Use tritongrad.cond, while_loop or scan.")

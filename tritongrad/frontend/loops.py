@@ -1,0 +1,239 @@
+"""Capture of `scan` and `while_loop`.
+
+The body is traced once, unless that trace shows that the loop has more state than was given. A
+tensor from outside that the body writes in place becomes a carry of its own, and a carry that starts
+as a Python number takes the type that the body gives it. Then the body is traced again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.errors import CaptureError, InputError
+from tritongrad.frontend import agreement, branches
+from tritongrad.frontend.agreement import CARRIES, NUMBER
+from tritongrad.frontend.branches import as_predicate, call_body, may_alias
+from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir import Value, build
+from tritongrad.torch_internals import pytree
+
+_CPU = torch.device("cpu")
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def scan(
+    tracer: Tracer, step: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool
+) -> tuple[Any, Any]:
+    def checked_step(carry: Any, x: Any) -> tuple[Any, Any]:
+        return step_result(call_body(tracer, "the loop's body", step, carry, x))
+
+    return _LoopCapture(tracer, checked_step, init, xs, length, reverse).run()
+
+
+def step_result(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        cause = f"a scan's step must return (carry, y), but returned {agreement.outline(result)}"
+        raise InputError(cause, "Return (carry, None) if there is no output per step.")
+    return result[0], result[1]
+
+
+def next_carries(result: Any, carries: Sequence[Any]) -> tuple[Any, ...]:
+    """What a while_loop's body returned, as a tuple. A single carry may come back bare."""
+    is_bare = len(carries) == 1 and pytree.tree_structure(result) == pytree.tree_structure(
+        carries[0]
+    )
+    return (result,) if is_bare or not isinstance(result, tuple | list) else tuple(result)
+
+
+def while_loop(
+    tracer: Tracer,
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    carries: tuple[Any, ...],
+    max_iterations: int | Tensor | None,
+) -> Any:
+    def holds(state: Sequence[Any], trips: Value) -> Tensor:
+        def evaluate() -> Tensor:
+            return as_predicate(
+                tracer, call_body(tracer, "the loop's condition", cond_fn, *state), "while_loop"
+            )
+
+        if max_iterations is None:
+            return evaluate()
+        # Past the limit the condition is not evaluated: it may index with the trip count.
+        within = tracer.wrap(trips, _CPU) < max_iterations
+        stopped: Tensor = branches.cond(tracer, within, evaluate, lambda: torch.full((), False), ())
+        return stopped
+
+    def step(state: Any, _: None) -> tuple[Any, None]:
+        return next_carries(call_body(tracer, "the loop's body", body_fn, *state), state), None
+
+    return _LoopCapture(tracer, step, carries, None, None, False, holds).run()[0]
+
+
+class _LoopCapture:
+    def __init__(
+        self,
+        tracer: Tracer,
+        step: Step,
+        init: Any,
+        xs: Any,
+        length: int | None,
+        reverse: bool,
+        holds: Callable[[Any, Value], Tensor] | None = None,
+    ) -> None:
+        self.tracer, self.step, self.holds = tracer, step, holds
+        self.init, self.xs = init, tracer.fakes(xs)
+        self.length, self.reverse = length, reverse
+        self.given, self.spec = pytree.tree_flatten(tracer.fakes(init))
+        self.starts = [
+            torch.full((), x, dtype=agreement.number_dtype(x, (init, xs)))
+            if isinstance(x, NUMBER)
+            else x
+            for x in self.given
+        ]
+        self.lifted: list[Storage] = []  # outer storages that the body writes
+        # Carries that are one tensor on every trip, which the body may update in place.
+        self.pinned = {i for i, x in enumerate(self.starts) if not isinstance(x, Tensor)}
+
+    def run(self) -> tuple[Any, Any]:
+        tracer = self.tracer
+        go = self.holds and tracer.read(self.holds(self.spec.unflatten(self.starts), build.size(0)))
+        while (result := self.attempt(go)) is None:
+            pass
+        return result
+
+    def attempt(self, go: Value | None) -> tuple[Any, Any] | None:
+        """Trace the body. Emit the loop, or return None if it has to be traced again."""
+        tracer, loop = self.tracer, build.LoopBuilder(self.length, self.reverse)
+        guard = go and loop.carry(go, "go")
+        free = [i for i in range(len(self.starts)) if i not in self.pinned]
+        inits = {i: tracer.read(self.starts[i]) for i in free}
+        currents = {i: loop.carry(init) for i, init in inits.items()}
+        hidden = {storage: loop.carry(storage.value) for storage in self.lifted}
+        scanned = [x for x in pytree.tree_leaves(self.xs) if x is not None]
+        items = {id(x): loop.scan(tracer.read(x)) for x in scanned}
+
+        with tracer.region(loop.ops, loop.index) as scope:
+            for storage, current in hidden.items():
+                scope.before[storage], storage.value = storage.value, current
+            state = list(self.starts)
+            for i in free:
+                state[i] = tracer.wrap(currents[i], state[i].device)
+            slices = {id(x): tracer.wrap(items[id(x)], x.device) for x in scanned}
+            x = pytree.tree_map_only(Tensor, lambda whole: slices[id(whole)], self.xs)
+            carry, y = self.step(self.spec.unflatten(state), x)
+            nexts = agreement.matching_leaves(CARRIES, self.init, carry)
+            for i in free:
+                if isinstance(nexts[i], NUMBER):
+                    like = self.starts[i]
+                    nexts[i] = torch.full((), nexts[i], dtype=torch.result_type(like, nexts[i]))
+            stop = self.holds and tracer.read(
+                self.holds(self.spec.unflatten(nexts), loop.index + 1)
+            )
+            y = pytree.tree_map_only((bool, int, float), lambda n: torch.full((), n), y)
+            outputs = {
+                id(x): tracer.read(x) for x in pytree.tree_leaves(y) if isinstance(x, Tensor)
+            }
+            own = {i: tracer.alias(state[i]).storage for i in free}
+            returned = {
+                i: tracer.alias(nexts[i]).storage for i in free if isinstance(nexts[i], Tensor)
+            }
+            values = {i: tracer.read(nexts[i]) for i in returned}
+            wrote_xs = any(tracer.alias(x).storage.is_written for x in slices.values())
+
+        if self.learn(scope, state, nexts, own):
+            return None
+        agreement.check_leaves(CARRIES, self.init, self.starts, nexts)
+        self.check_writes(scope, own, returned, scanned, wrote_xs)
+
+        if guard and stop:
+            loop.advance(guard, stop)
+        finals = {i: loop.advance(currents[i], values[i]) for i in free}
+        writes = {s: loop.advance(current, scope.after[s]) for s, current in hidden.items()}
+        stacks = {key: loop.stack(value) for key, value in outputs.items()}
+        # A carry that is written and then replaced is the caller's tensor only on the first trip.
+        first_writes = {
+            i: self.keep_first(loop, inits[i], own[i].value) for i in free if own[i].is_written
+        }
+        loop.finish()
+
+        for storage, value in writes.items():
+            tracer.assign(storage, value)
+        for i, value in first_writes.items():
+            tracer.write(self.starts[i], value)
+        results = list(self.starts)
+        for i in free:
+            results[i] = tracer.wrap(finals[i], nexts[i].device)
+            passed_on = [j for j in free if own[j] is returned[i] or (j == i and not self.length)]
+            may_alias(
+                tracer,
+                results[i],
+                [returned[i], *(tracer.alias(self.starts[j]).storage for j in passed_on)],
+            )
+        ys = pytree.tree_map_only(
+            Tensor, lambda item: tracer.wrap(stacks[id(item)], item.device), y
+        )
+        return self.spec.unflatten(results), ys
+
+    def learn(
+        self, scope: Scope, state: list[Any], nexts: list[Any], own: dict[int, Storage]
+    ) -> bool:
+        """Take in what a trace showed of the loop's state. Returns whether any of it is new."""
+        written = [storage for storage in scope.after if storage not in self.lifted]
+        pinned = {i for i in own if nexts[i] is state[i] and own[i].is_written}
+        self.lifted += written
+        self.pinned |= pinned
+        widened = False
+        for i, (number, start, new) in enumerate(zip(self.given, self.starts, nexts, strict=True)):
+            if isinstance(number, NUMBER) and isinstance(new, Tensor) and i not in self.pinned:
+                is_default = start.dtype == agreement.number_dtype(number, (self.init, self.xs))
+                dtype = (
+                    new.dtype
+                    if is_default and torch.can_cast(start.dtype, new.dtype)
+                    else start.dtype
+                )
+                shape = start.shape or new.shape
+                if (dtype, shape) != (start.dtype, start.shape):
+                    self.starts[i] = torch.full(shape, number, dtype=dtype, device=new.device)
+                    widened = True
+        return bool(written or pinned or widened)
+
+    def check_writes(
+        self,
+        scope: Scope,
+        own: dict[int, Storage],
+        returned: dict[int, Storage],
+        scanned: list[Tensor],
+        wrote_xs: bool,
+    ) -> None:
+        """Refuse in-place writes that reach a tensor by two names, which the IR would keep apart."""
+        starts = {i: self.tracer.alias(self.starts[i]).storage for i in own}
+        carried = [
+            *starts.values(),
+            *returned.values(),
+            *(self.tracer.alias(x).storage for x in scanned),
+        ]
+        clash = wrote_xs or any(storage in carried for storage in self.lifted)
+        clash |= any(storage.unknown_since and storage.scope.is_open for storage in scope.touched)
+        for i in (i for i in own if own[i].is_written):
+            shared = carried.count(starts[i]) > 1 or carried.count(returned[i]) > 1
+            clash |= shared or starts[i] in scope.touched or returned[i].scope.is_open
+        if clash:
+            raise CaptureError(
+                "the loop's body writes in place to its xs, or to a tensor that it has by two names",
+                "Write out of place, or give each carry its own clone.",
+            )
+
+    def keep_first(self, loop: build.LoopBuilder, init: Value, value: Value) -> Value:
+        kept = loop.carry(init)
+        with build.block(loop.ops):
+            first = build.equal(loop.index, self.length - 1 if self.length and self.reverse else 0)
+            return loop.advance(
+                kept, build.select(build.broadcast(first, kept.shape, ()), value, kept)
+            )

@@ -1,0 +1,215 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritongrad.frontend.lowering.table import arithmetic_dtype, conform, lowers, pointwise
+from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir.build import apply, equal, select
+from tritongrad.ir.nodes import Operand, Scalar
+from tritongrad.ir.ops import FLOAT_FUNCTIONS
+
+
+def _float_function(name: str, x: Value, decimals: int = 0) -> Any:
+    if decimals:
+        return NotImplemented
+    return apply(name, x) if x.dtype.is_floating_point else x  # integers are round already
+
+
+for _name in FLOAT_FUNCTIONS:
+    pointwise(_name, f"prims.{_name}")(functools.partial(_float_function, _name))
+for _name in ("neg", "abs"):
+    pointwise(_name, f"prims.{_name}")(functools.partial(apply, _name))
+for _name, _primitive in {
+    "mul": "mul",
+    "maximum": "max",
+    "minimum": "min",
+    "atan2": "atan2",
+    "fmod": "rem",
+}.items():
+    pointwise(_name, f"prims.{_name}", operands=2)(functools.partial(apply, _primitive))
+
+
+def _bitwise(name: str, out: TensorType, *operands: Operand) -> Value:
+    return apply(name, *(conform(x, out) for x in operands))
+
+
+def _logical(name: str, out: TensorType, *operands: Operand) -> Value:
+    return build.cast(_bitwise(name, out.with_dtype(torch.bool), *operands), out.dtype)
+
+
+for _name in ("and", "or", "xor", "not"):
+    lowers(f"bitwise_{_name}", f"prims.bitwise_{_name}")(functools.partial(_bitwise, _name))
+    lowers(f"logical_{_name}")(functools.partial(_logical, _name))
+
+
+@pointwise("bitwise_left_shift", "__lshift__", operands=2)
+def _shift_left(x: Value, bits: Value) -> Value:
+    fits = (bits >= 0) & (bits < 8 * x.dtype.itemsize)
+    return select(fits, apply("shl", x, select(fits, bits, 0)), 0)
+
+
+@pointwise("bitwise_right_shift", "__rshift__", operands=2)
+def _shift_right(x: Value, bits: Value) -> Value:
+    fits = (bits >= 0) & (bits < 8 * x.dtype.itemsize)
+    return select(fits, apply("shr", x, select(fits, bits, 0)), -build.cast(x < 0, x.dtype))
+
+
+def _compare(name: str, swap: bool, out: TensorType, *operands: Operand) -> Value:
+    stand_ins = [
+        torch.empty((1,) * min(x.rank, 1), dtype=x.dtype) if isinstance(x, Value) else x
+        for x in operands
+    ]
+    common = out.with_dtype(torch.result_type(*stand_ins))
+    x, y = (build.cast(conform(x, common), arithmetic_dtype(common.dtype)) for x in operands)
+    return apply(name, y, x) if swap else apply(name, x, y)
+
+
+for _name, _primitive in {
+    "eq": "eq",
+    "ne": "ne",
+    "lt": "lt",
+    "le": "le",
+    "gt": "lt",
+    "ge": "le",
+}.items():
+    lowers(_name, f"prims.{_name}")(functools.partial(_compare, _primitive, _name != _primitive))
+
+
+@lowers("isnan")
+def _isnan(out: TensorType, x: Value) -> Value:
+    return build.is_nan(x)
+
+
+@pointwise("add", "prims.add", operands=2)
+def _add(x: Value, y: Value, alpha: Scalar = 1) -> Value:
+    return x + (y if alpha == 1 else y * alpha)
+
+
+@pointwise("sub", "prims.sub", operands=2)
+def _sub(x: Value, y: Value, alpha: Scalar = 1) -> Value:
+    return x - (y if alpha == 1 else y * alpha)
+
+
+@pointwise("rsub", operands=2)
+def _rsub(x: Value, y: Value, alpha: Scalar = 1) -> Value:
+    return _sub(y, x, alpha)
+
+
+@pointwise("reciprocal", "prims.reciprocal")
+def _reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+def _signs_differ(remainder: Value, divisor: Value) -> Value:
+    return apply("ne", remainder, 0) & ((remainder < 0) ^ (divisor < 0))
+
+
+@pointwise("remainder", operands=2)
+def _remainder(x: Value, y: Value) -> Value:
+    remainder = apply("rem", x, y)
+    return select(_signs_differ(remainder, y), remainder + y, remainder)
+
+
+@pointwise("floor_divide", operands=2)
+def _floor_divide(x: Value, y: Value) -> Value:
+    remainder = apply("rem", x, y)
+    borrow = build.cast(_signs_differ(remainder, y), x.dtype)
+    if not x.dtype.is_floating_point:
+        return apply("quot", x, y) - borrow
+    # Not floor(x / y): the division may round up to a whole number.
+    exact = apply("round", (x - remainder) / y - borrow)
+    return select(equal(y, 0), apply("floor", x / y), exact)
+
+
+@pointwise("div", "true_divide", operands=2)
+def _div(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return x / y
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return apply("trunc", x / y) if x.dtype.is_floating_point else apply("quot", x, y)
+
+
+_POWERS: dict[Scalar | None, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: apply("sqrt", x),
+    -0.5: lambda x: apply("rsqrt", x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@pointwise("pow", "prims.pow", operands=2)
+def _pow(x: Value, exponent: Value) -> Any:
+    known = exponent.constant
+    if x.dtype.is_floating_point:
+        return _POWERS[known](x) if known in _POWERS else apply("pow", x, exponent)
+    if known is None or not 0 <= known <= 8:
+        return NotImplemented
+    return math.prod([x] * int(known), start=build.constant(1, x.type))
+
+
+@pointwise("sign", "sgn", "prims.sign")
+def _sign(x: Value) -> Value:
+    sign = build.sign(x)
+    # Through `trunc`, the gradient is zeros, as in torch, and not None.
+    return select(equal(x, 0), apply("abs", _float_function("trunc", x)), sign)
+
+
+@lowers("where", "prims.where")
+def _where(out: TensorType, pred: Value, x: Operand, y: Operand) -> Value:
+    return select(conform(pred, out.with_dtype(torch.bool)), conform(x, out), conform(y, out))
+
+
+@lowers("masked_fill")
+def _masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Value:
+    return _where(out, mask, fill, x)
+
+
+@pointwise("clamp", "clamp_min", operands=3)
+def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """Selects, not max and min: on a bound, all the gradient goes to `x`."""
+    if low is not None:
+        x = select(_or_nan(x < low, low), low, x)
+    if high is not None:
+        x = select(_or_nan(x > high, high), high, x)
+    return x
+
+
+def _or_nan(beyond: Value, bound: Value) -> Value:
+    is_number = bound.constant is not None and not math.isnan(bound.constant)
+    return beyond if is_number else beyond | build.is_nan(bound)
+
+
+@pointwise("clamp_max", operands=2)
+def _clamp_max(x: Value, high: Value) -> Value:
+    return clamp(x, None, high)
+
+
+@pointwise("xlogy", operands=2)
+def _xlogy(x: Value, y: Value) -> Value:
+    return x * apply("log", select(equal(x, 0) & (y <= 0), 1, y))
+
+
+@lowers("_to_copy", "clone", "prims.clone", "prims.convert_element_type", "alias", "lift_fresh")
+def _convert(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
+    return build.cast(x, out.dtype)
+
+
+@lowers("copy", "fill")
+def _overwrite(out: TensorType, _: Value, x: Operand, *__: Any) -> Value:
+    return conform(x, out)
+
+
+@lowers("detach")
+def _detach(out: TensorType, x: Value) -> Value:
+    return build.stop_gradient(x)

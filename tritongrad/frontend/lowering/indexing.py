@@ -1,0 +1,185 @@
+"""Reads and writes at computed positions, as `gather` and `scatter` on leading axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers
+from tritongrad.ir import Shape, TensorType, Value, build
+from tritongrad.ir.nodes import Operand, Scalar
+from tritongrad.ir.ops import without
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def checked(index: Value, size: int, *, wrap: bool = False) -> Value:
+    index = build.cast(index, torch.int64)
+    if wrap:
+        index = build.select(index < 0, index + size, index)
+    return build.check_index(index, size)
+
+
+class Positions:
+    """Index tensors for some axes of a table, and how to line that table up with them."""
+
+    def __init__(self, table: Value, indices: Mapping[int, Value]) -> None:
+        axes = list(indices)
+        shapes: list[Any] = [index.shape for index in indices.values()]
+        shape = tuple(torch.broadcast_shapes(*shapes))
+        self.indices = [build.expand(index, shape) for index in indices.values()]
+        self.table_order = axes + [axis for axis in range(table.rank) if axis not in indices]
+        self.table = build.transpose(table, self.table_order)
+        # As in NumPy, the index axes take the place of adjacent indexed axes, or else lead.
+        place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        rest = without(table.shape, *axes)
+        self.shape: Shape = (*rest[:place], *shape, *rest[place:])
+        others = list(range(len(shape), len(self.shape)))
+        self.row_order = [*others[:place], *range(len(shape)), *others[place:]]
+
+    def read(self) -> Value:
+        return build.transpose(build.gather(self.table, self.indices), self.row_order)
+
+    def write(self, mode: str, rows: Operand) -> Value:
+        rows = conform(rows, self.table.type.with_shape(self.shape))
+        rows = build.untranspose(rows, self.row_order)
+        return build.untranspose(
+            build.scatter(mode, self.table, rows, self.indices), self.table_order
+        )
+
+
+def take(x: Value, axis: int, index: Value, *, wrap: bool = False) -> Positions:
+    return Positions(x, {axis: checked(index, length(x, axis), wrap=wrap)})
+
+
+def _at_least_1d(x: Value) -> Value:
+    return x if x.rank else build.reshape(x, [1])
+
+
+def _advanced(x: Value, indices: Sequence[Value | None]) -> Positions:
+    given = {axis: index for axis, index in enumerate(indices) if index}
+    return Positions(x, {a: checked(i, length(x, a), wrap=True) for a, i in given.items()})
+
+
+@lowers("index", "_unsafe_index")
+def _index(out: TensorType, x: Value, indices: Sequence[Value | None]) -> Value:
+    return _advanced(x, indices).read()
+
+
+@lowers("index_put", "_unsafe_index_put", "_index_put_impl")
+def _index_put(
+    out: TensorType,
+    x: Value,
+    indices: Sequence[Value | None],
+    rows: Value,
+    accumulate: bool = False,
+    *_: Any,
+) -> Any:
+    given = [index for index in indices if index]
+    if not any(index.dtype in _MASKS for index in given):
+        while rows.rank and rows.shape[0] == 1:
+            rows = build.reshape(rows, rows.shape[1:])
+        return _advanced(x, indices).write("add" if accumulate else "set", rows)
+    if len(given) > 1 or rows.type.numel != 1 or accumulate:
+        return NotImplemented
+    first = indices.index(given[0])
+    mask = build.broadcast(
+        build.cast(given[0], torch.bool), x.shape, range(first, first + given[0].rank)
+    )
+    return build.select(mask, conform(build.reshape(rows, ()), out), x)
+
+
+def _along(x: Value, dim: int, index: Value) -> Positions:
+    return take(_at_least_1d(x), axis_of(x, dim), _at_least_1d(index))
+
+
+@lowers("index_select")
+def _index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
+    return build.reshape(_along(x, dim, index).read(), out.shape)
+
+
+@lowers("index_add")
+def _index_add(
+    out: TensorType, x: Value, dim: int, index: Value, rows: Value, alpha: Scalar = 1
+) -> Value:
+    rows = rows if alpha == 1 else rows * alpha
+    return build.reshape(_along(x, dim, index).write("add", rows), out.shape)
+
+
+@lowers("index_copy")
+def _index_copy(out: TensorType, x: Value, dim: int, index: Value, rows: Value) -> Value:
+    return build.reshape(_along(x, dim, index).write("set", rows), out.shape)
+
+
+@lowers("embedding")
+def _embedding(
+    out: TensorType,
+    table: Value,
+    index: Value,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if scale_grad_by_freq or sparse:
+        return NotImplemented
+    rows = take(table, 0, index).read()
+    if padding_idx < 0:
+        return rows
+    is_padding = build.broadcast(build.equal(index, padding_idx), rows.shape, range(index.rank))
+    return build.select(is_padding, build.stop_gradient(rows), rows)
+
+
+def _elementwise_positions(x: Value, axis: int, index: Value) -> Positions:
+    """`index` along one axis, and each element's own position along the others."""
+    return Positions(
+        x, {a: index if a == axis else build.iota(index.shape, a) for a in range(x.rank)}
+    )
+
+
+def take_along(x: Value, axis: int, index: Value) -> Value:
+    return _elementwise_positions(x, axis, index).read()
+
+
+@lowers("gather")
+def _gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Any:
+    if sparse_grad or 0 in index.shape:
+        return NotImplemented
+    x, axis = _at_least_1d(x), axis_of(x, dim)
+    return build.reshape(
+        take_along(x, axis, checked(_at_least_1d(index), length(x, axis))), out.shape
+    )
+
+
+def _scatter(
+    mode: str,
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    rows: Operand,
+    reduce: str | None = None,
+) -> Any:
+    if reduce or 0 in index.shape:
+        return NotImplemented
+    x, axis, index = _at_least_1d(x), axis_of(x, dim), _at_least_1d(index)
+    if isinstance(rows, Value):
+        rows = _at_least_1d(rows)
+        for other, size in enumerate(index.shape):
+            rows = build.narrow(rows, other, 0, size)
+    positions = _elementwise_positions(x, axis, checked(index, length(x, axis)))
+    return build.reshape(positions.write(mode, rows), out.shape)
+
+
+lowers("scatter")(functools.partial(_scatter, "set"))
+lowers("scatter_add")(functools.partial(_scatter, "add"))
+
+
+@lowers("diagonal", "diagonal_copy")
+def _diagonal(out: TensorType, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    axes, steps = [axis_of(x, first), axis_of(x, second)], build.iota(out.shape[-1:])
+    table = build.transpose(x, axes + [axis for axis in range(x.rank) if axis not in axes])
+    rows = build.gather(table, [steps + max(-offset, 0), steps + max(offset, 0)])
+    return build.move_axis(rows, 0, rows.rank - 1)

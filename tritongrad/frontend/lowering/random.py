@@ -1,0 +1,56 @@
+"""Random draws, as pure functions of the call's seed, so that a replay draws the same numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tritongrad.frontend import tracer
+from tritongrad.frontend.lowering.table import conform, lowers
+from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir.build import apply
+from tritongrad.ir.nodes import Operand
+from tritongrad.ir.types import compute_dtype
+
+
+def _uniform(type: TensorType) -> Value:
+    """In [0, 1), with as many random bits as the type holds exactly."""
+    active = tracer.current()
+    assert active
+    bits = 1 - round(math.log2(torch.finfo(type.dtype).eps))
+    mantissa = active.random_bits(type.shape) & (2**bits - 1)
+    return build.cast(build.cast(mantissa, compute_dtype(type.dtype)) * 2.0**-bits, type.dtype)
+
+
+def _wide(out: TensorType) -> TensorType:
+    return out.with_dtype(torch.float64 if out.dtype == torch.float64 else torch.float32)
+
+
+@lowers("rand", "rand_like")
+def _rand(out: TensorType, *_: Any, **__: Any) -> Value:
+    return _uniform(out)
+
+
+@lowers("uniform")
+def _uniform_between(out: TensorType, _: Value, low: float = 0, high: float = 1) -> Value:
+    return _uniform(out) * (high - low) + low
+
+
+@lowers("randn", "randn_like")
+def _randn(out: TensorType, *_: Any, **__: Any) -> Value:
+    """Box and Muller's transform."""
+    radius = apply("sqrt", apply("log", 1 - _uniform(_wide(out))) * -2)
+    return build.cast(radius * apply("cos", _uniform(_wide(out)) * math.tau), out.dtype)
+
+
+@lowers("normal_functional")
+def _normal(out: TensorType, _: Value, mean: float = 0, std: float = 1) -> Value:
+    return build.cast(_randn(_wide(out)) * std + mean, out.dtype)
+
+
+@lowers("bernoulli")
+def _bernoulli(out: TensorType, x: Value, p: Operand | None = None) -> Value:
+    chance = conform(x if p is None else p, _wide(out))
+    return build.cast(_uniform(_wide(out)) < chance, out.dtype)

@@ -1,0 +1,203 @@
+"""Reductions, the softmax family and matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tritongrad.frontend.lowering.indexing import take_along
+from tritongrad.frontend.lowering.table import (
+    RULES,
+    arithmetic_dtype,
+    axis_of,
+    conform,
+    length,
+    lowers,
+    widened,
+)
+from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir.build import apply, equal, reduce, select
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Value, dims: Dims) -> list[int]:
+    chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(axis_of(x, dim) for dim in chosen) if x.rank else []
+
+
+def _count(x: Value, axes: Sequence[int]) -> int:
+    return math.prod(length(x, axis) for axis in axes)
+
+
+def _finish(result: Value, out: TensorType) -> Value:
+    return build.reshape(build.cast(result, out.dtype), out.shape)
+
+
+def _reduction(*names: str) -> Callable[[Callable[[Value, list[int]], Value]], Any]:
+    """Register `formula(x, axes)` for operators that take (x, dim, keepdim)."""
+
+    def register(formula: Callable[[Value, list[int]], Value]) -> Any:
+        @lowers(*names)
+        def rule(out: TensorType, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
+            return _finish(formula(widened(x, out.dtype), _axes(x, dim)), out)
+
+        return formula
+
+    return register
+
+
+for _name, _kind in {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}.items():
+    _reduction(_name)(functools.partial(reduce, _kind))
+
+
+@_reduction("mean")
+def _mean(x: Value, axes: list[int]) -> Value:
+    return reduce("sum", x, axes) / _count(x, axes)
+
+
+@lowers("any")
+def _any(out: TensorType, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    axes = [] if dim == [] else _axes(x, dim)
+    return _finish(reduce("sum", widened(x, torch.bool), axes) > 0, out)
+
+
+@lowers("all")
+def _all(out: TensorType, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return build.cast(~_any(out.with_dtype(torch.bool), ~build.cast(x, torch.bool), dim), out.dtype)
+
+
+def _shift(x: Value, axes: list[int]) -> Value:
+    """What to subtract before `exp`. It cancels out, so it needs no gradient."""
+    if 0 in x.shape:
+        return reduce("sum", build.zeros(x.type), axes)
+    return reduce("max", build.stop_gradient(x), axes)
+
+
+@_reduction("logsumexp")
+def _logsumexp(x: Value, axes: list[int]) -> Value:
+    shift = _shift(x, axes)
+    shift = select(equal(apply("abs", shift), math.inf), 0, shift)
+    total = reduce("sum", apply("exp", x - build.spread(shift, x.shape, axes)), axes)
+    return apply("log", total) + shift
+
+
+def _softmax_parts(
+    out: TensorType, x: Value, dim: int
+) -> tuple[Value, Value, Callable[[Value], Value]]:
+    x, axes = widened(x, out.dtype), _axes(x, dim)
+    shifted = x - build.spread(_shift(x, axes), x.shape, axes)
+    total = reduce("sum", apply("exp", shifted), axes)
+    return shifted, total, lambda row: build.spread(row, x.shape, axes)
+
+
+@lowers("_softmax")
+def _softmax(out: TensorType, x: Value, dim: int, _: bool) -> Value:
+    shifted, total, spread = _softmax_parts(out, x, dim)
+    return build.cast(apply("exp", shifted) / spread(total), out.dtype)
+
+
+@lowers("_log_softmax")
+def _log_softmax(out: TensorType, x: Value, dim: int, _: bool) -> Value:
+    shifted, total, spread = _softmax_parts(out, x, dim)
+    return build.cast(shifted - spread(apply("log", total)), out.dtype)
+
+
+def _root(total: Value, order: float) -> Value:
+    """total ** (1 / order), with the gradient of a norm at zero taken to be zero."""
+    is_zero = equal(total, 0)
+    safe = select(is_zero, 1, total)
+    return select(is_zero, 0, apply("sqrt", safe) if order == 2 else apply("pow", safe, 1 / order))
+
+
+def _moments(
+    is_std: bool,
+    out: TensorType,
+    x: Value,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Value]:
+    x, axes = widened(x, out.dtype), _axes(x, dim)
+    mean = _mean(x, axes)
+    centred = x - build.spread(mean, x.shape, axes)
+    freedom = max(_count(x, axes) - (1 if correction is None else correction), 0)
+    variance = reduce("sum", centred * centred, axes) / freedom
+    return [_finish(_root(variance, 2) if is_std else variance, out), _finish(mean, out)]
+
+
+lowers("var", "var_mean")(functools.partial(_moments, False))
+lowers("std", "std_mean")(functools.partial(_moments, True))
+
+
+@lowers("linalg_vector_norm", "norm")
+def _norm(
+    out: TensorType, x: Value, order: float | None = 2, dim: Dims = None, *_: Any, **__: Any
+) -> Any:
+    x, axes, order = widened(x, out.dtype), _axes(x, dim), 2 if order is None else order
+    if order == 2:
+        return _finish(_root(reduce("sum", x * x, axes), 2), out)
+    magnitude = apply("abs", x)
+    if order == 1 or (math.isinf(order) and 0 not in x.shape):
+        kind = "sum" if order == 1 else "max" if order > 0 else "min"
+        return _finish(reduce(kind, magnitude, axes), out)
+    if 1 < order < math.inf:
+        return _finish(_root(reduce("sum", apply("pow", magnitude, order), axes), order), out)
+    return NotImplemented
+
+
+def _first_extreme(kind: str, x: Value, axis: int) -> Value:
+    """The position of the first maximum or minimum. NaN beats every number."""
+    x = build.cast(build.stop_gradient(x), arithmetic_dtype(x.dtype))
+    wins = equal(x, build.spread(reduce(kind, x, [axis]), x.shape, [axis])) | build.is_nan(x)
+    return reduce("min", select(wins, build.iota(x.shape, axis), length(x, axis) - 1), [axis])
+
+
+def _arg_extreme(kind: str, out: TensorType, x: Value, dim: int | None = None, *_: Any) -> Value:
+    if dim is None or not x.rank:
+        x, dim = build.reshape(x, [x.type.numel]), 0
+    return _finish(_first_extreme(kind, x, axis_of(x, dim)), out)
+
+
+def _extreme(kind: str, out: TensorType, x: Value, dim: int | None = None, *_: Any) -> Any:
+    if dim is None:
+        return RULES[f"aten.a{kind}"](out, x)
+    # Unlike amax, this gives the whole gradient to the element whose index it returns.
+    x = x if x.rank else build.reshape(x, [1])
+    axis = axis_of(x, dim)
+    index = _first_extreme(kind, x, axis)
+    values = take_along(x, axis, build.reshape(index, build.resized(x.type, axis, 1).shape))
+    return [_finish(values, out), build.reshape(index, out.shape)]
+
+
+for _kind in ("max", "min"):
+    lowers(f"arg{_kind}")(functools.partial(_arg_extreme, _kind))
+    lowers(_kind)(functools.partial(_extreme, _kind))
+
+
+@lowers("mm", "bmm", "mv", "dot", "vdot")
+def _matmul(out: TensorType, a: Value, b: Value) -> Value:
+    a = build.reshape(a, (1, *a.shape)) if a.rank == 1 else a
+    b = build.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    if a.dtype != b.dtype:
+        raise RuntimeError(
+            f"expected both matrices to have one dtype, but got {a.dtype} and {b.dtype}"
+        )
+    return build.reshape(build.dot(a, b), out.shape)
+
+
+@lowers("addmm", "addmv", "baddbmm")
+def _add_matmul(
+    out: TensorType, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
+) -> Value:
+    result = widened(_matmul(out, a, b), out.dtype)
+    result = result if alpha == 1 else result * alpha
+    if beta != 0:  # otherwise even a NaN in the bias is ignored
+        bias = conform(bias, result.type)
+        result = result + (bias if beta == 1 else bias * beta)
+    return build.cast(result, out.dtype)

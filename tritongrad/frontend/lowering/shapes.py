@@ -1,0 +1,170 @@
+"""Views, joins and tensors made from nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers
+from tritongrad.frontend.memory import replace_slice
+from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir.nodes import Operand, Scalar
+
+
+@lowers("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+@lowers("prims.squeeze", "prims.view_of", "prims.collapse_view", "prims.split_dim", "prims.reshape")
+def _reshape(out: TensorType, x: Value, *_: Any) -> Any:
+    return build.reshape(x, out.shape) if x.dtype == out.dtype else NotImplemented
+
+
+@lowers("expand")
+def _expand(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
+    return build.expand(x, out.shape)
+
+
+@lowers("prims.broadcast_in_dim")
+def _broadcast_in_dim(out: TensorType, x: Value, _: Any, axes: Sequence[int]) -> Value:
+    sizes = dict(zip(axes, x.shape, strict=True))
+    return build.expand(build.reshape(x, [sizes.get(i, 1) for i in range(out.rank)]), out.shape)
+
+
+@lowers("permute", "prims.transpose")
+def _permute(out: TensorType, x: Value, dims: Sequence[int]) -> Value:
+    return build.transpose(x, (axis_of(x, dim) for dim in dims))
+
+
+@lowers("transpose", "t")
+def _transpose(out: TensorType, x: Value, first: int = 0, second: int = -1) -> Value:
+    swap = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
+    return build.transpose(x, (swap.get(axis, axis) for axis in range(x.rank)))
+
+
+@lowers("slice")
+def _slice(
+    out: TensorType,
+    x: Value,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Value:
+    axis = axis_of(x, dim)
+    span = range(length(x, axis))[start:end:step]
+    return build.narrow(x, axis, span.start if span else 0, len(span), step)
+
+
+@lowers("select")
+def _select(out: TensorType, x: Value, dim: int, index: int) -> Value:
+    axis = axis_of(x, dim)
+    return build.reshape(build.narrow(x, axis, index % length(x, axis), 1), out.shape)
+
+
+@lowers("unbind")
+def _unbind(out: TensorType, x: Value, dim: int = 0) -> list[Value]:
+    return [_select(out, x, dim, index) for index in range(length(x, dim))]
+
+
+@lowers("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
+def _split(out: TensorType, x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
+    total, axis = length(x, dim), axis_of(x, dim)
+    if isinstance(sizes, int):
+        sizes = [min(sizes, total - start) for start in range(0, total, sizes or 1)] or [0]
+    return [build.narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    out: TensorType,
+    x: Value,
+    new: Value,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Value:
+    span = range(length(x, dim))[start:end:step]
+    return (
+        replace_slice(x, build.cast(new, x.dtype), axis_of(x, dim), span.start, step) if span else x
+    )
+
+
+@lowers("select_scatter")
+def _select_scatter(out: TensorType, x: Value, new: Value, dim: int, index: int) -> Value:
+    axis = axis_of(x, dim)
+    row = build.reshape(build.cast(new, x.dtype), build.resized(out, axis, 1).shape)
+    return replace_slice(x, row, axis, index % length(x, axis), 1)
+
+
+@lowers("cat", "prims.cat")
+def _cat(out: TensorType, parts: Sequence[Value], dim: int = 0) -> Value:
+    parts = [build.cast(part, out.dtype) for part in parts if part.rank == out.rank]
+    return build.concat(parts, dim % out.rank)
+
+
+@lowers("stack")
+def _stack(out: TensorType, parts: Sequence[Value], dim: int = 0) -> Value:
+    shape = build.resized(out, dim % out.rank, 1).shape
+    return _cat(out, [build.reshape(part, shape) for part in parts], dim)
+
+
+@lowers("flip", "prims.rev")
+def _flip(out: TensorType, x: Value, dims: Sequence[int]) -> Value:
+    return functools.reduce(build.flip, [axis_of(x, dim) for dim in dims if x.rank], x)
+
+
+@lowers("roll")
+def _roll(out: TensorType, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    x = x if dims else build.reshape(x, [out.numel])
+    x = x if x.rank else build.reshape(x, [1])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size, axis = length(x, dim), axis_of(x, dim)
+        moved = shift % max(size, 1)
+        halves = build.narrow(x, axis, size - moved, moved), build.narrow(x, axis, 0, size - moved)
+        x = build.concat(halves, axis)
+    return build.reshape(x, out.shape)
+
+
+@lowers("repeat")
+def _repeat(out: TensorType, x: Value, repeats: Sequence[int]) -> Value:
+    shape = (1,) * (out.rank - x.rank) + x.shape
+    interleaved = [size for pair in zip(repeats, shape, strict=True) for size in pair]
+    tiled = build.broadcast(build.reshape(x, shape), interleaved, range(1, 2 * out.rank, 2))
+    return build.reshape(tiled, out.shape)
+
+
+@lowers("constant_pad_nd")
+def _pad(out: TensorType, x: Value, widths: Sequence[int], value: Scalar = 0) -> Value:
+    for axis, before, after in zip(
+        reversed(range(x.rank)), widths[::2], widths[1::2], strict=False
+    ):
+        padded = build.pad(x, axis, max(before, 0), max(after, 0), value)
+        x = build.narrow(padded, axis, max(-before, 0), out.shape[axis])
+    return x
+
+
+def _filled(value: Scalar, out: TensorType, *_: Any, **__: Any) -> Value:
+    return build.constant(value, out)
+
+
+for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
+    lowers(_name, f"{_name}_like", f"new_{_name}")(functools.partial(_filled, _value))
+lowers("zero", "empty_strided", "new_empty_strided", "empty_permuted")(
+    functools.partial(_filled, 0)
+)
+
+
+@lowers("full", "full_like", "new_full", "scalar_tensor")
+def _full(out: TensorType, *args: Operand, **_: Any) -> Value:
+    return conform(args[-1], out)
+
+
+@lowers("arange")
+def _arange(out: TensorType, *bounds: Scalar, **_: Any) -> Value:
+    start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)
+    steps = build.iota(out.shape)
+    if out.dtype.is_floating_point and (start, step) != (0, 1):
+        steps = build.cast(steps, torch.float64)
+    return build.cast(steps if (start, step) == (0, 1) else steps * step + start, out.dtype)

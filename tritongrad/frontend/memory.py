@@ -1,0 +1,118 @@
+"""Views and in-place writes, as pure IR.
+
+A `Storage` holds the SSA value of one block of memory. An `Alias` is a tensor: a storage, and the
+chain of view ops that leads from its value to the tensor's. A read replays the chain if the storage
+has changed. A write runs it backwards to get the storage's new value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from tritongrad.errors import CaptureError
+from tritongrad.ir import Op, Value, build
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir.types import is_differentiable
+
+
+@dataclass(eq=False)
+class Scope:
+    """The function, or one region of it, while it is being traced."""
+
+    parent: Scope | None = None
+    index: Value | None = None  # of a loop
+    is_open: bool = True
+    touched: set[Storage] = field(default_factory=set)
+    # The storages of outer scopes that were written here: their values before, and at the end.
+    before: dict[Storage, Value] = field(default_factory=dict)
+    after: dict[Storage, Value] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Value
+    scope: Scope
+    strides: tuple[int, ...]  # as eager PyTorch would lay it out
+    is_input: bool = False
+    is_read_only: bool = False  # a leaf that requires grad: autograd forbids recorded writes
+    is_written: bool = False
+    # Storages that eager PyTorch may or may not have made this very one, depending on the data.
+    maybe_same: set[Storage] = field(default_factory=set)
+    unknown_since: CaptureError | None = None  # set once one of those has been written
+
+
+@dataclass(eq=False)
+class Alias:
+    storage: Storage
+    scope: Scope
+    chain: Sequence[Op] = ()
+
+    def current_chain(self) -> Sequence[Op]:
+        if not self.chain or self.chain[0].operands[0] is self.storage.value:
+            return self.chain
+        with build.block() as ops:
+            Rewriter({self.chain[0].operands[0]: self.storage.value}).run(self.chain)
+        build.insert(*ops)
+        return ops
+
+    def read(self) -> Value:
+        chain = self.current_chain()
+        return chain[-1].result if chain else self.storage.value
+
+    def updated(self, new: Value) -> Value:
+        """The storage's value once `new` has been written to this view of it."""
+        for op in reversed(self.current_chain()):
+            new = _write_through(op, new)
+        return new
+
+
+def chain_from(base: Value, view: Value) -> list[Op]:
+    chain: list[Op] = []
+    while view is not base:
+        assert view.op
+        chain.insert(0, view.op)
+        view = view.op.operands[0]
+    return chain
+
+
+def unrecorded_write(old: Value, new: Value) -> Value:
+    """A write that autograd does not see: the numbers change, and the gradient goes to `old`."""
+    if not is_differentiable(old.dtype):
+        return new
+    identity = build.region(lambda _, gradient: [gradient], [old.type] * 2)
+    return build.emit("custom_gradient", [new, old], [old.type], regions=[identity])[0]
+
+
+def _write_through(view: Op, new: Value) -> Value:
+    old, attrs = view.operands[0], view.attrs
+    match view.name:
+        case "reshape":
+            return build.reshape(new, old.shape)
+        case "transpose":
+            return build.untranspose(new, attrs["order"])
+        case "stop_gradient":
+            return unrecorded_write(old, new)
+        case "gather":
+            return build.scatter("set", old, new, view.operands[1:])
+        case "slice":
+            return replace_slice(old, new, attrs["axis"], attrs["start"], attrs["step"])
+        case "broadcast" if old.type.numel == new.type.numel:
+            return build.reshape(new, old.shape)
+    raise CaptureError(
+        f"cannot write in place through a view made by {attrs.get('target', 'expand')}",
+        "Clone the view before writing to it.",
+    )
+
+
+def replace_slice(old: Value, new: Value, axis: int, start: int, step: int) -> Value:
+    length = old.shape[axis]
+    if step > 1:
+        inside = build.constant(True, new.type.with_dtype(torch.bool))
+        mask, padded = (build.unslice(x, axis, start, step, length) for x in (inside, new))
+        return build.select(mask, padded, old)
+    end = start + new.shape[axis]
+    head, tail = build.narrow(old, axis, 0, start), build.narrow(old, axis, end, length - end)
+    return build.concat([head, new, tail], axis)

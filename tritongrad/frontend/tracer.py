@@ -1,0 +1,235 @@
+"""The state of one capture: which IR value each fake tensor stands for, region by region."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongrad import source
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
+from tritongrad.ir import Location, Op, TensorType, Value, build
+from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
+from tritongrad.torch_internals import FakeTensor, FakeTensorMode, plain_calls, pytree
+
+_thread = threading.local()
+
+
+def current() -> Tracer | None:
+    """The capture that this thread is running, if any."""
+    return getattr(_thread, "tracer", None)
+
+
+def type_of(tensor: Tensor) -> TensorType:
+    if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or tensor.is_nested:
+        kind = tensor.dtype if tensor.dtype not in DTYPE_NAMES else "sparse or nested"
+        raise CaptureError(f"{kind} tensors are not supported", "Keep them outside the function.")
+    return TensorType(tensor.dtype, tuple(tensor.shape))
+
+
+class Input(NamedTuple):
+    real: Tensor
+    fake: Tensor
+    param: Value
+
+
+class Tracer:
+    def __init__(self, checkpoint: str = "auto") -> None:
+        self.checkpoint = checkpoint
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.root = self.scope = Scope()
+        self.inputs: dict[int, Input] = {}  # by the id of the real tensor
+        self.seed: Value | None = None
+        self.is_recording = True
+        self.refusal: CaptureError | None = None  # kept in case the user's code swallows it
+        self.pinned_location: Location | None = None
+        self._aliases: dict[int, tuple[Tensor, Alias]] = {}
+        self._without_history: set[Value] = set()
+        self._random_sites = itertools.count()
+        self._frames: dict[FrameType, None] = {}
+        self._last_location: Location | None = None
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        outer, _thread.tracer = current(), self
+        try:
+            with self.fake_mode:
+                yield
+        finally:
+            _thread.tracer = outer
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Torch calls inside the block run on fake tensors and leave no IR."""
+        was, self.is_recording = self.is_recording, False
+        try:
+            with plain_calls():
+                yield
+        finally:
+            self.is_recording = was
+
+    @contextlib.contextmanager
+    def at_user_line(self) -> Iterator[None]:
+        """Attribute ops to the user's current line, and remember any refusal."""
+        frame = next(source.user_frames(), None)
+        location = self.pinned_location or (frame and source.location_of(frame))
+        if location != self._last_location:
+            self.name_variables()
+            self._last_location = location
+        if frame:
+            self._frames[frame] = None
+        try:
+            with build.at(location):
+                yield
+        except CaptureError as error:
+            self.refusal = self.refusal or error
+            raise
+
+    def name_variables(self) -> None:
+        """Name values after the user's variables. A frame keeps its locals after it returns."""
+        for frame in self._frames:
+            if frame.f_locals is not frame.f_globals:
+                for name, local in frame.f_locals.items():
+                    if isinstance(local, FakeTensor):
+                        self.name(local, name)
+        self._frames.clear()
+
+    def name(self, tensor: Tensor, name: str) -> None:
+        if id(tensor) in self._aliases and name.isidentifier() and name != "_":
+            alias = self._aliases[id(tensor)][1]
+            value = alias.chain[-1].result if alias.chain else alias.storage.value
+            value.name = value.name or name
+
+    @contextlib.contextmanager
+    def region(self, ops: list[Op], index: Value | None = None) -> Iterator[Scope]:
+        """Trace into `ops`. Writes to outer tensors are noted in the scope, then undone."""
+        outer = self.scope
+        self.scope = scope = Scope(outer, index)
+        try:
+            with build.block(ops):
+                yield scope
+            self.name_variables()
+        finally:
+            self.scope, scope.is_open = outer, False
+            outer.touched |= scope.touched
+            for storage, value in scope.before.items():
+                scope.after[storage], storage.value = storage.value, value
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """The fake twin of `tensor`. A real tensor seen for the first time becomes an input."""
+        if id(tensor) in self._aliases:
+            return tensor
+        if id(tensor) not in self.inputs:
+            with self.paused(), torch.enable_grad():
+                if type(tensor) not in (Tensor, torch.nn.Parameter, FakeTensor):
+                    cause = f"the tensor subclass {type(tensor).__name__} is not supported"
+                    raise CaptureError(cause, "Pass a plain tensor.")
+                param = Value(type_of(tensor))
+                options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+                fake = torch.empty_strided(tensor.shape, tensor.stride(), **options)
+                if tensor.requires_grad:
+                    fake = fake.requires_grad_() if tensor.is_leaf else _with_history(fake)
+                storage = Storage(param, self.root, fake.stride(), is_input=True)
+                storage.is_read_only = tensor.requires_grad and tensor.is_leaf
+            self.inputs[id(tensor)] = Input(tensor, fake, param)
+            self._aliases[id(fake)] = fake, Alias(storage, self.root)
+        return self.inputs[id(tensor)].fake
+
+    def fakes(self, tree: Any) -> Any:
+        return pytree.tree_map_only(Tensor, self.fake, tree)
+
+    def wrap(self, value: Value, device: torch.device) -> Tensor:
+        """A new fake tensor for a value that no torch op made, such as a carry."""
+        with self.paused():
+            shape: Sequence[Any] = value.shape
+            tensor = torch.empty(shape, dtype=value.dtype, device=device)
+            # Whether it needs a gradient is known only from the whole IR, so assume that it does.
+            if torch.is_grad_enabled() and is_differentiable(value.dtype):
+                tensor = _with_history(tensor)
+            self.bind(tensor, value)
+        return tensor
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        if not torch.is_grad_enabled():
+            self._without_history.add(value)
+        storage = Storage(value, self.scope, tensor.stride())
+        self._aliases[id(tensor)] = tensor, Alias(storage, self.scope)
+
+    def bind_view(self, tensor: Tensor, base: Tensor, value: Value) -> None:
+        storage = self.alias(base).storage
+        self._aliases[id(tensor)] = (
+            tensor,
+            Alias(storage, self.scope, chain_from(storage.value, value)),
+        )
+
+    def is_visible(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
+
+    def alias(self, tensor: Tensor) -> Alias:
+        alias = self._aliases[id(self.fake(tensor))][1]
+        if not alias.scope.is_open:
+            raise CaptureError(
+                "a tensor made inside a loop body or a branch is used outside it",
+                "Return it from the body, as a carry or an output.",
+            )
+        if alias.storage.unknown_since:
+            raise alias.storage.unknown_since
+        self.scope.touched.add(alias.storage)
+        return alias
+
+    def read(self, tensor: Tensor) -> Value:
+        alias = self.alias(tensor)
+        if torch.is_grad_enabled() or alias.storage.value in self._without_history:
+            return alias.read()
+        return build.stop_gradient(alias.read())
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        alias = self.alias(tensor)
+        if not torch.is_grad_enabled():
+            value = unrecorded_write(alias.read(), value)
+        self.assign(alias.storage, alias.updated(value))
+
+    def assign(self, storage: Storage, value: Value) -> None:
+        if storage.scope is not self.scope:
+            self.scope.before.setdefault(storage, storage.value)
+        storage.value, storage.is_written = value, True
+        for other in storage.maybe_same:
+            other.unknown_since = CaptureError(
+                "this in-place write may or may not reach another tensor: a loop or a branch "
+                "can return the tensor it was given",
+                "Clone the result of the loop or branch, or write out of place.",
+            )
+            if other.is_input:
+                raise other.unknown_since
+
+    def random_bits(self, shape: Sequence[Any] = ()) -> Value:
+        """Fresh random i64s: a pure function of the call's seed, the site and the loop indices."""
+        self.seed = self.seed or Value(INDEX, "seed")
+        key = build.apply("hash", self.seed, next(self._random_sites))
+        scope: Scope | None = self.scope
+        while scope:
+            key = build.apply("hash", key, scope.index) if scope.index else key
+            scope = scope.parent
+        counter = build.reshape(build.iota((math.prod(shape),)), shape)
+        return build.apply("hash", build.broadcast(key, shape, ()), counter)
+
+
+def _with_history(tensor: Tensor) -> Tensor:
+    """`tensor`, made to require grad without being a leaf, so that it may be written in place."""
+    link = torch.empty((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)
+    return _Link.apply(tensor, link)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, link: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor

@@ -1,0 +1,66 @@
+"""Options, checked where the user gives them."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from tritongrad.errors import OptionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CHECKPOINTS = ("auto", "state")
+_TARGETS = ("auto", "triton", "reference", "triton:sm_90", "triton:gfx942")
+
+
+def unknown(what: str, given: Any, known: Iterable[Any]) -> OptionError:
+    choices = list(known)
+    close = difflib.get_close_matches(str(given), map(str, choices), n=1)
+    remedy = f"Did you mean {close[0]!r}? " if close else ""
+    return OptionError(
+        f"unknown {what} {given!r}", f"{remedy}Use one of: {', '.join(map(repr, choices))}."
+    )
+
+
+def check_checkpoint(policy: Any) -> None:
+    if policy not in CHECKPOINTS:
+        raise unknown("checkpoint policy", policy, CHECKPOINTS)
+
+
+def rejects_unknown_options(fn: Callable[P, R]) -> Callable[P, R]:
+    parameters = inspect.signature(fn).parameters
+    options = [name for name, p in parameters.items() if p.default is not p.empty]
+
+    @functools.wraps(fn)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs:
+            if name not in parameters:
+                raise unknown(f"option of {fn.__name__}", name, options)
+        return fn(*args, **kwargs)
+
+    return checked
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    checkpoint: str = "auto"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(
+            r"auto|reference|triton(:(sm_\d{2,3}|gfx[0-9a-f]{3,4}))?", str(self.target)
+        ):
+            raise unknown("target", self.target, _TARGETS)
+        if not isinstance(self.fullgraph, bool):
+            raise unknown("value of fullgraph", self.fullgraph, (True, False))
+        if not isinstance(self.dynamic, bool | None):
+            raise unknown("value of dynamic", self.dynamic, (None, True, False))
+        check_checkpoint(self.checkpoint)

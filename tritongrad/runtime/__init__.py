@@ -1,0 +1,1 @@
+"""Guards, the autograd bridge, the source cache, and launching."""

@@ -1,0 +1,136 @@
+"""What `compile` returns: a callable that picks, or makes, the graph that fits each call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongrad import source, torch_internals
+from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
+from tritongrad.frontend import tracer
+from tritongrad.frontend.capture import capture
+from tritongrad.frontend.python_state import Snapshot
+from tritongrad.options import Options
+from tritongrad.runtime.dump import Dump
+from tritongrad.runtime.executable import Compiler, compiling
+from tritongrad.runtime.graph import Graph
+from tritongrad.runtime.guards import Guard
+
+_WARN_AFTER_COMPILES = 16
+_GRAPHS_KEPT = 64
+_GIVE_UP_AFTER_FAILURES = 8
+
+
+class _Entry(NamedTuple):
+    guard: Guard
+    graph: Graph | None  # None where capture failed
+
+
+def take_snapshot(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Snapshot:
+    """Its roots are in the order of `_roots`, and named as in the function's signature."""
+    target = fn.forward if isinstance(fn, torch.nn.Module) else fn
+    try:
+        parameters = list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(args)]
+    names += [f"args[{i}]" for i in range(len(names), len(args))]
+    labels = ["self", "the number of arguments", "the keywords", *names, *kwargs]
+    return Snapshot(list(zip(labels, _roots(fn, args, kwargs), strict=True)))
+
+
+def _roots(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    return fn, len(args), tuple(kwargs), *args, *kwargs.values()
+
+
+class CompiledFunction:
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.__wrapped__, self.options = fn, options
+        self._entries: list[_Entry] = []  # the newest first
+        self._compiles = self._failures = 0
+        self._warned: set[str] = set()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__, self.options)
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if tracer.current():  # inside another compiled function, which takes this one in
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            graph, inputs = self._select(args, kwargs)
+        except CaptureError as error:
+            if self.options.fullgraph or isinstance(error, InputError):
+                raise
+            graph = None
+            self._warn(FallbackWarning, f"{error}\ntritongrad runs this call eagerly.")
+        return graph(inputs) if graph else self.__wrapped__(*args, **kwargs)
+
+    def _select(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Graph | None, Sequence[Tensor]]:
+        if torch_internals.under_transform():
+            cause = "a compiled function cannot run under torch.func or forward-mode autograd"
+            raise CaptureError(cause, "Use torch.autograd.grad, or call the uncompiled function.")
+        roots, changed = _roots(self.__wrapped__, args, kwargs), ""
+        inputs: Sequence[Tensor]
+        for guard, graph in self._entries:  # noqa: B007
+            inputs = guard(roots)
+            if not isinstance(inputs, str):
+                break
+            changed = changed or inputs
+        else:
+            if self._failures >= _GIVE_UP_AFTER_FAILURES:
+                return None, ()
+            with compiling():
+                graph, inputs = self._compile(args, kwargs, changed)
+        if graph:
+            graph.check_aliasing(inputs)
+        return graph, inputs
+
+    def _compile(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str
+    ) -> tuple[Graph, Sequence[Tensor]]:
+        fn = self.__wrapped__
+        state = take_snapshot(fn, args, kwargs)
+        try:
+            captured = capture(fn, args, kwargs, state, self.options.checkpoint)
+            dump = Dump.from_environment(captured.function.name)
+            graph = Graph(captured, Compiler(self.options.target, captured.device, dump))
+        except CaptureError as error:
+            if not self.options.fullgraph and not isinstance(error, InputError):
+                tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
+                self._remember(_Entry(Guard(state.facts, tensors), None))
+                self._failures += 1
+            raise
+        self._remember(_Entry(Guard(state.facts, captured.inputs), graph))
+        self._compiles += 1
+        if self._compiles == _WARN_AFTER_COMPILES:
+            cause = f"this function has been compiled {self._compiles} times, last for a change in `{changed}`"
+            remedy = "Pass numbers that vary as tensors, and pad sizes that vary to a few lengths."
+            self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
+        return graph, captured.inputs
+
+    def _remember(self, entry: _Entry) -> None:
+        self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
+
+    def _warn(self, category: type[Warning], message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            file, line = source.caller() or (__file__, 0)
+            warnings.warn_explicit(message, category, file, line)

@@ -1,0 +1,146 @@
+"""An IR function as a node of torch's autograd graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.frontend.extern_gradient import pullback
+from tritongrad.ir import Function, flow
+from tritongrad.passes import pipeline
+from tritongrad.passes.autodiff.linearize import gradient_edges
+from tritongrad.runtime.executable import Compiler, Executable, compiling
+
+
+class Backward(NamedTuple):
+    function: Function
+    executable: Executable
+    computed: Sequence[int]  # the parameters whose gradients it returns
+    zero: Sequence[int]  # those that get zeros, and not None, as they would eagerly
+
+
+class Differentiable:
+    """A function, compiled together with its gradient by the parameters at `wrt`."""
+
+    def __init__(self, function: Function, wrt: Sequence[int], compiler: Compiler) -> None:
+        self.compiler, self.wrt = compiler, wrt
+        self.function = function = compiler.passes.prepare(function)
+        tracked = flow.dependents(function.ops, [function.params[i] for i in wrt], gradient_edges)
+        self.tracked = [result in tracked for result in function.results]
+        self.linearized = None
+        if any(self.tracked):
+            self.linearized = compiler.passes.differentiate(function, wrt, pullback)
+        self.forward = Executable(
+            self.linearized.forward if self.linearized else function, compiler
+        )
+        self.backward = functools.cache(self._compile_backward)
+        self.higher_order = functools.cache(self._compile_higher_order)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.linearized is None:
+            with torch.no_grad():
+                return _own(self.forward(inputs), inputs)
+        if not torch.is_grad_enabled():  # the function turns gradients on itself
+            with torch.enable_grad():
+                return self(inputs)
+        outputs: Sequence[Tensor] = TritongradFunction.apply(self, *inputs)
+        return outputs
+
+    def _compile_backward(self, given: tuple[bool, ...]) -> Backward:
+        """A result without a cotangent is left out: zeros for it could make 0 * inf."""
+        assert self.linearized
+        with compiling():
+            mask = [given[i] for i in self.linearized.active]
+            function, reached = self.compiler.passes.backward(self.linearized, mask)
+            executable = Executable(function, self.compiler)
+        ops, results = (
+            self.function.ops,
+            [x for x, g in zip(self.function.results, given, strict=True) if g],
+        )
+        connected = flow.sources(ops, results, gradient_edges)
+        computed = [self.wrt[i] for i in reached]
+        zero = [i for i in self.wrt if i not in computed and self.function.params[i] in connected]
+        return Backward(function, executable, computed, zero)
+
+    def _compile_higher_order(
+        self, given: tuple[bool, ...], wrt: tuple[int, ...]
+    ) -> Differentiable:
+        assert self.linearized
+        function = pipeline.from_inputs(self.linearized, self.backward(given).function)
+        with compiling():
+            return Differentiable(function, wrt, self.compiler)
+
+
+def _own(results: Sequence[Any], others: Sequence[Tensor]) -> list[Tensor]:
+    """Results that the caller may write to: dense, and sharing memory with nothing else."""
+    seen, owned = set(map(torch_internals.storage_id, others)), []
+    for x in results:
+        if torch_internals.storage_id(x) in seen or not x.is_contiguous():
+            x = x.clone(memory_format=torch.contiguous_format)
+        seen.add(torch_internals.storage_id(x))
+        owned.append(x.detach() if torch_internals.is_view(x) else x)
+    return owned
+
+
+class TritongradFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = owner.forward(inputs)
+        outputs, residuals = (
+            _own(results[: len(owner.tracked)], inputs),
+            results[len(owner.tracked) :],
+        )
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(x for x, t in zip(outputs, owner.tracked, strict=True) if not t)
+        )
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in residuals))
+        ctx.owner, ctx.sizes = owner, [None if isinstance(x, Tensor) else x for x in residuals]
+        # Only create_graph=True reads these. Saving them would forbid writes that eager allows.
+        ctx.inputs = [(x, torch_internals.version(x)) for x in inputs]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        owner: Differentiable = ctx.owner
+        assert owner.linearized
+        residuals = [
+            size if x is None else x for x, size in zip(ctx.saved_tensors, ctx.sizes, strict=True)
+        ]
+        given = tuple(g is not None for g in cotangents)
+        seeds = [_plain(g) for i in owner.linearized.active if (g := cotangents[i]) is not None]
+        backward = owner.backward(given)
+        if torch.is_grad_enabled():
+            args = [*_unchanged(ctx.inputs), *seeds]
+            wrt = tuple(i for i, x in enumerate(args) if x.requires_grad)
+            computed = owner.higher_order(given, wrt)(args)
+        else:
+            computed = backward.executable([*residuals, *seeds])
+        if not torch_internals.backward_retains_graph():
+            ctx.inputs = None
+        gradients = dict(zip(backward.computed, computed, strict=True))
+        for i in backward.zero:
+            param: Any = owner.function.params[i]
+            gradients[i] = torch.zeros(param.shape, dtype=param.dtype, device=owner.compiler.device)
+        return None, *map(gradients.get, range(len(owner.function.params)))
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    """A kernel needs real memory, which sparse and lazily negated or zero tensors lack."""
+    if gradient.layout != torch.strided:
+        return gradient.to_dense()
+    return gradient.clone() if torch_internals.is_lazy(gradient) else gradient
+
+
+def _unchanged(inputs: Sequence[tuple[Tensor, int]] | None) -> list[Tensor]:
+    if inputs is None or any(torch_internals.version(x) != version for x, version in inputs):
+        raise RuntimeError(
+            "create_graph=True runs a compiled function again from its inputs, but they have been "
+            "freed by an earlier backward, or modified by an inplace operation"
+        )
+    return [x for x, _ in inputs]

@@ -1,0 +1,78 @@
+"""One captured call, ready to run: the compiled function, plus its writes and returned views."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.capture import Captured, Returned, View
+from tritongrad.runtime.differentiable import Differentiable
+from tritongrad.runtime.executable import Compiler
+from tritongrad.runtime.guards import overlap
+from tritongrad.torch_internals import pytree
+
+
+class Graph:
+    def __init__(self, captured: Captured, compiler: Compiler) -> None:
+        wrt = [i for i, x in enumerate(captured.inputs) if x.requires_grad]
+        self.differentiable = Differentiable(captured.function, wrt, compiler)
+        self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
+
+    def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
+        for i in self.captured.written:
+            if any(j != i and overlap(inputs[i], other) for j, other in enumerate(inputs)):
+                raise CaptureError(
+                    "the function writes in place to a tensor that overlaps another of its inputs",
+                    "Pass a clone of one of them.",
+                )
+
+    def arguments(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        captured, args = self.captured, []
+        for i, x in enumerate(inputs):
+            x = x if x.device == captured.device else x.to(captured.device)
+            # Backward may need the value that is about to be overwritten.
+            is_overwritten = i in captured.written and self.differentiable.linearized
+            args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
+        if captured.is_random:
+            args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
+        return args
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        captured = self.captured
+        results = list(self.differentiable(self.arguments(inputs)))
+        for i, value in zip(
+            captured.written, results[len(results) - len(captured.written) :], strict=True
+        ):
+            is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+                inputs[i].copy_(value)
+        for leaf in captured.leaves:
+            if isinstance(leaf, Returned) and leaf.view and not leaf.is_input:
+                results[leaf.position] = _with_strides(
+                    results[leaf.position], leaf.view.base_strides
+                )
+        leaves = [
+            _fetch(x, inputs, results) if isinstance(x, Returned) else x for x in captured.leaves
+        ]
+        return pytree.tree_unflatten(leaves, captured.structure)
+
+
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def _fetch(leaf: Returned, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
+    x = (inputs if leaf.is_input else results)[leaf.position]
+    x = _view(x, leaf.view) if leaf.view else x
+    return x if x.device == leaf.device else x.to(leaf.device)
+
+
+def _view(base: Tensor, view: View) -> Tensor:
+    base = base.detach() if view.is_detached else base
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)

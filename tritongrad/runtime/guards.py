@@ -1,0 +1,115 @@
+"""Decides whether a compiled graph fits a call, and fetches its inputs by path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.frontend.python_state import Fact, cell_contents, same_value
+
+# When a fact no longer holds of `{value}`. `{expected}` is what the snapshot noted.
+_FAILS = {
+    "is": "{value} is not {expected}",
+    "equal": "not same_value({value}, {expected})",
+    "type": "type({value}) is not {expected}",
+    "length": "(type({value}), len({value})) != {expected}",
+    "keys": "(type({value}), list({value})) != {expected}",
+    "names": "{value}.keys() & {expected}[0] != {expected}[1]",
+    "input": "signature({value}) != {expected}",
+    "tensor": "not isinstance({value}, Tensor)",
+}
+
+
+def signature(x: Tensor) -> tuple[Any, ...]:
+    strides = x.stride() if x.layout == torch.strided else None
+    return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad
+
+
+def torch_state() -> tuple[Any, ...]:
+    """The settings that change what a torch call does."""
+    autocast = [
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    ]
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        *autocast,
+        torch.get_default_dtype(),
+        torch_internals.allows_tf32(),
+        torch.are_deterministic_algorithms_enabled(),
+        *map(tuple, torch_internals.global_module_hooks()),
+    )
+
+
+class Guard:
+    """The facts of a snapshot, as one straight-line Python function."""
+
+    def __init__(self, facts: Sequence[Fact], inputs: Sequence[Tensor]) -> None:
+        self._state = torch_state()
+        scope: dict[str, Any] = {
+            "cell_contents": cell_contents,
+            "same_value": same_value,
+            "signature": signature,
+            "Tensor": Tensor,
+        }
+
+        def constant(value: Any) -> str:
+            scope[name := f"c{len(scope)}"] = value
+            return name
+
+        lines, found = [], {}
+        used = set(map(id, inputs))
+        for i, (parent, access, key, label, test, expected) in enumerate(facts):
+            source = "roots" if parent < 0 else f"v{parent}"
+            lines.append(f"v{i} = {access.format(parent=source, key=constant(key))}")
+            if test == "tensor" and id(expected) in used:
+                found[id(expected)], test, expected = f"v{i}", "input", signature(expected)
+            if test == "alias":
+                fails = f"v{i} is not v{expected}"
+            else:
+                fails = _FAILS[test].format(
+                    value=f"v{i}", expected=constant(None if test == "tensor" else expected)
+                )
+            lines.append(f"if {fails}: return {constant(label)}")
+        for x in inputs:  # those that no path leads to, such as torch.tensor([...]), are kept
+            if id(x) not in found:
+                found[id(x)] = constant(x)
+                lines.append(
+                    f"if signature({found[id(x)]}) != {constant(signature(x))}: return 'a tensor'"
+                )
+        lines.append(f"return [{', '.join(found[id(x)] for x in inputs)}]")
+        exec("def check(roots):\n    " + "\n    ".join(lines), scope)
+        self._check: Callable[[Sequence[Any]], list[Tensor] | str] = scope["check"]
+
+    def __call__(self, roots: Sequence[Any]) -> list[Tensor] | str:
+        """The graph's inputs for this call, or the name of something that differs."""
+        if torch_state() != self._state:
+            return "grad mode, autocast or another setting of torch"
+        try:
+            inputs = self._check(roots)
+        except (AttributeError, LookupError, TypeError):  # a path no longer leads anywhere
+            return "the structure of an argument or attribute"
+        if not isinstance(inputs, str) and len(set(map(id, inputs))) != len(inputs):
+            return "which tensors are one and the same"
+        return inputs
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors span any of the same memory."""
+    if (
+        torch_internals.storage_id(a) != torch_internals.storage_id(b)
+        or not a.numel()
+        or not b.numel()
+    ):
+        return False
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

@@ -1,0 +1,102 @@
+"""Loads a host program and its kernels, and provides the names that its source calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad import triton_internals
+from tritongrad.codegen.host import print_host
+from tritongrad.codegen.triton import print_kernel
+from tritongrad.ir import extern, host, kernel
+from tritongrad.runtime import cache
+
+_FIRST_CAPACITY = 64
+
+
+def architecture_of(device: torch.device) -> str:
+    """CPU tensors get the very kernels that an H100 would, as do fake CUDA ones with no GPU."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return "sm_90"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _jit_function(source: str, name: str) -> Any:
+    return cache.execute(source, {})[name]
+
+
+class Launcher:
+    """`launcher[programs](*arguments)` runs one kernel."""
+
+    def __init__(self, source: kernel.Kernel, device: torch.device) -> None:
+        self.function = _jit_function(print_kernel(source), source.name)
+        self.device = device
+        self.capacity = _FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+        # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
+        self.options: dict[str, Any] = {
+            "num_warps": source.warps,
+            "num_stages": 1,
+            "enable_fp_fusion": False,
+        }
+        if any(isinstance(statement, kernel.Assert) for statement in kernel.walk(source.body)):
+            self.options |= {"debug": True, "sanitize_overflow": False}
+
+    def __getitem__(self, programs: int) -> Callable[..., None]:
+        return functools.partial(self._launch, programs)
+
+    def _launch(self, programs: int, *args: Any) -> None:
+        if not programs:
+            return
+        if self.device.type == "cpu":
+            triton_internals.interpret(self.function, programs, args, self.options)
+            return
+        # Triton launches on the current device's current stream, and may compile first.
+        with triton_internals.lock, torch.cuda.device(self.device):
+            self.function[(programs,)](*args, **self.options)
+
+
+def _capacities(launcher: Launcher) -> Iterator[int]:
+    """Tape sizes to try, from the last one that was enough."""
+    capacity = launcher.capacity
+    while True:
+        yield capacity
+        launcher.capacity = capacity = 2 * capacity
+
+
+def _view(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+def _grow(tape: Tensor, used: int) -> Tensor:
+    """`tape`, with room for one more trip."""
+    if used < len(tape):
+        return tape
+    larger = tape.new_empty(max(2 * used, 4), *tape.shape[1:])
+    if used:
+        larger[:used] = tape
+    return larger
+
+
+def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]]:
+    names = {
+        "torch": torch,
+        "device": device,
+        "empty": lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
+        "cdiv": lambda n, block: -(-n // block),
+        "view": _view,
+        "grow": _grow,
+        "capacities": _capacities,
+        "invoke": extern.invoke,
+        "seeded": extern.seeded,
+        **{source.name: Launcher(source, device) for source in program.kernels},
+    }
+    run: Callable[..., list[Any]] = cache.execute(print_host(program), names)["run"]
+    return run

@@ -1,0 +1,60 @@
+"""Finding and quoting the user's own lines."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+from tritongrad.ir import Location
+
+_LIBRARIES = frozenset({"tritongrad", "torch", "triton", "numpy", "optree", "typing_extensions"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether `module` is machinery: its lines are not the user's, and its state is not guarded."""
+    package = (module or "").partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    # A user's `code.py` or `types.py` is not the standard library's.
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return path is None or path.startswith(_STANDARD_LIBRARY)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running frames of the user's code, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not is_library(frame.f_globals.get("__name__")):
+            yield frame
+        frame = frame.f_back
+
+
+def location_of(frame: FrameType) -> Location:
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def caller() -> Location | None:
+    return next(map(location_of, user_frames()), None)
+
+
+def quote(location: Location) -> str:
+    """The text of a line, fit for a one-line comment."""
+    return printable(linecache.getline(location.file, location.line).strip())
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def describe(location: Location | None, cause: str, remedy: str) -> str:
+    if location is None:
+        return f"{cause}\n{remedy}"
+    line = quote(location)
+    return f"{location}: {cause}\n" + (f"    {line}\n" if line else "") + remedy

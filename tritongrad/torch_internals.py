@@ -1,0 +1,125 @@
+"""Every private torch API that tritongrad relies on, in one place."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction as FunctionBase
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "FunctionBase",
+    "HigherOrderOperator",
+    "OpOverload",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "pytree",
+]
+
+DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+NO_FAKE_KERNEL = (
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Suspend every dispatch mode, ours and the caller's."""
+    with _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def plain_calls() -> Iterator[None]:
+    """Suspend `__torch_function__`, modes included."""
+    with torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they then raise."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+@functools.cache
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The implementation of `op`, if that only calls other ops."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has_one = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return functools.partial(op._op_dk, key) if has_one else None
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def backward_retains_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def under_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is in effect."""
+    dual_level = torch.autograd.forward_ad._current_level
+    return torch._C._are_functorch_transforms_active() or dual_level >= 0
+
+
+def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:
+    module = torch.nn.modules.module
+    return [
+        module._global_forward_hooks,
+        module._global_forward_pre_hooks,
+        module._global_backward_hooks,
+        module._global_backward_pre_hooks,
+    ]
+
+
+# The parts of an nn.Module's private state that decide what a call does.
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def allows_tf32() -> bool:
+    """Unlike `get_float32_matmul_precision`, this works whichever of torch's APIs set it."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are not simply those in its memory."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
