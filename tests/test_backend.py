@@ -102,21 +102,17 @@ def test_an_autograd_function_keeps_its_backward(compile):
         def backward(ctx, g):
             return g * ctx.saved_tensors[0].sigmoid() * ctx.slope, None
 
-    oracle.agree(compile, lambda x: Step.apply(x * 2, 3.0) * x, (rand(4),))
+    oracle.agree(compile, lambda x: Step.apply(x * 2, 3.0) * x, (rand(4),), order=2)
 
 
-def test_views_and_writes_cross_graph_breaks(target):
+def test_results_alias_as_they_would_eagerly(compile):
     def fn(x):
         y = x * 2
-        row = y[0]
-        torch._dynamo.graph_break()
-        row.add_(1)
-        return y.t()
+        return y, y[0]
 
-    options = {"target": target.name, "fullgraph": True}
-    oracle.agree(
-        lambda f: torch.compile(f, backend="tritongrad", options=options), fn, (rand(2, 3),)
-    )
+    y, row = compile(fn)(rand(2, 3))
+    row.zero_()
+    assert y[0].eq(0).all() and y[1].ne(0).all()
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "tritongrad"])

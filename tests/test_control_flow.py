@@ -234,7 +234,7 @@ def test_writes_to_outer_tensors_from_a_body(target):
         total = torch.zeros_like(xs[0])
 
         def step(i, x):
-            total.add_(x * total.cos())
+            total.add_(x * (2 * total).cos())
             cond(x.sum() > 0, lambda: log[i].copy_(total.detach()), lambda: log[i])
             return i + 1, total.sum()
 

@@ -19,7 +19,7 @@ from tritongrad.frontend.tracer import current
 from tritongrad.ir import Location
 from tritongrad.options import Options, unknown
 from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import HigherOrderOperator
+from tritongrad.torch_internals import SET_GRAD_ENABLED, HigherOrderOperator
 
 Fn = Callable[..., Any]
 
@@ -159,8 +159,11 @@ class _TracedFunction(torch.autograd.Function):
 
 
 def _autograd_function(
-    forward: Fn, backward: Fn, *args: Any, non_differentiable_idx: Sequence[int], **_: Any
+    forward: Fn, backward: _Graph, *args: Any, non_differentiable_idx: Sequence[int], **_: Any
 ) -> Any:
+    # Dynamo switches gradients off in the backward graph, which would cut a second derivative.
+    for node in backward.module.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED):
+        backward.module.graph.erase_node(node)
     return _TracedFunction.apply(forward, backward, non_differentiable_idx, *args)
 
 

@@ -13,6 +13,7 @@ from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.function import FunctionMeta
 from torch.autograd.function import _SingleLevelFunction as FunctionBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -21,6 +22,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "FunctionBase",
+    "FunctionMeta",
     "HigherOrderOperator",
     "OpOverload",
     "TorchDispatchMode",
@@ -76,6 +78,15 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     has_one = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
     return functools.partial(op._op_dk, key) if has_one else None
+
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+NODE_CLASS_ATTRIBUTE = "_backward_cls"
+
+
+def custom_function_of(tensor: torch.Tensor) -> type | None:
+    """The `autograd.Function` that made `tensor`, if one did."""
+    return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

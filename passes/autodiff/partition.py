@@ -21,7 +21,7 @@ def partition(
     linear = [op for op in function.ops if not is_linear.isdisjoint(op.results)]
     body = Region(tangents, linear, function.results[result_count:])
 
-    saved = residuals.choose(primal, body.captures, state=params, stored=params, in_region=False)
+    saved = residuals.choose(primal, body.captures, state=params, stored=params)
     sizes = dims.symbols(*(dim for value in (*saved, *tangents) for dim in value.shape))
     saved = list(dict.fromkeys([*sizes, *saved]))
 

@@ -25,19 +25,19 @@ def choose(
     state: Sequence[Value] = (),
     stored: Collection[Value] = (),
     invariant: Collection[Op] = (),
-    in_region: bool = True,
+    local: Collection[Value] = (),
 ) -> list[Value]:
     """What to save, so that `needed` can be had again. Values from outside are free.
 
     `state` are parameters that exist only if saved, `stored` values cost nothing to save, and
-    `invariant` ops are never saved. `in_region` says that sizes defined in `ops` cannot escape.
+    `invariant` ops are never saved. A value with a `local` size cannot leave its region.
     """
     values = [*state, *(result for op in ops for result in op.results)]
     number = {value: 2 * position for position, value in enumerate(values)}
     source, sink = -1, -2
 
     def is_ragged(value: Value) -> bool:
-        return in_region and any(size in number for size in dims.symbols(*value.shape))
+        return any(size in local for size in dims.symbols(*value.shape))
 
     graph = networkx.DiGraph()
     graph.add_nodes_from([source, sink])

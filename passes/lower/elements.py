@@ -69,7 +69,7 @@ class Elements:
             tile = self.sources[value](index)
         elif value in self.host.integers:
             tile = tiles.argument(dims.Size.of(value), value.name or "size")
-        elif layout and layout.buffer not in self.fused:
+        elif layout and value not in self.fused and layout.buffer not in self.fused:
             tiles.floor = tiles.root
             tile = tiles.load(self.address(layout, index))
             tile.variable.name = tile.variable.name or value.name or layout.buffer.label

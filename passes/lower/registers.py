@@ -10,7 +10,7 @@ import torch
 from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
-from tritongrad.passes.lower.coordinates import Coordinate, Index, axes_of
+from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
@@ -84,22 +84,9 @@ class Registers:
         return functools.reduce(self._pick, picks, Tile(tile.variable, tuple(names)))
 
     def _pick(self, tile: Tile, pick: tuple[Axis, Coordinate]) -> Tile:
+        """A masked sum, not `tl.gather`: that crashes Triton's compiler on some layouts."""
         builder, (axis, coordinate) = self.program.tiles, pick
-        position = builder.cast(builder.tile(coordinate), torch.int32)
-        wide = builder.cast(
-            tile, torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
-        )
-        new = [a for a in position.axes if a not in tile.axes]
-        if len(new) == 1 and set(axes_of([coordinate])) <= {*new, *tile.axes}:
-            axes = [new[0] if a is axis else a for a in tile.axes]
-            safe = builder.apply("and", position, axis.block - 1)  # masked lanes stay in the tile
-            operands = wide, builder.expand(safe, axes)
-            picked = builder.let(
-                "gather", operands, wide.dtype, axes, position=tile.axes.index(axis)
-            )
-        else:
-            hit = builder.apply("eq", builder.lanes(axis), position)
-            picked = builder.reduce(
-                "sum", builder.select(hit, wide, -0.0 if wide.dtype.is_floating_point else 0), axis
-            )
-        return builder.cast(picked, tile.dtype)
+        hit = builder.compare("eq", Coordinate.of(builder.lanes(axis)), coordinate)
+        dtype = torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
+        picked = builder.select(hit, builder.cast(tile, dtype), -0.0 if dtype.is_floating_point else 0)
+        return builder.cast(builder.reduce("sum", picked, axis), tile.dtype)

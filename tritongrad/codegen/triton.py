@@ -178,8 +178,6 @@ class _Printer(Writer):
                 return self.exact(let.operands[0], axes)
             case "cast":
                 return f"{as_is[0]}.to({type_name(dtype)})"
-            case "gather":
-                return f"tl.gather({as_is[0]}, {as_is[1]}, {attrs['position']})"
             case "reduce":
                 return _reduction(attrs["kind"], as_is[0], attrs["position"], dtype)
             case "dot":

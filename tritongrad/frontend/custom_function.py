@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,27 +15,45 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.tracer import Tracer, current, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.ir.types import is_differentiable
-from tritongrad.torch_internals import FunctionBase
+from tritongrad.torch_internals import NODE_CLASS_ATTRIBUTE, FunctionBase, FunctionMeta
 
 _patching = threading.RLock()
 
 
 @contextlib.contextmanager
 def intercepted() -> Iterator[None]:
-    """Catch `apply`. Users bind it early (`spike = Spike.apply`), so catch its `super()` call."""
+    """Catch every `apply`, by the two attributes that it looks up on the class.
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        tracer = current()
-        if tracer is None or not tracer.is_recording:
-            return super(FunctionBase, cls).apply(*args, **kwargs)  # type: ignore[misc]
-        with tracer.at_user_line():
-            return _capture(tracer, cls, args)
-
+    `apply` itself is native code, and users bind it early: `spike = Spike.apply`.
+    """
     with _patching, contextlib.ExitStack() as stack:
-        if "apply" not in vars(FunctionBase):
-            FunctionBase.apply = classmethod(apply)  # type: ignore[attr-defined]
-            stack.callback(delattr, FunctionBase, "apply")
+        if "__getattribute__" not in vars(FunctionMeta):
+            FunctionMeta.__getattribute__ = _lookup  # type: ignore[method-assign, assignment]
+            stack.callback(delattr, FunctionMeta, "__getattribute__")
         yield
+
+
+def _lookup(cls: Any, name: str) -> Any:
+    found, tracer = type.__getattribute__(cls, name), current()
+    if tracer and tracer.is_recording:
+        if name == NODE_CLASS_ATTRIBUTE:  # the first, while grad mode is still the caller's
+            tracer.applying = cls, torch.is_grad_enabled()
+        elif name == "forward" and tracer.applying and tracer.applying[0] is cls:
+            (_, is_grad_enabled), tracer.applying = tracer.applying, None
+            return functools.partial(_forward, tracer, cls, is_grad_enabled)
+    return found
+
+
+def _forward(tracer: Tracer, cls: Any, is_grad_enabled: bool, *args: Any) -> Any:
+    """Stands in for `cls.forward`. What it returns carries the custom gradient already."""
+    tracer.custom_functions.add(cls)
+    takes_context = cls.setup_context is FunctionBase.setup_context
+    ctx = _Context()
+    with tracer.at_user_line(), torch.set_grad_enabled(is_grad_enabled):
+        outputs = _capture(tracer, cls, ctx, args[takes_context:])
+    if takes_context and ctx.dirty_tensors:
+        args[0].mark_dirty(*ctx.dirty_tensors)
+    return outputs
 
 
 class _Context(torch.autograd.function.FunctionCtx):
@@ -49,8 +68,7 @@ def _among(tensor: Any, tensors: Sequence[Any]) -> bool:
     return any(tensor is other for other in tensors)
 
 
-def _capture(tracer: Tracer, cls: Any, args: Sequence[Any]) -> Any:
-    ctx = _Context()
+def _capture(tracer: Tracer, cls: Any, ctx: _Context, args: Sequence[Any]) -> Any:
     ctx.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
     inputs = {i: tracer.read(x) for i, x in enumerate(args) if ctx.needs_input_grad[i]}
     with torch.no_grad():

@@ -179,7 +179,9 @@ class _LoopCapture:
         ys = pytree.tree_map_only(
             Tensor, lambda item: tracer.wrap(stacks[id(item)], item.device), y
         )
-        return self.spec.unflatten(results), ys
+        # Dicts come out in the order that the body gave them, as they would eagerly.
+        order = pytree.tree_structure(carry)
+        return order.unflatten(order.flatten_up_to(self.spec.unflatten(results))), ys
 
     def learn(
         self, scope: Scope, state: list[Any], nexts: list[Any], own: dict[int, Storage]

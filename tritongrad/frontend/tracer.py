@@ -18,7 +18,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
 from tritongrad.ir import Location, Op, TensorType, Value, build
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
-from tritongrad.torch_internals import FakeTensor, FakeTensorMode, plain_calls, pytree
+from tritongrad.torch_internals import FakeTensor, FakeTensorMode, custom_function_of, plain_calls, pytree
 
 _thread = threading.local()
 
@@ -51,6 +51,8 @@ class Tracer:
         self.is_recording = True
         self.refusal: CaptureError | None = None  # kept in case the user's code swallows it
         self.pinned_location: Location | None = None
+        self.applying: tuple[type, bool] | None = None  # an autograd.Function, and grad mode
+        self.custom_functions: set[type] = {_Link}
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._without_history: set[Value] = set()
         self._random_sites = itertools.count()
@@ -187,6 +189,11 @@ class Tracer:
 
     def read(self, tensor: Tensor) -> Value:
         alias = self.alias(tensor)
+        with plain_calls():  # torch has changed how `apply` works before, and may again
+            maker = None if alias.chain else custom_function_of(self.fake(tensor))
+        if maker and maker not in self.custom_functions:
+            cause = f"the backward of {maker.__name__} cannot be captured with this version of torch"
+            raise CaptureError(cause, "Apply it outside the function.")
         if torch.is_grad_enabled() or alias.storage.value in self._without_history:
             return alias.read()
         return build.stop_gradient(alias.read())
