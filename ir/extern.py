@@ -108,7 +108,8 @@ def seeded(seed: torch.Tensor) -> Iterator[None]:
 
 
 def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    """Run an operator. Its results come back as plain contiguous memory."""
+    """Run an operator, from and to plain contiguous memory: the IR does not keep strides."""
+    args = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
     return [x.resolve_conj().resolve_neg().contiguous() for x in tensors(target(*args, **kwargs))]
 
 

@@ -59,7 +59,7 @@ def _steering(op: Op) -> list[Value]:
     """What `op` needs, besides its data, to give any result at all."""
     if isinstance(op, Loop):
         return [op.count, op.carries[0].current] if op.count else op.sizes
-    if op.name in ("cond", "recompute"):
+    if op.name in ("cond", "recompute", "extern"):
         return [*op.operands, *op.sizes]
     return [*op.sizes, *(result for region in op.regions for result in region.results)]
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -87,6 +88,17 @@ NODE_CLASS_ATTRIBUTE = "_backward_cls"
 def custom_function_of(tensor: torch.Tensor) -> type | None:
     """The `autograd.Function` that made `tensor`, if one did."""
     return getattr(tensor.grad_fn, "_forward_cls", None)
+
+
+def passes_gradient(fn: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Whether eager `fn` has a slope at zero. This works from inside a dispatch mode."""
+
+    def probe() -> bool:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(fn(x), x)[0])
+
+    with ThreadPoolExecutor(1) as fresh_state:  # modes and dispatch keys belong to a thread
+        return fresh_state.submit(probe).result()
 
 
 def storage_id(tensor: torch.Tensor) -> int:

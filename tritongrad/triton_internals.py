@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 lock = threading.RLock()
 
 _LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+_COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
 
 
 def _erfc(x: Any) -> Any:
@@ -112,7 +113,13 @@ def _mend(scope: Any) -> None:
     for name, function in _LIBDEVICE.items():
         scope.set_attr(libdevice, name, functools.partial(_elementwise, function))
     builder = interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+
+    def typed_binary(self: Any, a: Any, b: Any, op: Any) -> Any:
+        """A comparison's result is labelled with its operands' type, which a broadcast believes."""
+        if op in _COMPARISONS:
+            return interpreter.TensorHandle(op(a.data, b.data), tl.int1)
+        return binary(self, a, b, op)
 
     def rounding_cast(self: Any, source: Any, type: Any) -> Any:
         if type.scalar != tl.bfloat16:
@@ -124,6 +131,7 @@ def _mend(scope: Any) -> None:
             np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16
         )
 
+    scope.set_attr(builder, "binary_op", typed_binary)
     scope.set_attr(builder, "cast_impl", rounding_cast)
     scope.set_attr(
         builder, "create_dot", lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)

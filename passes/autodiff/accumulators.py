@@ -111,7 +111,9 @@ class _Unzipper:
             tangents = part(branch.results, linear=True)
             needed = Region((), linear, tangents).captures
             results = dict(zip(part(branch.results, False), part(op.results, False), strict=True))
-            saved = residuals.choose(primal, needed, stored=results, local=Region((), primal, ()).defined)
+            saved = residuals.choose(
+                primal, needed, stored=results, local=Region((), primal, ()).defined
+            )
             extra = {x: Value(x.type, x.name) for x in saved if x not in results}
             replay = residuals.Replay({x: (results | extra)[x] for x in saved})
             with build.block() as ops:

@@ -40,7 +40,7 @@ def linearize(
 
 def gradient_edges(op: Op) -> Iterator[tuple[Value, Value]]:
     """The paths that torch's autograd would record, even those along which only zeros flow."""
-    if op.name == "stop_gradient" and "refuse" not in op.attrs:
+    if op.name == "stop_gradient":
         return iter(())
     edges = flow.data_edges(op)
     if op.name == "custom_gradient":
@@ -63,6 +63,10 @@ class _Linearizer(Rewriter):
             self.tangents[old] = tangent
             if tangent.constant is None:
                 tangent.name = tangent.name or (old.name and f"d_{old.name}")
+
+    def region(self, old: Region) -> Region:
+        """A region that is copied whole, such as a custom backward, is not differentiated."""
+        return Rewriter({x: self[x] for x in old.captures}).region(old)
 
     def dense(self, old: Value) -> Value:
         return self.tangents.get(old) or build.zeros(self[old].type)

@@ -78,7 +78,7 @@ def _scatter_as_select(
             along.setdefault(counted, axis)
     kept = [axis for axis, size in enumerate(shape) if size != 1]
     targets = [along.get(axis, -1) for axis in kept]
-    if -1 in targets or targets != sorted(targets) or table.dtype == torch.bool and mode == "add":
+    if -1 in targets or targets != sorted(targets) or (table.dtype == torch.bool and mode == "add"):
         return None
 
     def spread(x: Value) -> Value:

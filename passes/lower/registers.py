@@ -88,5 +88,7 @@ class Registers:
         builder, (axis, coordinate) = self.program.tiles, pick
         hit = builder.compare("eq", Coordinate.of(builder.lanes(axis)), coordinate)
         dtype = torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
-        picked = builder.select(hit, builder.cast(tile, dtype), -0.0 if dtype.is_floating_point else 0)
+        picked = builder.select(
+            hit, builder.cast(tile, dtype), -0.0 if dtype.is_floating_point else 0
+        )
         return builder.cast(builder.reduce("sum", picked, axis), tile.dtype)

@@ -111,6 +111,13 @@ def _tile(op: Op) -> Tiling:
 
 def _check_resources(body: Sequence[kernel.Statement], architecture: Architecture) -> None:
     statements = list(kernel.walk(body))
+    dots = [s for s in statements if isinstance(s, kernel.Let) and s.op == "dot"]
+    on_chip = {tile.variable: tile.nbytes for dot in dots for tile in dot.operands}
+    needed, room = sum(on_chip.values()), architecture.shared_bytes * 3 // 4
+    if needed > room:
+        raise DoesNotFit(
+            f"its matmuls need {needed:,} bytes on chip, and {architecture.name} spares {room:,}"
+        )
     state = sum(
         s.current.nbytes
         for loop in statements
@@ -119,13 +126,6 @@ def _check_resources(body: Sequence[kernel.Statement], architecture: Architectur
     )
     if largest_tile(body) > 2 * TILE_LIMIT or state > _MAX_STATE_BYTES:
         raise DoesNotFit("its state does not fit in one program's registers")
-    dots = [s for s in statements if isinstance(s, kernel.Let) and s.op == "dot"]
-    on_chip = {tile.variable: tile.nbytes for dot in dots for tile in dot.operands}
-    needed, room = sum(on_chip.values()), architecture.shared_bytes * 3 // 4
-    if needed > room:
-        raise DoesNotFit(
-            f"its matmuls need {needed:,} bytes on chip, and {architecture.name} spares {room:,}"
-        )
 
 
 def decouple_outputs(function: Function, architecture: Architecture) -> Function:

@@ -173,7 +173,7 @@ class _Printer(Writer):
         results = ", ".join(map(self.tensor, op.results))
         if op.name == "dot":
             self.line(f"{results} = torch.matmul({operands[0]}, {operands[1]})")
-            return
+            return None
         target = op.attrs["target"]
         assert re.fullmatch(r"\w+(\.\w+)+", target), "an operator's name goes into source code"
         args, kwargs = extern.arguments(op, list(map(_Code, operands)), _Code("device"))

@@ -73,6 +73,8 @@ HELPERS = {
 
 
 def template(op: str, dtype: torch.dtype) -> str:
+    if (op, dtype) == ("not", torch.uint8):  # the interpreter cannot make an unsigned -1
+        return "{} ^ 255"
     special = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}.get(dtype, _INTEGER)
     return special.get(op) or _ANY_DTYPE[op]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -89,7 +89,14 @@ def _capture(tracer: Tracer, cls: Any, ctx: _Context, args: Sequence[Any]) -> An
         and not _among(y, ctx.non_differentiable)
     ]
     values = [tracer.read(outputs[i]) for i in tracked]
-    backward = _trace_backward(tracer, cls, ctx, inputs, outputs, tracked)
+    rule = cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
+    trace = functools.partial(_trace_backward, tracer, cls, ctx, rule, inputs, outputs, tracked)
+    backward = None
+    if not rule.__code__.co_qualname.startswith("once_differentiable"):
+        with contextlib.suppress(RuntimeError):  # `out=`, say, is allowed only under no_grad
+            backward = trace()
+    with torch.no_grad():
+        backward = backward or trace()
     types = [value.type for value in values]
     results = build.emit("custom_gradient", [*values, *inputs.values()], types, regions=[backward])
     for i, result in zip(tracked, results, strict=True):
@@ -104,13 +111,12 @@ def _trace_backward(
     tracer: Tracer,
     cls: Any,
     ctx: _Context,
+    rule: Callable[..., Any],
     inputs: dict[int, Value],
     outputs: list[Any],
     tracked: list[int],
 ) -> Region:
     results, cotangents = ({i: Value(type_of(outputs[i])) for i in tracked} for _ in range(2))
-    rule = cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
-    is_once = rule.__code__.co_qualname.startswith("once_differentiable")
     ops: list[Op] = []
     with tracer.region(ops) as scope:
         # A saved output is differentiated again by this same rule, so it is the op's own result.
@@ -122,19 +128,28 @@ def _trace_backward(
             else None
             for i, y in enumerate(outputs)
         ]
-        returned = (rule.__wrapped__ if is_once else rule)(ctx, *incoming)
+        returned = rule(ctx, *incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
         if len(returned) < len(ctx.needs_input_grad):
             cause = f"{cls.__name__}.backward returned {len(returned)} gradients for {len(ctx.needs_input_grad)} inputs"
             raise CaptureError(cause, "Return one for each input of forward, or None.")
         gradients = [_fit(tracer, cls, returned[i], x) for i, x in inputs.items()]
-        if is_once:
-            reason = f"{cls.__name__} is marked once_differentiable"
-            gradients = [build.one("stop_gradient", [g], g.type, refuse=reason) for g in gradients]
+        if not torch.is_grad_enabled():
+            reason = f"the backward of {cls.__name__} cannot be differentiated again"
+            sources = [*cotangents.values(), *inputs.values()]
+            gradients = [_refusing(gradient, sources, reason) for gradient in gradients]
     if scope.before:
         cause = f"{cls.__name__}.backward writes in place to a tensor that it did not make"
         raise CaptureError(cause, "Clone the tensor first.")
     return Region([*results.values(), *cotangents.values()], ops, gradients)
+
+
+def _refusing(gradient: Value, sources: Sequence[Value], reason: str) -> Value:
+    """`gradient`, marked so that a derivative by any of `sources` is an error and not zero."""
+    unknown = build.region(lambda *_: [build.zeros(x.type) for x in sources], [gradient.type] * 2)
+    return build.emit(
+        "custom_gradient", [gradient, *sources], [gradient.type], {"refuse": reason}, [unknown]
+    )[0]
 
 
 def _fit(tracer: Tracer, cls: Any, gradient: Tensor | None, x: Value) -> Value:

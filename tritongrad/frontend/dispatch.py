@@ -75,6 +75,9 @@ class DispatchCapture(TorchDispatchMode):
         if schema(func).is_mutable and not decomposition_for(func):
             return self.mutation(func, args, kwargs)
         result = self.run_fake(func, args, kwargs)
+        if func is aten.detach.default:
+            self.tracer.bind_detached(result, args[0])
+            return result
         outputs = extern.tensors(result)
         if result is not None and not isinstance(result, Tensor) and not outputs:
             return result  # a fact about shapes or types
@@ -118,13 +121,13 @@ class DispatchCapture(TorchDispatchMode):
         is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
         values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, (args, kwargs))
         name = _name(func)
-        if name in RULES and (
-            is_real or func in (aten.detach.default, aten.clone.default, aten.alias.default)
-        ):
+        if name in RULES and (is_real or func in (aten.clone.default, aten.alias.default)):
             results = RULES[name](type_of(outputs[0]), *values, **keywords)
             if results is not NotImplemented:
                 return results if isinstance(results, list) else [results]
-        if is_real and (results := self.decompose(func, args, kwargs, outputs)):
+        if (is_real or func is aten.copy.default) and (
+            results := self.decompose(func, args, kwargs, outputs)
+        ):
             return list(results)
         if func.namespace == "prims":
             raise _NoLowering(name)

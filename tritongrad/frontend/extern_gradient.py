@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
@@ -45,34 +46,37 @@ def pullback(op: Op, active: Sequence[int]) -> Pullback:
         with torch.no_grad():
             xs = [tracer.wrap(x, _CPU) for x in operands]
         wrt = [xs[i].requires_grad_() for i in active]
-        args, kwargs = extern.arguments(op, xs, _CPU)
-        with torch.enable_grad():
-            ys = extern.tensors(extern.operator(op)(*args, **kwargs))
-        for y, result in zip(ys, results, strict=True):
-            if tracer.alias(y).chain:
-                tracer.bind(y, result)
-            else:  # also reaches the alias of `y` that autograd saved
-                tracer.alias(y).storage.value = result
-        outputs = [i for i, y in enumerate(ys) if y.requires_grad]
-        cotangents = [Value(results[i].type) for i in outputs]
-        seeds = [tracer.wrap(x, _CPU) for x in cotangents]
         try:
-            found = (
-                torch.autograd.grad(
-                    [ys[i] for i in outputs], wrt, seeds, create_graph=True, allow_unused=True
-                )
-                if outputs
-                else [None] * len(wrt)
-            )
+            with torch.enable_grad():
+                outputs, cotangents, found = _trace(tracer, op, xs, wrt, results)
         except RuntimeError as error:
-            cause = f"torch's gradient of {op.attrs['target']} cannot be traced ({str(error).splitlines()[0]})"
+            cause = f"torch's gradient of {op.attrs['target']} cannot be traced"
             raise CaptureError(
                 cause, "Detach its inputs, or call it outside.", op.location
             ) from error
-        with torch.enable_grad():
-            gradients = {
-                i: tracer.read(g) for i, g in zip(active, found, strict=True) if g is not None
-            }
+    gradients = {i: g for i, g in zip(active, found, strict=True) if g}
     needed = flow.producers(ops, gradients.values())  # not the call itself: its results are given
     function = Function([*operands, *results, *cotangents], needed, list(gradients.values()))
     return Pullback(function, list(gradients), outputs)
+
+
+def _trace(
+    tracer: Tracer, op: Op, xs: list[Tensor], wrt: list[Tensor], results: list[Value]
+) -> tuple[list[int], list[Value], list[Value | None]]:
+    """The positions of the differentiable results, a cotangent for each, and the gradients."""
+    args, kwargs = extern.arguments(op, xs, _CPU)
+    ys = extern.tensors(extern.operator(op)(*args, **kwargs))
+    for y, result in zip(ys, results, strict=True):
+        if tracer.alias(y).chain:
+            tracer.bind(y, result)
+        else:  # also reaches the alias of `y` that autograd saved
+            tracer.alias(y).storage.value = result
+    outputs = [i for i, y in enumerate(ys) if y.requires_grad]
+    if not outputs:
+        return [], [], [None] * len(wrt)
+    cotangents = [Value(results[i].type) for i in outputs]
+    seeds = [tracer.wrap(x, _CPU) for x in cotangents]
+    found = torch.autograd.grad(
+        [ys[i] for i in outputs], wrt, seeds, create_graph=True, allow_unused=True
+    )
+    return outputs, cotangents, [None if g is None else tracer.read(g) for g in found]

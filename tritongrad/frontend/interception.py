@@ -71,7 +71,12 @@ class _FunctionCapture(TorchFunctionMode):
                 fake_args = (*self.select_by_tensors(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
                 func = Tensor.detach
-            result = func(*fake_args, **fake_kwargs)
+            try:
+                result = func(*fake_args, **fake_kwargs)
+            except RuntimeError as error:
+                if "its data is not allocated" in str(error):  # native code read a fake's memory
+                    raise reads_values(getattr(func, "__name__", "this call")) from None
+                raise
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
         return args[0] if is_self and func is not Tensor.__getitem__ else result
 

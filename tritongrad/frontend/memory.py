@@ -13,9 +13,16 @@ from dataclasses import dataclass, field
 import torch
 
 from tritongrad.errors import CaptureError
-from tritongrad.ir import Op, Value, build
+from tritongrad.ir import Op, Value, build, extern
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import is_differentiable
+
+# Even views of complex tensors are left to torch. These write them back.
+_COMPLEX_VIEWS = {
+    "aten.slice.Tensor": "aten.slice_scatter.default",
+    "aten.select.int": "aten.select_scatter.default",
+    "aten.diagonal.default": "aten.diagonal_scatter.default",
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +46,8 @@ class Storage:
     is_input: bool = False
     is_read_only: bool = False  # a leaf that requires grad: autograd forbids recorded writes
     is_written: bool = False
+    # `detach` gives the same memory a second autograd history. Each has a storage; this lists them.
+    histories: list[Storage] = field(default_factory=list)
     # Storages that eager PyTorch may or may not have made this very one, depending on the data.
     maybe_same: set[Storage] = field(default_factory=set)
     unknown_since: CaptureError | None = None  # set once one of those has been written
@@ -101,6 +110,9 @@ def _write_through(view: Op, new: Value) -> Value:
             return replace_slice(old, new, attrs["axis"], attrs["start"], attrs["step"])
         case "broadcast" if old.type.numel == new.type.numel:
             return build.reshape(new, old.shape)
+        case "extern" if attrs["target"] in _COMPLEX_VIEWS:
+            args = old, new, *attrs["args"][1:]
+            return extern.emit(_COMPLEX_VIEWS[attrs["target"]], args, {}, [old.type])[0]
     raise CaptureError(
         f"cannot write in place through a view made by {attrs.get('target', 'expand')}",
         "Clone the view before writing to it.",

@@ -7,6 +7,7 @@ whether capture changed anything.
 
 from __future__ import annotations
 
+import argparse
 import collections
 import enum
 import functools
@@ -166,8 +167,7 @@ class Snapshot:
             note("is", value)
             self._class_or_module(here, label, value)
         else:
-            is_opaque = is_library(type(value).__module__) and not _is_record(value)
-            note(*(("is", value) if is_opaque else ("type", type(value))))
+            note(*(("is", value) if _is_opaque(value) else ("type", type(value))))
             if isinstance(value, _HIDDEN_STATE):
                 self.hidden_state = label
             self._instance(here, label, value)
@@ -243,7 +243,9 @@ class Snapshot:
             reads_all |= layers != [torch.nn.Module]
         if reads_all:
             names = names | {name for name in members if not name.startswith("_")}
-        self._namespace(here, "{parent}.__dict__", label, members, names, watch_all=True)
+        self._namespace(
+            here, "{parent}.__dict__", label, members, names, watch_all=not _is_opaque(value)
+        )
 
     def _namespace(
         self,
@@ -282,12 +284,10 @@ def _parts(value: Any) -> tuple[str, ...]:
     return ("fget",) if isinstance(value, property) else ("__func__", "__self__")
 
 
-def _is_record(value: Any) -> bool:
-    """A library object that is nothing but its attributes."""
-    return (
-        isinstance(value, torch.nn.Module | types.SimpleNamespace)
-        or type(value).__name__ == "Namespace"
-    )
+def _is_opaque(value: Any) -> bool:
+    """Whether `value` is a library's object, and more than a bag of attributes."""
+    is_bag = isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace)
+    return is_library(type(value).__module__) and not is_bag
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,13 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
 from tritongrad.ir import Location, Op, TensorType, Value, build
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
-from tritongrad.torch_internals import FakeTensor, FakeTensorMode, custom_function_of, plain_calls, pytree
+from tritongrad.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    custom_function_of,
+    plain_calls,
+    pytree,
+)
 
 _thread = threading.local()
 
@@ -172,6 +178,19 @@ class Tracer:
             Alias(storage, self.scope, chain_from(storage.value, value)),
         )
 
+    def bind_detached(self, tensor: Tensor, base: Tensor) -> None:
+        alias = self.alias(base)
+        source = alias.storage
+        source.histories = source.histories or [source]
+        storage = Storage(
+            build.stop_gradient(source.value),
+            self.scope,
+            source.strides,
+            histories=source.histories,
+        )
+        source.histories.append(storage)
+        self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, alias.chain)
+
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
 
@@ -192,7 +211,9 @@ class Tracer:
         with plain_calls():  # torch has changed how `apply` works before, and may again
             maker = None if alias.chain else custom_function_of(self.fake(tensor))
         if maker and maker not in self.custom_functions:
-            cause = f"the backward of {maker.__name__} cannot be captured with this version of torch"
+            cause = (
+                f"the backward of {maker.__name__} cannot be captured with this version of torch"
+            )
             raise CaptureError(cause, "Apply it outside the function.")
         if torch.is_grad_enabled() or alias.storage.value in self._without_history:
             return alias.read()
@@ -202,7 +223,12 @@ class Tracer:
         alias = self.alias(tensor)
         if not torch.is_grad_enabled():
             value = unrecorded_write(alias.read(), value)
-        self.assign(alias.storage, alias.updated(value))
+        value = alias.updated(value)
+        for storage in alias.storage.histories or [alias.storage]:
+            if storage is alias.storage:
+                self.assign(storage, value)
+            elif storage.scope.is_open:
+                self.assign(storage, unrecorded_write(storage.value, value))
 
     def assign(self, storage: Storage, value: Value) -> None:
         if storage.scope is not self.scope:

@@ -7,39 +7,111 @@ tests' op catalogue. An `extern` is slower, but right by construction.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tritongrad.ir.types import compute_dtype
 from tritongrad.torch_internals import OpOverload, decomposition_table
 
 _DECOMPOSED = {
     *("addcmul", "addcdiv", "lerp", "frac", "isinf", "isposinf", "isneginf", "nan_to_num"),
     *("leaky_relu", "threshold", "gelu", "silu", "mish", "glu", "hardshrink", "softshrink"),
     *("_prelu_kernel", "_safe_softmax", "native_dropout", "logit", "deg2rad", "rad2deg"),
-    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_weight_norm_interface"),
+    *("_weight_norm_interface"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
-    *("tril", "triu", "eye", "linspace", "trace", "index_fill", "nansum", "count_nonzero", "addr"),
+    *("tril", "triu", "eye", "linspace", "trace", "nansum", "count_nonzero", "addr"),
     *("slice_backward", "select_backward"),
 }
-_BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"}
+_NORMS = {
+    "native_layer_norm",
+    "_fused_rms_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "cudnn_batch_norm",
+}
 
 
 def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
-    name = op.overloadpacket.__name__
-    if op.namespace != "aten" or op not in decomposition_table:
+    name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+    if name in _OURS:
+        return _OURS[name]
+    if op not in decomposition_table:
         return None
-    if name in _BATCH_NORMS:
-        return lambda *args: _batch_norm(decomposition_table[op], *args)
+    if name in _NORMS:
+        return functools.partial(_norm, name, decomposition_table[op])
     return decomposition_table[op] if name in _DECOMPOSED else None
 
 
-def _batch_norm(decomposition: Callable[..., Any], *args: Any) -> Any:
-    """The running statistics are updated in place, which autograd does not see."""
-    results = decomposition(*args)
-    if isinstance(args[3], Tensor) and args[5]:
-        for statistic in args[3:5]:
-            statistic.copy_(statistic.detach())
-    return results
+def _norm(name: str, decomposition: Callable[..., Any], *args: Any) -> Any:
+    """Autograd sees neither the statistics that a norm returns, nor those that it updates."""
+    result, *statistics = decomposition(*args)
+    if "batch" in name and isinstance(args[3], Tensor) and args[5]:
+        for running in args[3:5]:
+            running.copy_(running.detach())
+    return result, *(x.detach() for x in statistics)
+
+
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """Torch's decomposition goes through `as_strided`, which would be a gather."""
+    rows = x.reshape(batch, groups, channels // groups * pixels).to(compute_dtype(x.dtype))
+    y, mean, inverse_std = torch.native_layer_norm(rows, rows.shape[-1:], None, None, eps)
+    y = y.reshape(batch, channels, pixels)
+    y = y if weight is None else y * weight[:, None]
+    y = y if bias is None else y + bias[:, None]
+    return y.reshape(x.shape), mean[..., 0], inverse_std[..., 0]
+
+
+def _as_strided(x: Tensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
+    """Only where the view stays inside a contiguous `x`: the rest of its memory is not in the IR."""
+    if (
+        not x.is_contiguous()
+        or offset is not None
+        or sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) >= x.numel()
+    ):
+        return NotImplemented
+    index = torch.zeros((1,), dtype=torch.int64, device=x.device)
+    for size, stride in zip(shape, strides, strict=True):
+        index = index[..., None] + torch.arange(size, device=x.device) * stride
+    return x.view(-1)[index][0]
+
+
+def _lstm_cell(
+    x: Tensor, h: Tensor, c: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
+) -> Any:
+    gates = x + h if x_bias is None or h_bias is None else x + h + (x_bias + h_bias)
+    write, keep, candidate, show = gates.chunk(4, 1)
+    c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
+    return show.sigmoid() * c.tanh(), c, gates  # the third is a workspace that nothing reads
+
+
+def _gru_cell(
+    x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
+) -> Any:
+    x_reset, x_keep, x_new = (x if x_bias is None else x + x_bias).chunk(3, 1)
+    h_reset, h_keep, h_new = (h if h_bias is None else h + h_bias).chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_keep + h_keep).sigmoid() * (state - new), x
+
+
+# Torch has none for these, or none that suits.
+_OURS: dict[str, Callable[..., Any]] = {
+    "native_group_norm": _group_norm,
+    "as_strided": _as_strided,
+    "_thnn_fused_lstm_cell": _lstm_cell,  # what the cells are on CUDA
+    "_thnn_fused_gru_cell": _gru_cell,
+    "copy": lambda target, source, *_: source.to(target.dtype).expand(target.shape),  # if complex
+}

@@ -14,6 +14,7 @@ from tritongrad.ir import TensorType, Value, build
 from tritongrad.ir.build import apply, equal, select
 from tritongrad.ir.nodes import Operand, Scalar
 from tritongrad.ir.ops import FLOAT_FUNCTIONS
+from tritongrad.torch_internals import passes_gradient
 
 
 def _float_function(name: str, x: Value, decimals: int = 0) -> Any:
@@ -175,24 +176,35 @@ def _masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Value
     return _where(out, mask, fill, x)
 
 
-@pointwise("clamp", "clamp_min", operands=3)
-def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """Selects, not max and min: on a bound, all the gradient goes to `x`."""
-    if low is not None:
-        x = select(_or_nan(x < low, low), low, x)
-    if high is not None:
-        x = select(_or_nan(x > high, high), high, x)
-    return x
+@functools.cache
+def _bounds_pass_gradient() -> bool:
+    """Whether an element right on a clamp's bound gets the gradient. Torch has changed its mind."""
+    return passes_gradient(lambda x: x.clamp(min=0))
 
 
-def _or_nan(beyond: Value, bound: Value) -> Value:
-    is_number = bound.constant is not None and not math.isnan(bound.constant)
-    return beyond if is_number else beyond | build.is_nan(bound)
+@lowers("clamp", "clamp_min")
+def _clamp(
+    out: TensorType, x: Value, low: Operand | None = None, high: Operand | None = None
+) -> Value:
+    wide = out.with_dtype(arithmetic_dtype(out.dtype))
+    x = conform(x, wide)
+    for name, given in (("max", low), ("min", high)):
+        if given is None:
+            continue
+        bound = conform(given, wide)
+        sides = (x, bound) if name == "max" else (bound, x)
+        if _bounds_pass_gradient():
+            x = select(apply("lt", *sides) | build.is_nan(bound), bound, x)
+        elif isinstance(given, Value) or math.isnan(given):
+            x = apply(name, x, bound)
+        else:
+            x = select(apply("le", *sides), bound, x)
+    return build.cast(x, out.dtype)
 
 
-@pointwise("clamp_max", operands=2)
-def _clamp_max(x: Value, high: Value) -> Value:
-    return clamp(x, None, high)
+@lowers("clamp_max")
+def _clamp_max(out: TensorType, x: Value, high: Operand) -> Value:
+    return _clamp(out, x, None, high)
 
 
 @pointwise("xlogy", operands=2)
@@ -208,8 +220,3 @@ def _convert(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
 @lowers("copy", "fill")
 def _overwrite(out: TensorType, _: Value, x: Operand, *__: Any) -> Value:
     return conform(x, out)
-
-
-@lowers("detach")
-def _detach(out: TensorType, x: Value) -> Value:
-    return build.stop_gradient(x)

@@ -1,0 +1,161 @@
+"""What the kernels are: their schedules, their counts, and sizes that need many programs."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tritongrad
+from support import kernel_audit, programs
+from support.programs import arguments
+from support.targets import rand
+
+
+def name_of(program):
+    return program.__name__
+
+
+def training_step(compiled, args):
+    """The audit of forward plus backward, once both are compiled."""
+    wrt = [x for x in args if x.requires_grad]
+    cotangent = torch.ones_like(compiled(*args))
+    torch.autograd.grad(compiled(*args), wrt, cotangent)
+    with kernel_audit.watch() as audit:
+        torch.autograd.grad(compiled(*args), wrt, cotangent)
+    return audit
+
+
+@pytest.mark.parametrize("size", [(4, 3, 5), (3, 37, 20)], ids=str)
+@pytest.mark.parametrize("program", programs.ALL, ids=name_of)
+def test_programs_match_eager(target, program, size):
+    target.agree(program, arguments(program, *size))
+
+
+@pytest.mark.parametrize("program", programs.ROW_WISE, ids=name_of)
+def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
+    report = tritongrad.explain(program, *arguments(program, 6, 256, 32, torch.float32))
+    assert [(s.direction, s.schedule) for s in report.schedules] == [
+        ("forward", "resident"),
+        ("backward", "resident"),
+    ]
+    loops = [x for x in report.launches if re.search("scan|while", x.name)]
+    assert len(loops) == 2 and all(x.grid[0] > 1 for x in loops)
+    assert not any(x.in_host_loop for x in report.launches) and not report.externs
+
+
+@pytest.mark.parametrize("program", programs.ROW_WISE[:-1], ids=name_of)
+def test_a_scan_costs_the_same_few_calls_at_every_length(program):
+    compiled, counts = tritongrad.compile(program, fullgraph=True), set()
+    for steps in (3, 16, 33):
+        audit = training_step(compiled, arguments(program, steps, 4, 16, torch.float32))
+        counts.add(len(audit.launches) + audit.torch_ops.total())
+        assert audit.syncs == 0
+    assert len(counts) == 1 and counts.pop() <= 12
+
+
+def test_the_trip_count_is_a_run_time_value():
+    reports = [
+        tritongrad.explain(programs.lstm, *arguments(programs.lstm, n, 4, 16)) for n in (4, 999)
+    ]
+    assert reports[0].kernels == reports[1].kernels
+
+
+@pytest.mark.parametrize(
+    "program", [programs.newton, programs.adaptive_ode, programs.sinkhorn], ids=name_of
+)
+def test_a_while_reads_the_host_once(program):
+    audit = training_step(tritongrad.compile(program, fullgraph=True), arguments(program, 5, 4, 6))
+    assert audit.syncs == 1 and len(audit.launches) + audit.torch_ops.total() <= 12
+
+
+def test_a_while_with_no_gradient_never_reads_the_host():
+    with torch.no_grad():
+        assert (
+            tritongrad.explain(programs.newton, *arguments(programs.newton, 5, 4, 6)).host_reads
+            == 0
+        )
+
+
+@pytest.mark.parametrize(
+    ("program", "size", "schedule", "reason"),
+    [
+        (programs.sinkhorn, (3, 64, 64), "single", "coupled"),
+        (programs.sinkhorn, (3, 300, 300), "stepped", "too many for one program"),
+        (programs.wave, (3, 70, 70), "stepped", "registers"),
+        (programs.lstm, (2, 3, 256), "stepped", "on chip"),
+        (programs.substeps, (2, 300, 300), "resident", "independent"),
+    ],
+)
+def test_other_schedules(target, program, size, schedule, reason):
+    args = arguments(program, *size)
+    first = tritongrad.explain(program, *args).schedules[0]
+    assert first.schedule == schedule and reason in first.reason
+    target.agree(program, args)
+
+
+def test_a_lookups_gradient_does_not_cost_its_table_on_each_trip():
+    def loop_bytes(rows):
+        tokens, _, wh = arguments(programs.token_rnn, 8, 4, 16)
+        audit = training_step(tritongrad.compile(programs.token_rnn), (tokens, rand(rows, 16), wh))
+        return [x.bytes_loaded + x.bytes_stored for x in audit.launches if "map" not in x.name]
+
+    assert loop_bytes(50) == loop_bytes(5000)
+
+
+LARGE = {
+    "rows": (lambda x: F.layer_norm(x.softmax(1), x.shape[1:]), (70, 100)),
+    "long_rows": (lambda x: x.log_softmax(1), (2, 9000)),
+    "columns": (lambda x: x - x.mean(0), (300, 70)),
+    "everything": (lambda x: (x * x).sum() + x.amax(), (3, 70, 50)),
+    "shifts": (lambda x: torch.cat([x[:, 1:], x[:, :7].exp()], 1).flip(0), (40, 1100)),
+    "reshapes": (lambda x: x.transpose(0, 2).reshape(-1, 35).sin().sum(1), (10, 7, 50)),
+    "lookups": (lambda x: x[torch.arange(3000) % 7].sin(), (9, 3)),
+    "loss": (lambda x: F.cross_entropy(x, torch.arange(100) % 70), (100, 70)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_tensors_that_take_several_programs_or_blocks(target, name):
+    fn, shape = LARGE[name]
+    target.agree(fn, (rand(*shape),))
+
+
+def test_a_chain_with_row_reductions_is_one_kernel():
+    def fn(x, gate):
+        y = x * F.silu(gate)
+        return (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + 1e-6)).softmax(-1)
+
+    assert len(tritongrad.explain(fn, torch.randn(64, 512), torch.randn(64, 512)).launches) == 1
+
+
+def test_offsets_past_two_billion_are_64_bit():
+    x = torch.empty(2**20, 2**12, device="meta")
+    (source,) = tritongrad.explain(
+        tritongrad.compile(torch.sin, target="triton"), x
+    ).kernels.values()
+    assert "tl.int64" in source
+
+
+def test_the_source_names_the_users_values_and_lines():
+    report = tritongrad.explain(programs.gated, *arguments(programs.gated, 3, 2, 4))
+    source = report.kernels["forward_scan_0"]
+    assert re.search(r"# programs.py:\d+: gate = torch.sigmoid\(x \* gain \+ h\)\n", source)
+    assert "gate = tl.sigmoid(" in source and "decay = tl.load(decay_ptr" in source
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_matmuls_in_a_loop_use_tl_dot(dtype):
+    args = arguments(programs.lstm, 2, 20, 64, dtype)
+    audit = training_step(tritongrad.compile(programs.lstm), args)
+    assert not audit.faults and not audit.hazards
+    loops = [kernel for kernel in audit.compile_for("sm_90") if "scan" in kernel.name]
+    # Full float32 is owed unless torch allows TF32, and that rules out tensor cores.
+    assert [kernel.tensor_cores for kernel in loops] == [dtype == torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+def test_other_architectures(arch):
+    compiled = tritongrad.compile(programs.norm_gru, target=f"triton:{arch}")
+    audit = training_step(compiled, arguments(programs.norm_gru, 2, 20, 16, torch.float32))
+    assert len(audit.compile_for(arch)) == len(audit.launches)
