@@ -27,7 +27,7 @@ def test_the_report_says_what_then_runs():
         (x.name, x.grid[0]) for x in audit.launches
     ]
     assert len(report.library_calls) == audit.torch_ops.total() == 2
-    assert report.saved_bytes == sum(x.nbytes for x in saved if all(x is not arg for arg in ARGS))
+    assert report.saved_bytes == sum(x.nbytes for x in saved if all(x.data_ptr() != arg.data_ptr() for arg in ARGS))
     assert all(f"def {name}(" in source for name, source in report.kernels.items())
     assert "forward scan at" in str(report) and "resident" in str(report)
 
@@ -53,7 +53,7 @@ def test_library_calls_externs_and_host_loops():
     report = tritongrad.explain(fn, torch.randn(2, 5), conv=nn.Conv1d(2, 2, 1))
     assert report.library_calls == ["aten.convolution.default", "aten.convolution_backward.default"]
     assert "aten.cumsum.default" in report.externs
-    assert {launch.in_host_loop for launch in report.launches} == {True, False}
+    assert report.launches[0].in_host_loop and report.host_reads == 0
 
 
 def test_it_uses_the_options_of_a_compiled_function():

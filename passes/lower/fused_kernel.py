@@ -13,7 +13,7 @@ from tritongrad.passes.lower.fusion import Step
 from tritongrad.passes.lower.program import GridMap, Program, choose_blocks
 
 _TILE_LIMIT = 8192  # a longer row is looped over
-_TILE_TARGET = 1024
+_TILE_TARGET = 2048
 _COALESCED = 32
 
 
