@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import tritongrad
 
-LENGTH, BATCH, WIDTH = 24, 32, 64
+LENGTH, BATCH, WIDTH = 16, 32, 64
 
 
 class CharModel(nn.Module):
@@ -65,7 +65,7 @@ def gradient_error(model: nn.Module, compiled: nn.Module, tokens: Tensor) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, help="a text file to learn from")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     try:
         text = read_text(options.text)
@@ -107,9 +107,8 @@ def main() -> None:
     if losses:
         print(f"\nloss: {losses[0]:.3f} -> {losses[-1]:.3f} nats per character")
     print(f"gradient error against eager: {gradient_error(model, compiled, batch()):.1e}")
-    print(
-        f"per training step: {len(report.launches)} kernel launches and {len(report.library_calls)} matmuls"
-    )
+    launches, matmuls = len(report.launches), len(report.library_calls)
+    print(f"per training step: {launches} kernel launches and {matmuls} library matmuls")
 
 
 if __name__ == "__main__":

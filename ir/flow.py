@@ -31,7 +31,7 @@ def reachable(edges: Iterable[tuple[Node, Node]], seeds: Iterable[Node]) -> set[
 
 
 def data_edges(op: Op) -> Iterator[tuple[Value, Value]]:
-    """Where the contents of values go in `op`. Predicates and trip counts steer; they don't flow."""
+    """Where the contents of values go in `op`. Predicates and trip counts only steer."""
     if isinstance(op, Loop):
         for carry in op.carries:
             yield from ((source, carry.current) for source in (carry.init, carry.next))

@@ -35,7 +35,7 @@ class Launch:
 
 @dataclass
 class TapedLaunch:
-    """Launch a `while` kernel with room for `capacity` trips, and again with more if it runs out."""
+    """Launch a `while` kernel with room for `capacity` trips, and again if that runs out."""
 
     kernel: Kernel
     count: Value

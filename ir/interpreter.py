@@ -120,7 +120,7 @@ class Interpreter:
             case "iota":
                 return torch.arange(shape[0], device=self.device)
             case "select":
-                return torch.where(*xs)
+                return torch.where(xs[0], xs[1], xs[2])
             case "cast":
                 return xs[0].to(op.result.dtype)
             case "stop_gradient" | "copy":

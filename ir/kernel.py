@@ -86,7 +86,8 @@ class State(NamedTuple):
 
 @dataclass
 class Let:
-    """`op` is an elementwise op of the tensor IR, or one of those listed in docs/architecture.md."""
+    """`op` is an elementwise op of the tensor IR, or else constant, program_id, arange,
+    expand, reduce or dot."""
 
     result: Tile
     op: str
@@ -126,7 +127,7 @@ class Barrier:
 
 @dataclass
 class Repeat:
-    """Counts `index` through `length` trips or, with neither, runs while its first state is true."""
+    """Counts `index` through `length` trips or, with neither, runs while `state[0]` is true."""
 
     state: Sequence[State]
     body: list[Statement]

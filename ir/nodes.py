@@ -7,7 +7,7 @@ A region reads the values of the regions around it directly. That is the one cap
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -34,13 +34,14 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def _operator(name: str, reflected: bool = False) -> Any:
-    def method(*operands: Operand) -> Value:
-        from tritongrad.ir.build import apply  # the builder imports this module
+def _apply(name: str, *operands: Operand) -> Value:
+    from tritongrad.ir.build import apply  # the builder imports this module
 
-        return apply(name, *(operands[::-1] if reflected else operands))
+    return apply(name, *operands)
 
-    return method
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return (lambda x, y: _apply(name, y, x)) if reflected else (lambda x, y: _apply(name, x, y))
 
 
 class Value:
@@ -84,14 +85,19 @@ class Value:
     def __repr__(self) -> str:
         return f"%{self.name or self.serial}: {self.type}"
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
-    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __neg__, __invert__ = _operator("neg"), _operator("not")
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
+    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+
+    def __neg__(self) -> Value:
+        return _apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return _apply("not", self)
 
 
 @dataclass(frozen=True, eq=False)

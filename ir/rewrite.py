@@ -58,7 +58,7 @@ class Rewriter:
         return build.emit(op.name, self.values(op.operands), types, self.attrs(op), regions)
 
     def open_loop(self, old: Loop, length: Dim | None = None) -> build.LoopBuilder:
-        """Start a copy of `old`, and bind its body's parameters. A `length` makes a while a scan."""
+        """Start a copy of `old`, and bind its parameters. A `length` makes a while a scan."""
         loop = build.LoopBuilder(length if old.count else self.dim(old.trips), old.reverse)
         carries = [loop.carry(self[carry.init]) for carry in old.carries]
         self.bind(old.body.params, [loop.index, *carries, *(loop.scan(self[x]) for x, _ in old.xs)])

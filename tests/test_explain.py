@@ -27,7 +27,9 @@ def test_the_report_says_what_then_runs():
         (x.name, x.grid[0]) for x in audit.launches
     ]
     assert len(report.library_calls) == audit.torch_ops.total() == 2
-    assert report.saved_bytes == sum(x.nbytes for x in saved if all(x.data_ptr() != arg.data_ptr() for arg in ARGS))
+    assert report.saved_bytes == sum(
+        x.nbytes for x in saved if all(x.data_ptr() != arg.data_ptr() for arg in ARGS)
+    )
     assert all(f"def {name}(" in source for name, source in report.kernels.items())
     assert "forward scan at" in str(report) and "resident" in str(report)
 

@@ -93,7 +93,7 @@ def test_the_catalogue_uses_every_primitive_that_capture_can_emit():
         report = tritongrad.explain(tritongrad.compile(fn, target="reference"), *args)
         used |= {op.name for op in parse(report.stages["capture"]).ops}
     integer_only = {"quot", "shl", "shr", "hash"}  # in test_dtypes, and in every random draw
-    structural = {*ops.CONTROL_FLOW, "recompute", "linear_call", "size", "copy"}
+    structural = {*ops.CONTROL_FLOW, "recompute", "linear_call", "extern", "size", "copy"}
     assert set(ops.RULES) - used == integer_only | structural
 
 

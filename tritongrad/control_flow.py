@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,7 +16,7 @@ from tritongrad.frontend import agreement, branches, loops
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
 from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import pytree
+from tritongrad.torch_internals import outside_dynamo, pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,7 +26,7 @@ def _combinator(fn: Callable[P, R]) -> Callable[P, R]:
     """Under `torch.compile`, be a graph break that compiles the call with tritongrad."""
     compiled: dict[Any, CompiledFunction] = {}
 
-    @torch.compiler.disable
+    @outside_dynamo
     def graph_break(*args: Any, **kwargs: Any) -> Any:
         site = tuple(getattr(arg, "__code__", None) for arg in (*args, *kwargs.values()))
         if site not in compiled:
@@ -135,9 +136,8 @@ def scan(
             )
     carry, ys = _numbers_as_tensors(init, xs), []
     for t in reversed(range(length)) if reverse else range(length):
-        carry, y = loops.step_result(
-            step(carry, pytree.tree_map_only(Tensor, lambda x, t=t: x[t], xs))
-        )
+        x = pytree.tree_map_only(Tensor, operator.itemgetter(t), xs)
+        carry, y = loops.step_result(step(carry, x))
         # A later step may write to this one's output in place.
         ys.append(pytree.tree_map_only(Tensor, Tensor.clone, _numbers_as_tensors(y)))
     if not length:  # only a step can tell the outputs' shapes, so try one on zeros

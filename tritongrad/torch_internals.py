@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._decomp import decomposition_table
@@ -30,6 +30,8 @@ __all__ = [
     "decomposition_table",
     "pytree",
 ]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 NO_FAKE_KERNEL = (
@@ -99,6 +101,11 @@ def passes_gradient(fn: Callable[[torch.Tensor], torch.Tensor]) -> bool:
 
     with ThreadPoolExecutor(1) as fresh_state:  # modes and dispatch keys belong to a thread
         return fresh_state.submit(probe).result()
+
+
+def outside_dynamo(fn: F) -> F:
+    """Under `torch.compile`, `fn` is a graph break, and nothing that it calls is traced."""
+    return cast(F, torch.compiler.disable(fn))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

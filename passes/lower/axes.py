@@ -30,7 +30,7 @@ def counted_axis(index: Value) -> int | None:
 
 
 def links(op: Op, position: int) -> dict[int, int]:
-    """Maps axes of an operand to axes of the result, where position i is read only for position i."""
+    """Maps an operand's axes to the result's, where position i is read only for position i."""
     x, attrs, rank = op.operands[position], op.attrs, op.result.rank
     same = {axis: axis for axis in range(x.rank)}
     if op.name in ELEMENTWISE or op.name == "copy":

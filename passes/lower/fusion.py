@@ -29,7 +29,7 @@ _SIBLINGS_TRIED = 16
 
 @dataclass(eq=False)
 class Step:
-    """A kernel's worth of ops or, if it has no `shape`, one op that the host or a loop kernel runs."""
+    """A kernel's worth of ops or, with no `shape`, one op for the host or for a loop kernel."""
 
     position: int  # counted from the end
     ops: list[Op]  # from last to first

@@ -69,9 +69,9 @@ class _Legalizer(Rewriter):
 def _scatter_as_select(
     mode: str, table: Value, rows: Value, indices: Sequence[Value]
 ) -> Value | None:
-    """Where each row of the table gets one update, compare positions: that fuses, with no atomics."""
+    """Where each row of the table gets one update, compare positions. That fuses."""
     shape = indices[0].shape
-    along = {}  # from an axis of the indices to the axis of the table that it runs along
+    along: dict[int, int] = {}  # from an axis of the indices to the table's axis that it follows
     for axis, index in enumerate(indices):
         counted = counted_axis(index)
         if counted is not None and shape[counted] == table.shape[axis] != 1:

@@ -150,14 +150,14 @@ class _LoopProgram(Program):
                 else tiles.tile(self.size(loop.trips), torch.int64)
             )
         # Scratch is written in the loop, read after it, and written again on the next outer trip.
-        fence = [kernel.Barrier()] if loop.ys and not is_outermost else []
+        fence: list[kernel.Statement] = [kernel.Barrier()] if loop.ys and not is_outermost else []
         for statement in (*fence, repeat, *fence):
             tiles.place(statement, here)
 
     def count_trips(
         self, loop: Loop, index: Tile, go: Tile, again: Tile, here: Block
     ) -> list[State]:
-        """The trip counter and, if there is a tape, a condition that also stops when that is full."""
+        """The trip counter and, with a tape, a condition that also stops when that is full."""
         tiles = self.tiles
         following = tiles.apply("add", index, 1)
         states = [
@@ -190,8 +190,9 @@ class _LoopProgram(Program):
     def output(self, loop: Loop, y: Sequenced, here: Block) -> Callable[[Coordinate], None]:
         """Returns what stores one trip's item. An inner loop's go to scratch memory."""
         axes, is_outermost = self.tiling.of(y.item), loop is self.outermost
+        prefix: Index = ()
         if is_outermost:
-            layout, prefix = self.host.layouts[y.whole], ()
+            layout = self.host.layouts[y.whole]
         else:
             # Programs that compute the same block each get their own copy of it.
             lacking = [axis for axis in self.grid if axis not in axes.values()]

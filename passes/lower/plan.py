@@ -237,7 +237,8 @@ class _Planner:
         writes: Sequence[tuple[Value, Layout]] = (),
     ) -> list[host.Statement]:
         outer, integers = self.statements, set(self.integers)
-        self.statements = inner = []
+        inner: list[host.Statement] = []
+        self.statements = inner
         sources = self.block(region, results, writes)
         self.statements, self.integers = outer, integers
         return [*inner, host.Bind(targets, sources)]

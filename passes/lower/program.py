@@ -19,7 +19,7 @@ _ELEMENTS_PER_WARP = 256
 
 
 def choose_blocks(extents: Mapping[int, Dim], lanes: int) -> dict[int, tuple[Dim, int]]:
-    """Share out `lanes` from the last axis, which is contiguous. An axis that fits leaves the grid."""
+    """Share out `lanes` from the last, contiguous axis. An axis that fits leaves the grid."""
     grid = {}
     for axis in sorted(extents, reverse=True):
         extent = extents[axis]

@@ -170,7 +170,7 @@ class _LoopSums:
         return build.cast(final, value.dtype)
 
     def dot(self, a: Value, b: Value) -> Value:
-        """Time joins the contracted axis: [T, .., M, K] and [T, .., K, N] make [.., T*K, M or N]."""
+        """Time joins the contracted axis: [T, M, K] by [T, K, N] becomes [M, T*K] by [T*K, N]."""
         batch = a.rank - 2
         swap = [*range(batch), batch + 1, batch]
         with_time_last = [*range(1, batch + 1), 0, batch + 2, batch + 1]

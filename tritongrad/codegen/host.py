@@ -109,15 +109,13 @@ class _Printer(Writer):
             case host.Read():
                 self.line(f"{self.integer(s.value)} = int({self.view(s.source)})")
             case host.Bind() if s.targets:
-                self.line(
-                    f"{', '.join(map(self.tensor, s.targets))} = {', '.join(map(self.view, s.sources))}"
-                )
+                sources = ", ".join(map(self.view, s.sources))
+                self.line(f"{', '.join(map(self.tensor, s.targets))} = {sources}")
             case host.For():
                 self.cite(s.location)
                 steps = f"range({self.size(s.length)})"
-                with self.indented(
-                    f"for {self.integer(s.index)} in {f'reversed({steps})' if s.reverse else steps}:"
-                ):
+                steps = f"reversed({steps})" if s.reverse else steps
+                with self.indented(f"for {self.integer(s.index)} in {steps}:"):
                     self.block(s.body)
             case host.While():
                 self.stepped_while(s)
@@ -173,7 +171,7 @@ class _Printer(Writer):
         results = ", ".join(map(self.tensor, op.results))
         if op.name == "dot":
             self.line(f"{results} = torch.matmul({operands[0]}, {operands[1]})")
-            return None
+            return
         target = op.attrs["target"]
         assert re.fullmatch(r"\w+(\.\w+)+", target), "an operator's name goes into source code"
         args, kwargs = extern.arguments(op, list(map(_Code, operands)), _Code("device"))
@@ -183,9 +181,10 @@ class _Printer(Writer):
             *([f"**{{{_keywords(kwargs)}}}"] if kwargs else []),
         ]
         line = f"[{results}] = invoke({', '.join(arguments)})"
-        if "seed" not in op.attrs:
-            return self.line(line)
-        with self.indented(f"with seeded({operands[-1]}):"):
+        if "seed" in op.attrs:
+            with self.indented(f"with seeded({operands[-1]}):"):
+                self.line(line)
+        else:
             self.line(line)
 
 

@@ -86,16 +86,14 @@ class _Printer(Writer):
             case kernel.Load():
                 other = f", other={'0.0' if s.result.dtype.is_floating_point else '0'}"
                 pointer, mask = self.access(s.address, s.result.axes)
-                self.line(
-                    f"{self.name(s.result.variable, 'loaded')} = tl.load({pointer}{mask and mask + other})"
-                )
+                name = self.name(s.result.variable, "loaded")
+                self.line(f"{name} = tl.load({pointer}{mask and mask + other})")
             case kernel.Store():
                 axes = tuple(dict.fromkeys([*s.address.axes, *s.value.axes]))
                 pointer, mask = self.access(s.address, axes)
                 if s.adds:
-                    self.line(
-                        f'tl.atomic_add({pointer}, {self.exact(s.value, axes)}{mask}, sem="relaxed")'
-                    )
+                    value = self.exact(s.value, axes)
+                    self.line(f'tl.atomic_add({pointer}, {value}{mask}, sem="relaxed")')
                 else:
                     self.line(f"tl.store({pointer}, {self.aligned(s.value, axes)}{mask})")
             case kernel.Assert():
@@ -151,9 +149,8 @@ class _Printer(Writer):
         with self.indented(header):
             if loop.index:
                 position = f"{length} - 1 - {trip}" if loop.reverse else trip
-                self.line(
-                    f"{self.name(loop.index.variable)} = tl.cast({position}, {type_name(loop.index.dtype)})"
-                )
+                index, dtype = self.name(loop.index.variable), type_name(loop.index.dtype)
+                self.line(f"{index} = tl.cast({position}, {dtype})")
             self.block(loop.body)
             self.assign(currents, [state.next for state in loop.state])
         for state in loop.state:

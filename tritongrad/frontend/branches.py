@@ -11,7 +11,7 @@ from torch import Tensor
 from tritongrad.frontend import agreement
 from tritongrad.frontend.agreement import BRANCHES, NUMBER
 from tritongrad.frontend.memory import Scope, Storage
-from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.python_state import Snapshot, same_value
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.torch_internals import pytree
@@ -90,25 +90,15 @@ def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 def _stand_ins(a: Any, b: Any, context: Any) -> tuple[Any, Any]:
-    """A Python number that the other branch does not also return stands for a 0-d tensor."""
-    if not any(isinstance(x, NUMBER) for x in (a, b)) or not all(
-        isinstance(x, Tensor | NUMBER) for x in (a, b)
-    ):
-        return a, b
-    if isinstance(a, NUMBER) and agreement.same_value(a, b):
-        return a, b
-    typed = [
-        x if isinstance(x, Tensor) else torch.empty((), dtype=agreement.number_dtype(x, context))
-        for x in (a, b)
-    ]
-    dtype = torch.result_type(
-        *(
-            x if isinstance(x, Tensor) or isinstance(y, Tensor) else t
-            for x, y, t in zip((a, b), (b, a), typed, strict=True)
-        )
-    )
-    first, second = (x if isinstance(x, Tensor) else torch.empty((), dtype=dtype) for x in (a, b))
-    return first, second
+    """A Python number stands for a 0-d tensor, unless both branches return that same number."""
+    if isinstance(a, NUMBER) and isinstance(b, NUMBER) and not same_value(a, b):
+        dtype = torch.promote_types(*(agreement.number_dtype(x, context) for x in (a, b)))
+        return torch.empty((), dtype=dtype), torch.empty((), dtype=dtype)
+    if isinstance(a, Tensor) and isinstance(b, NUMBER):
+        return a, torch.empty((), dtype=torch.result_type(a, b))
+    if isinstance(a, NUMBER) and isinstance(b, Tensor):
+        return _stand_ins(b, a, context)[::-1]
+    return a, b
 
 
 def _finish(

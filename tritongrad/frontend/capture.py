@@ -33,7 +33,7 @@ class View(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """A tensor that the call returns: one of the inputs or of the IR's results, or a view of one."""
+    """A tensor that the call returns: an input or a result of the IR, or a view of one."""
 
     is_input: bool
     position: int

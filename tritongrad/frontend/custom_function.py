@@ -28,7 +28,7 @@ def intercepted() -> Iterator[None]:
     """
     with _patching, contextlib.ExitStack() as stack:
         if "__getattribute__" not in vars(FunctionMeta):
-            FunctionMeta.__getattribute__ = _lookup  # type: ignore[method-assign, assignment]
+            FunctionMeta.__getattribute__ = _lookup  # type: ignore[method-assign]
             stack.callback(delattr, FunctionMeta, "__getattribute__")
         yield
 
@@ -131,7 +131,8 @@ def _trace_backward(
         returned = rule(ctx, *incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
         if len(returned) < len(ctx.needs_input_grad):
-            cause = f"{cls.__name__}.backward returned {len(returned)} gradients for {len(ctx.needs_input_grad)} inputs"
+            counts = f"{len(returned)} gradients for {len(ctx.needs_input_grad)} inputs"
+            cause = f"{cls.__name__}.backward returned {counts}"
             raise CaptureError(cause, "Return one for each input of forward, or None.")
         gradients = [_fit(tracer, cls, returned[i], x) for i, x in inputs.items()]
         if not torch.is_grad_enabled():

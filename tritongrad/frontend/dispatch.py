@@ -34,13 +34,13 @@ class _NoLowering(Exception):
 def reads_values(what: str) -> CaptureError:
     return CaptureError(
         f"{what} needs a tensor's values, which are not known while compiling",
-        "Use tritongrad.cond, tritongrad.while_loop or torch.where, or do this outside the function.",
+        "Use tritongrad.cond, tritongrad.while_loop or torch.where, or do this outside.",
     )
 
 
 class DispatchCapture(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""What must be caught above the dispatcher: real tensors, tensor indices, and autograd's own API."""
+"""What must be caught above the dispatcher: real tensors, tensor indices, and autograd's API."""
 
 from __future__ import annotations
 

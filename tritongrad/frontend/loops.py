@@ -1,8 +1,8 @@
 """Capture of `scan` and `while_loop`.
 
 The body is traced once, unless that trace shows that the loop has more state than was given. A
-tensor from outside that the body writes in place becomes a carry of its own, and a carry that starts
-as a Python number takes the type that the body gives it. Then the body is traced again.
+tensor from outside that the body writes in place becomes a carry of its own, and a carry that
+starts as a Python number takes the type that the body gives it. Then the body is traced again.
 """
 
 from __future__ import annotations
@@ -214,7 +214,7 @@ class _LoopCapture:
         scanned: list[Tensor],
         wrote_xs: bool,
     ) -> None:
-        """Refuse in-place writes that reach a tensor by two names, which the IR would keep apart."""
+        """Refuse writes that reach a tensor by two names, which the IR would keep apart."""
         starts = {i: self.tracer.alias(self.starts[i]).storage for i in own}
         carried = [
             *starts.values(),
@@ -228,7 +228,7 @@ class _LoopCapture:
             clash |= shared or starts[i] in scope.touched or returned[i].scope.is_open
         if clash:
             raise CaptureError(
-                "the loop's body writes in place to its xs, or to a tensor that it has by two names",
+                "the loop's body writes in place to its xs, or to a tensor with two names",
                 "Write out of place, or give each carry its own clone.",
             )
 

@@ -77,7 +77,7 @@ class Snapshot:
             self.hidden_state: str | None = None
             self._containers: list[_Container] = []
             self._seen: dict[int, tuple[int, Any]] = {}
-            self._pending = collections.deque(
+            self._pending: collections.deque[tuple[int, str, Any, str, Any]] = collections.deque(
                 (-1, "{parent}[{key}]", i, label, root) for i, (label, root) in enumerate(roots)
             )
             while self._pending:

@@ -258,7 +258,8 @@ class Tracer:
 def _with_history(tensor: Tensor) -> Tensor:
     """`tensor`, made to require grad without being a leaf, so that it may be written in place."""
     link = torch.empty((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)
-    return _Link.apply(tensor, link)
+    linked: Tensor = _Link.apply(tensor, link)
+    return linked
 
 
 class _Link(torch.autograd.Function):

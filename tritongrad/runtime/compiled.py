@@ -68,12 +68,14 @@ class CompiledFunction:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.__wrapped__, self.options)
 
-    @torch.compiler.disable
+    @torch_internals.outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracer.current():  # inside another compiled function, which takes this one in
             return self.__wrapped__(*args, **kwargs)
         try:
             graph, inputs = self._select(args, kwargs)
+            if graph:
+                graph.check_aliasing(inputs)
         except CaptureError as error:
             if self.options.fullgraph or isinstance(error, InputError):
                 raise
@@ -88,20 +90,15 @@ class CompiledFunction:
             cause = "a compiled function cannot run under torch.func or forward-mode autograd"
             raise CaptureError(cause, "Use torch.autograd.grad, or call the uncompiled function.")
         roots, changed = _roots(self.__wrapped__, args, kwargs), ""
-        inputs: Sequence[Tensor]
-        for guard, graph in self._entries:  # noqa: B007
+        for guard, graph in self._entries:
             inputs = guard(roots)
             if not isinstance(inputs, str):
-                break
+                return graph, inputs
             changed = changed or inputs
-        else:
-            if self._failures >= _GIVE_UP_AFTER_FAILURES:
-                return None, ()
-            with compiling():
-                graph, inputs = self._compile(args, kwargs, changed)
-        if graph:
-            graph.check_aliasing(inputs)
-        return graph, inputs
+        if self._failures >= _GIVE_UP_AFTER_FAILURES:
+            return None, ()
+        with compiling():
+            return self._compile(args, kwargs, changed)
 
     def _compile(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str
@@ -121,7 +118,7 @@ class CompiledFunction:
         self._remember(_Entry(Guard(state.facts, captured.inputs), graph))
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:
-            cause = f"this function has been compiled {self._compiles} times, last for a change in `{changed}`"
+            cause = f"{self._compiles} compilations so far, the last for a change in `{changed}`"
             remedy = "Pass numbers that vary as tensors, and pad sizes that vary to a few lengths."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, captured.inputs

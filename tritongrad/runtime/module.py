@@ -36,7 +36,8 @@ def _compiled_class(base: type) -> type:
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
-    twin: Any = object.__new__(_compiled_class(type(module)))
+    base: type = type(module)
+    twin: Any = object.__new__(_compiled_class(base))
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "_tritongrad_call", CompiledFunction(module, options))
     object.__setattr__(twin, "_tritongrad_forward", CompiledFunction(module.forward, options))

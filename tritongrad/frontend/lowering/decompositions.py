@@ -76,7 +76,7 @@ def _group_norm(
 
 
 def _as_strided(x: Tensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
-    """Only where the view stays inside a contiguous `x`: the rest of its memory is not in the IR."""
+    """Only inside a contiguous `x`: the rest of its memory is not in the IR."""
     if (
         not x.is_contiguous()
         or offset is not None

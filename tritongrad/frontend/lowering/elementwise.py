@@ -63,7 +63,7 @@ def _shift_right(x: Value, bits: Value) -> Value:
 
 
 def _compare(name: str, swap: bool, out: TensorType, *operands: Operand) -> Value:
-    stand_ins = [
+    stand_ins: list[Any] = [
         torch.empty((1,) * min(x.rank, 1), dtype=x.dtype) if isinstance(x, Value) else x
         for x in operands
     ]

@@ -1,0 +1,42 @@
+"""The manual's examples, and the demo, run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path):
+    (script := tmp_path / "example.py").write_text(EXAMPLES[name])
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def demo(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["char_model.py", *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / "char_model.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_the_demo_learns(encoding, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text.txt").write_bytes(("a café\r\n" * 9).encode(encoding))
+    demo(monkeypatch, text, "--steps", 3)
+    output = capsys.readouterr().out
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
+    assert "62 characters, 6 different" in output and last < first
+    assert float(re.search(r"against eager: (\S+)", output)[1]) < 1e-4
+
+
+def test_the_demo_names_a_file_that_it_cannot_use(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        demo(monkeypatch, tmp_path / "missing.txt")
+    assert "cannot read" in capsys.readouterr().err
