@@ -39,6 +39,7 @@ def pullback(op: Op, active: Sequence[int]) -> Pullback:
         torch_internals.without_autocast(),
         torch_internals.quiet_fake_tensors(),
         torch.inference_mode(False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # not the caller's
         tracer.activate(),
         _BackwardCapture(tracer),
         build.block() as ops,

@@ -49,6 +49,8 @@ def recording(tracer: Tracer) -> Iterator[None]:
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        # No backward runs on this graph, and the caller's hooks must not see its fake tensors.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(id, lambda _: torch.empty(0)))
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
         stack.enter_context(tracer.activate())

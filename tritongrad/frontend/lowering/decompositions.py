@@ -21,7 +21,7 @@ _DECOMPOSED = {
     *("addcmul", "addcdiv", "lerp", "frac", "isinf", "isposinf", "isneginf", "nan_to_num"),
     *("leaky_relu", "threshold", "gelu", "silu", "mish", "glu", "hardshrink", "softshrink"),
     *("_prelu_kernel", "_safe_softmax", "native_dropout", "logit", "deg2rad", "rad2deg"),
-    *("_weight_norm_interface"),
+    "_weight_norm_interface",
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
     *("tril", "triu", "eye", "linspace", "trace", "nansum", "count_nonzero", "addr"),
