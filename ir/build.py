@@ -139,8 +139,18 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else one("cast", [x], x.type.with_dtype(dtype))
 
 
-def stop_gradient(x: Value) -> Value:
-    return one("stop_gradient", [x], x.type) if kind(x.dtype) in "fc" else x
+def stop_gradient(x: Value, **attrs: Any) -> Value:
+    return one("stop_gradient", [x], x.type, **attrs) if kind(x.dtype) in "fc" else x
+
+
+def identity(x: Value) -> Value:
+    """`x` under a second name, which `gradients` can tell from the first."""
+    return one("reshape", [x], x.type)
+
+
+def fence(x: Value, against: str) -> Value:
+    """`x`, hidden from "sinking" or from "fusion"."""
+    return one("fence", [x], x.type, against=against)
 
 
 def check_index(index: Value, size: Dim) -> Value:

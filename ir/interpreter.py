@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritongrad.ir import dims, extern
+from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.errors import TritongradError
-from tritongrad.ir.nodes import Function, Loop, Op, Region, Value
+from tritongrad.ir.nodes import Carry, Function, Loop, Op, Region, Value
 from tritongrad.ir.ops import ARITHMETIC, kind
 
 # SplitMix64 (Steele, Lea and Flood, 2014), as signed integers: its increment, then the
@@ -49,12 +50,12 @@ def interpret(
     if device is None:
         device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
     tensors = [x if isinstance(x, Tensor) else torch.tensor(x, device=device) for x in args]
-    return Interpreter(device).region(function, tensors)
+    return Interpreter(device, find_arrays(function.ops)).region(function, tensors)
 
 
 class Interpreter:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, arrays: Mapping[Value, Carry] | None = None) -> None:
+        self.device, self.arrays = device, arrays or {}
         self.values: dict[Value, Tensor] = {}
 
     def size(self, dim: dims.Dim) -> int:
@@ -70,7 +71,10 @@ class Interpreter:
             self.values.update(zip(op.results, results, strict=True))
             for value in dead:
                 del self.values[value]
-        return [self.values[x] for x in region.results]
+        results = [self.values[x] for x in region.results]
+        for value in region.defined & self.values.keys():
+            del self.values[value]
+        return results
 
     def op(self, op: Op, operands: list[Tensor]) -> Sequence[Tensor]:
         if isinstance(op, Loop):
@@ -84,12 +88,17 @@ class Interpreter:
                 return operands[: len(op.results)]
             case "extern":
                 return extern.run(op, operands, self.device)
-            case "linear_call":
-                raise TritongradError(f"a custom gradient ({op.location}) has no forward mode")
+            case "linear_call" | "gradients":
+                raise TritongradError(
+                    f"{op.name} at {op.location} must be expanded by a pass first"
+                )
         return [self.primitive(op, *operands)]
 
     def loop(self, loop: Loop, operands: list[Tensor]) -> list[Tensor]:
         state, xs = operands[: len(loop.carries)], operands[len(loop.carries) :]
+        for i, carry in enumerate(loop.carries):
+            if self.arrays.get(carry.current) is carry:
+                state[i] = state[i].clone(memory_format=torch.contiguous_format)
         length = None if loop.count else self.size(loop.trips)
         trips: list[list[Tensor]] = []
         while state[0] if length is None else len(trips) < length:
@@ -123,7 +132,7 @@ class Interpreter:
                 return torch.where(xs[0], xs[1], xs[2])
             case "cast":
                 return xs[0].to(op.result.dtype)
-            case "stop_gradient" | "copy":
+            case "stop_gradient" | "copy" | "fence":
                 return xs[0]
             case "check_index":
                 if ((xs[0] < 0) | (xs[0] >= self.size(attrs["size"]))).any():
@@ -154,7 +163,12 @@ class Interpreter:
                 return xs[0][tuple(index[None] for index in xs[1:])][0]
             case "scatter":
                 indices = tuple(index[None] for index in xs[2:])
-                return xs[0].contiguous().index_put(indices, xs[1][None], attrs["mode"] == "add")
+                table = (
+                    xs[0]
+                    if op.result in self.arrays
+                    else xs[0].clone(memory_format=torch.contiguous_format)
+                )
+                return table.index_put_(indices, xs[1][None], attrs["mode"] == "add")
         raise AssertionError(f"no rule for {op.name}")
 
 

@@ -42,7 +42,7 @@ REDUCTIONS = ("sum", "prod", "max", "min")
 
 @dataclass(frozen=True)
 class Slot:
-    """In the arguments of an `extern`: the operand at this position."""
+    """In an attribute: the operand at this position."""
 
     position: int
 
@@ -74,7 +74,7 @@ def check(op: Op) -> None:
     _require(op.name in RULES, "no such op")
     try:
         expected = RULES[op.name](op)
-    except (KeyError, ValueError, TypeError, IndexError) as error:
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
         raise VerifyError(f"wrong operands, attributes or regions ({error!r})") from None
     _agree("results", op.results, [expected] if isinstance(expected, TensorType) else expected)
 
@@ -247,10 +247,21 @@ def custom_parts(op: Op) -> tuple[Sequence[Value], Sequence[Value]]:
 
 
 def _custom_gradient(op: Op) -> list[TensorType]:
-    (outputs, inputs), (backward,) = custom_parts(op), op.regions
+    (outputs, inputs), (backward, *forward) = custom_parts(op), op.regions
+    for jvp in forward:
+        _agree("the second region's parameters", jvp.params, _types([*outputs, *inputs]))
+        _agree("the tangents", jvp.results, _types(outputs))
     _agree("the region's parameters", backward.params, _types(outputs) * 2)
     _agree("the gradients", backward.results, _types(inputs))
     return _types(outputs)
+
+
+def _gradients(op: Op) -> list[TensorType]:
+    ys, seeds, wrt = (
+        [op.operands[x.position] for x in op.attrs[k]] for k in ("ys", "seeds", "wrt")
+    )
+    _agree("the seeds", seeds, _types(ys))
+    return _types(wrt)
 
 
 def _linear_call(op: Op) -> list[TensorType]:
@@ -278,6 +289,8 @@ RULES: dict[str, Callable[[Op], TensorType | list[TensorType]]] = {
     "gather": lambda op: _rows(op.operands[0], op.operands[1:]),
     "scatter": _scatter,
     "copy": _same,
+    "fence": _same,
+    "gradients": _gradients,
     "extern": _extern,
     "cond": _cond,
     "scan": _loop,

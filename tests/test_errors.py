@@ -116,7 +116,7 @@ def test_unknown_options(call, phrase):
         (lambda x: x[x > 0], "not known while compiling"),
         (lambda x: print(x), "printing"),
         (lambda x: x.tolist(), ".tolist()"),
-        (lambda x: x.requires_grad_(), ".requires_grad_()"),
+        (lambda x: (x * 2).register_hook(print), "a gradient hook"),
         (lambda x: scan(lambda c, row: (c, row.add_(1)), x, x), "writes in place to its xs"),
         (lambda x: cond(x[0] > 0, lambda: x, lambda: -x).add_(1), "may or may not reach"),
     ],

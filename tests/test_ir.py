@@ -93,7 +93,16 @@ def test_the_catalogue_uses_every_primitive_that_capture_can_emit():
         report = tritongrad.explain(tritongrad.compile(fn, target="reference"), *args)
         used |= {op.name for op in parse(report.stages["capture"]).ops}
     integer_only = {"quot", "shl", "shr", "hash"}  # in test_dtypes, and in every random draw
-    structural = {*ops.CONTROL_FLOW, "recompute", "linear_call", "extern", "size", "copy"}
+    structural = {
+        *ops.CONTROL_FLOW,
+        "recompute",
+        "linear_call",
+        "extern",
+        "size",
+        "copy",
+        "fence",
+        "gradients",
+    }
     assert set(ops.RULES) - used == integer_only | structural
 
 
@@ -114,6 +123,7 @@ def test_every_float_primitive_has_a_derivative():
         *ops.CONTROL_FLOW,
         "recompute",
         "stop_gradient",
+        "gradients",
         "custom_gradient",
         "linear_call",
         "extern",

@@ -2,6 +2,7 @@
 
 from tritongrad.api import compile
 from tritongrad.control_flow import cond, recompute, scan, while_loop
+from tritongrad.differentiation import gradients
 from tritongrad.errors import (
     CaptureError,
     FallbackWarning,
@@ -11,7 +12,9 @@ from tritongrad.errors import (
 )
 from tritongrad.explanation import explain
 from tritongrad.ir.errors import ParseError, TritongradError, VerifyError
+from tritongrad.recurrence import recurrent
 from tritongrad.report import Report
+from tritongrad.tensor_array import TensorArray
 
 __version__ = "0.1.0"
 
@@ -23,12 +26,15 @@ __all__ = [
     "ParseError",
     "RecompileWarning",
     "Report",
+    "TensorArray",
     "TritongradError",
     "VerifyError",
     "compile",
     "cond",
     "explain",
+    "gradients",
     "recompute",
+    "recurrent",
     "scan",
     "while_loop",
 ]

@@ -23,13 +23,17 @@ def compile(
     target: str = ...,
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
-    checkpoint: str = ...,
+    checkpoint: str | int = ...,
 ) -> F: ...
 
 
 @overload
 def compile(
-    *, target: str = ..., fullgraph: bool = ..., dynamic: bool | None = ..., checkpoint: str = ...
+    *,
+    target: str = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    checkpoint: str | int = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -40,7 +44,7 @@ def compile(
     target: str = "auto",
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    checkpoint: str = "auto",
+    checkpoint: str | int = "auto",
 ) -> Any:
     """Compile a function or module, and its gradient. Also a decorator, with or without options.
 
@@ -50,7 +54,8 @@ def compile(
         fullgraph: raise CaptureError for what cannot be compiled, instead of running it eagerly.
         dynamic: has no effect on results. Each new size is compiled for, whatever its value.
         checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating
-            matmuls and reductions) or "state" (only their carries).
+            matmuls and reductions), "state" (only their carries), "sqrt" (about the square root of
+            the number of trips, in carries) or a number of carries.
     """
     options = Options(target, fullgraph, dynamic, checkpoint)
     return (

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _combinator(fn: Callable[P, R]) -> Callable[P, R]:
+def combinator(fn: Callable[P, R]) -> Callable[P, R]:
     """Under `torch.compile`, be a graph break that compiles the call with tritongrad."""
     compiled: dict[Any, CompiledFunction] = {}
 
@@ -43,12 +43,17 @@ def _combinator(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _with_policy(
-    tracer: Tracer, body: Callable[..., Any], policy: str | None
-) -> Callable[..., Any]:
-    return recompute(body) if (policy or tracer.checkpoint) == "state" else body
+    tracer: Tracer, body: Callable[..., Any], policy: str | int | None
+) -> tuple[Callable[..., Any], str | int | None]:
+    """The body to trace, and the policy that is left for a pass to apply."""
+    policy = policy or tracer.checkpoint
+    return recompute(body) if policy == "state" else body, None if policy in (
+        "auto",
+        "state",
+    ) else policy
 
 
-@_combinator
+@combinator
 @rejects_unknown_options
 def cond(
     pred: Tensor | bool,
@@ -69,7 +74,7 @@ def cond(
     return true_fn(*operands) if pred else false_fn(*operands)
 
 
-@_combinator
+@combinator
 @rejects_unknown_options
 def while_loop(
     cond_fn: Callable[..., Tensor | bool],
@@ -77,7 +82,7 @@ def while_loop(
     carries: Any,
     *,
     max_iterations: int | Tensor | None = None,
-    checkpoint: str | None = None,
+    checkpoint: str | int | None = None,
 ) -> Any:
     """`while cond_fn(*carries): carries = body_fn(*carries)`, returning the last carries.
 
@@ -94,8 +99,8 @@ def while_loop(
     state = (carries,) if is_bare else tuple(carries)
     if tracer := current():
         with tracer.at_user_line():
-            body = _with_policy(tracer, body_fn, checkpoint)
-            state = loops.while_loop(tracer, cond_fn, body, state, max_iterations)
+            body, policy = _with_policy(tracer, body_fn, checkpoint)
+            state = loops.while_loop(tracer, cond_fn, body, state, max_iterations, policy)
     else:
         state, trips = _numbers_as_tensors(state), 0
         while max_iterations is None or trips < max_iterations:
@@ -111,7 +116,7 @@ def while_loop(
     return type(carries)(*state) if hasattr(carries, "_fields") else type(carries)(state)
 
 
-@_combinator
+@combinator
 @rejects_unknown_options
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
@@ -120,7 +125,7 @@ def scan(
     *,
     length: int | None = None,
     reverse: bool = False,
-    checkpoint: str | None = None,
+    checkpoint: str | int | None = None,
 ) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` along the leading axis of `xs`.
 
@@ -131,9 +136,8 @@ def scan(
     length = agreement.scan_length(xs, length)
     if tracer := current():
         with tracer.at_user_line():
-            return loops.scan(
-                tracer, _with_policy(tracer, step, checkpoint), init, xs, length, reverse
-            )
+            body, policy = _with_policy(tracer, step, checkpoint)
+            return loops.scan(tracer, body, init, xs, length, reverse, policy)
     carry, ys = _numbers_as_tensors(init, xs), []
     for t in reversed(range(length)) if reverse else range(length):
         x = pytree.tree_map_only(Tensor, operator.itemgetter(t), xs)

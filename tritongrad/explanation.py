@@ -33,7 +33,8 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
         captured = capture(fn, args, kwargs, take_snapshot(fn, args, kwargs), options.checkpoint)
         dump = Dump.from_environment(captured.function.name) or Dump()
         compiler = Compiler(options.target, captured.device, dump)
-        differentiable = Graph(captured, compiler).differentiable
+        differentiable = Graph(captured, compiler).compiled
+        assert isinstance(differentiable, Differentiable)
         executables = {"forward": differentiable.forward}
         if differentiable.linearized:
             executables["backward"] = differentiable.backward(

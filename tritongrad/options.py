@@ -15,7 +15,7 @@ from tritongrad.errors import OptionError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CHECKPOINTS = ("auto", "state")
+_CHECKPOINTS = ("auto", "state", "sqrt")
 _TARGETS = ("auto", "triton", "reference", "triton:sm_90", "triton:gfx942")
 
 
@@ -29,8 +29,10 @@ def unknown(what: str, given: Any, known: Iterable[Any]) -> OptionError:
 
 
 def check_checkpoint(policy: Any) -> None:
-    if policy not in CHECKPOINTS:
-        raise unknown("checkpoint policy", policy, CHECKPOINTS)
+    if policy not in _CHECKPOINTS and not (type(policy) is int and policy > 0):
+        raise unknown(
+            "checkpoint policy", policy, [*_CHECKPOINTS, "or a number of slots, such as 20"]
+        )
 
 
 def rejects_unknown_options(fn: Callable[P, R]) -> Callable[P, R]:
@@ -52,7 +54,7 @@ class Options:
     target: str = "auto"
     fullgraph: bool = False
     dynamic: bool | None = None
-    checkpoint: str = "auto"
+    checkpoint: str | int = "auto"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(

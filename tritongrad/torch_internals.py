@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.utils.checkpoint
 from torch._decomp import decomposition_table
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -108,6 +111,17 @@ def outside_dynamo(fn: F) -> F:
     return cast(F, torch.compiler.disable(fn))
 
 
+@contextlib.contextmanager
+def own_autograd(pack: Callable[[torch.Tensor], Any]) -> Iterator[None]:
+    """Keep the caller's saved-tensor hooks, anomaly checks and tangents away from fake tensors."""
+    with contextlib.ExitStack() as stack:
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # else there are none
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))
+        yield
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -124,10 +138,41 @@ def backward_retains_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def under_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def under_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is in effect."""
-    dual_level = torch.autograd.forward_ad._current_level
-    return torch._C._are_functorch_transforms_active() or dual_level >= 0
+    return under_functorch() or torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def without_functorch() -> Iterator[None]:
+    with temporarily_clear_interpreter_stack():
+        yield
+
+
+@contextlib.contextmanager
+def checkpoint_diverted(handler: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """Offer each `checkpoint` call to `handler(function, args, kwargs)`, which may decline it.
+
+    Users import `checkpoint` by name, so this replaces what its wrapper looks up on each call.
+    """
+    inner = inspect.unwrap(torch.utils.checkpoint.checkpoint)
+    options = inspect.getfullargspec(inner).kwonlyargs
+
+    def divert(*args: Any, **kwargs: Any) -> Any:
+        passed_on = {name: value for name, value in kwargs.items() if name not in options}
+        result = handler(args[0], args[1:], passed_on) if args else NotImplemented
+        return inner(*args, **kwargs) if result is NotImplemented else result
+
+    before = vars(inner).get("__dynamo_disable")
+    vars(inner)["__dynamo_disable"] = divert
+    try:
+        yield
+    finally:
+        vars(inner)["__dynamo_disable"] = before
 
 
 def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:

@@ -10,9 +10,10 @@ inputs are scanned again, and `residuals` decides the rest. A `cond` splits in t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Sequenced, Value, build, flow
+from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.ops import can_fault
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff import residuals
@@ -24,14 +25,14 @@ def insert_accumulators(function: Function, primal_count: int) -> Function:
     """Afterwards each op is wholly linear or not at all, and the linear ones come last."""
     function = Rewriter().function(function)  # the split loops reuse their values
     linear = flow.dependents(function.ops, function.params[primal_count:])
-    primal, tangent = _Unzipper(linear).block(function.ops)
+    primal, tangent = _Unzipper(linear, find_arrays(function.ops)).block(function.ops)
     result = Function(function.params, primal + tangent, function.results, function.name)
     return eliminate_dead_code(result)
 
 
 class _Unzipper:
-    def __init__(self, linear: set[Value]) -> None:
-        self.linear = linear
+    def __init__(self, linear: set[Value], arrays: Collection[Value]) -> None:
+        self.linear, self.arrays = linear, arrays
 
     def block(self, ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
         primal: list[Op] = []
@@ -53,7 +54,7 @@ class _Unzipper:
         if op.name == "recompute":  # disconnected: its values stay with its tangents
             primal, linear = self.block(op.regions[0].ops)
             body = Region((), primal + linear, op.regions[0].results)
-            return Op(op.name, [], op.results, regions=[body], location=op.location)
+            return Op(op.name, [], op.results, op.attrs, [body], op.location)
         return op
 
     def loop(self, loop: Loop) -> Loop:
@@ -73,6 +74,7 @@ class _Unzipper:
             needed,
             state=[carry.current for carry in state],
             stored=stacks,
+            arrays=self.arrays,
             local=Region(loop.body.params, primal, ()).defined,
             invariant=split_invariant(primal, loop.body.params, lambda op: True)[0],
         )
@@ -112,7 +114,11 @@ class _Unzipper:
             needed = Region((), linear, tangents).captures
             results = dict(zip(part(branch.results, False), part(op.results, False), strict=True))
             saved = residuals.choose(
-                primal, needed, stored=results, local=Region((), primal, ()).defined
+                primal,
+                needed,
+                stored=results,
+                arrays=self.arrays,
+                local=Region((), primal, ()).defined,
             )
             extra = {x: Value(x.type, x.name) for x in saved if x not in results}
             replay = residuals.Replay({x: (results | extra)[x] for x in saved})

@@ -6,23 +6,42 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tritongrad.ir import Dim, Value, build
+from tritongrad.ir.types import compute_dtype
 
 
 class Cotangents:
-    """Maps values of the linear program to their gradients so far. Absent means zeros."""
+    """Maps values of the linear program to their gradients so far. Absent means zeros.
 
-    def __init__(self) -> None:
+    Contributions wait until there are `group` of them, and are then summed at once, in float32 if
+    they are half, so that their buffers can go.
+    """
+
+    def __init__(self, group: int) -> None:
+        self._group = group
         self._sums: dict[Value, Value] = {}
+        self._waiting: dict[Value, list[Value]] = defaultdict(list)
         # Gradients of slices wait here, so that those of a `chunk` become one `concat`.
         self._slices: dict[Value, dict[tuple[int, Dim], dict[tuple[int, int], Value]]]
         self._slices = defaultdict(lambda: defaultdict(dict))
 
     def add(self, value: Value, gradient: Value) -> None:
-        self._sums[value] = self._sums[value] + gradient if value in self._sums else gradient
+        self._waiting[value].append(gradient)
+        if len(self._waiting[value]) == self._group:
+            is_sum = self._group > 1 or value in self._sums
+            total = self._take(value)
+            assert total
+            self._sums[value] = build.fence(total, "fusion") if is_sum else total
+
+    def _take(self, value: Value) -> Value | None:
+        terms = [*filter(None, [self._sums.pop(value, None)]), *self._waiting.pop(value, ())]
+        if len(terms) > 1:
+            terms = [build.cast(term, compute_dtype(value.dtype)) for term in terms]
+        return sum(terms[1:], terms[0]) if terms else None
 
     def add_rows(self, value: Value, zeros: Value, rows: Value, indices: Sequence[Value]) -> None:
         """Add a gather's gradient. It goes straight into the sum, never into a table of its own."""
-        self._sums[value] = build.scatter("add", self._sums.get(value, zeros), rows, indices)
+        table = self._take(value) or zeros
+        self._sums[value] = build.scatter("add", table, build.cast(rows, table.dtype), indices)
 
     def add_slice(
         self, value: Value, gradient: Value, axis: int, start: Dim, step: int, length: Dim
@@ -48,7 +67,8 @@ class Cotangents:
                 if length != end:
                     parts.append(build.zeros(build.resized(parts[0].type, axis, length - end)))
                 self.add(value, build.concat(parts, axis))
-        gradient = self._sums.pop(value, None)
+        total = self._take(value)
+        gradient = total and build.cast(total, value.dtype)
         if gradient is not None and gradient.constant is None:
             gradient.name = gradient.name or value.name
         return gradient

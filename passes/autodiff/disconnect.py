@@ -33,6 +33,6 @@ class _Disconnector(Rewriter):
         for wants_tangents in (False, True):
             kept = [i for i, x in enumerate(op.results) if (x in self.linear) == wants_tangents]
             copy = self.region(Region((), body.ops, [body.results[i] for i in kept]))
-            results = build.emit("recompute", [], [x.type for x in copy.results], regions=[copy])
+            results = build.emit("recompute", [], [x.type for x in copy.results], op.attrs, [copy])
             self.bind([op.results[i] for i in kept], results)
         return self.values(op.results)

@@ -8,14 +8,14 @@ active parameter reaches has no tangent; zeros are made only where a region must
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from tritongrad.ir import Function, Loop, Op, Region, Value, build, flow
+from tritongrad.ir import Dim, Function, Loop, Op, Region, Value, build, flow
+from tritongrad.ir.derivatives import Request, gradient_edges
 from tritongrad.ir.errors import TritongradError
 from tritongrad.ir.extern import Pullback
 from tritongrad.ir.ops import custom_parts
 from tritongrad.ir.rewrite import Rewriter
-from tritongrad.ir.types import is_differentiable
 from tritongrad.passes.autodiff import rules
 
 # Given an `extern` and the positions of its active operands: torch's rule for it, as IR.
@@ -23,11 +23,17 @@ ExternRule = Callable[[Op, Sequence[int]], Pullback]
 
 
 def linearize(
-    function: Function, wrt: Sequence[int], extern_rule: ExternRule
+    function: Function, wrt: Sequence[int], extern_rule: ExternRule, *, forward_mode: bool = False
 ) -> tuple[Function, list[int]]:
-    """Differentiate by the parameters at `wrt`. Also returns which results got a tangent."""
+    """Differentiate by the parameters at `wrt`. Also returns which results got a tangent.
+
+    In `forward_mode` the result is for running, and otherwise for transposing.
+    """
     seeds = [function.params[position] for position in wrt]
-    jvp = _Linearizer(flow.dependents(function.ops, seeds, _derivative_edges), extern_rule)
+    varying = flow.dependents(
+        function.ops, seeds, lambda op: () if is_step(op) else gradient_edges(op, forward_mode)
+    )
+    jvp = Linearizer(varying, extern_rule, forward_mode)
     params = jvp.parameters(function.params)
     tangents = [Value(jvp[seed].type) for seed in seeds]
     jvp.bind_tangents(seeds, tangents)
@@ -38,24 +44,16 @@ def linearize(
     return Function([*params, *tangents], ops, results, function.name), active
 
 
-def gradient_edges(op: Op) -> Iterator[tuple[Value, Value]]:
-    """The paths that torch's autograd would record, even those along which only zeros flow."""
-    if op.name == "stop_gradient":
-        return iter(())
-    edges = flow.data_edges(op)
-    if op.name == "custom_gradient":
-        edges = ((x, result) for x in custom_parts(op)[1] for result in op.results)
-    return ((source, target) for source, target in edges if is_differentiable(target.dtype))
+def is_step(op: Op) -> bool:
+    return op.name in rules.STEP_FUNCTIONS
 
 
-def _derivative_edges(op: Op) -> Iterator[tuple[Value, Value]]:
-    return iter(()) if op.name in rules.STEP_FUNCTIONS else gradient_edges(op)
-
-
-class _Linearizer(Rewriter):
-    def __init__(self, active: set[Value], extern_rule: ExternRule) -> None:
+class Linearizer(Rewriter):
+    def __init__(
+        self, active: set[Value], extern_rule: ExternRule, forward_mode: bool = False
+    ) -> None:
         super().__init__()
-        self.active, self.extern_rule = active, extern_rule
+        self.active, self.extern_rule, self.forward_mode = active, extern_rule, forward_mode
         self.tangents: dict[Value, Value] = {}
 
     def bind_tangents(self, olds: Sequence[Value], tangents: Sequence[Value]) -> None:
@@ -74,26 +72,30 @@ class _Linearizer(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if self.active.isdisjoint(op.results):
             return self.copy(op)
-        if "refuse" in op.attrs:
-            raise TritongradError(f"{op.location}: {op.attrs['refuse']}")
         if isinstance(op, Loop):
             return self.loop(op)
         if op.name in ("cond", "recompute"):
             return self.branches(op)
         results = self.copy(op)
-        new = results[0].op
-        assert new
-        if op.name in ("extern", "custom_gradient"):
-            self.opaque(op, new)
-        elif any(tangents := [self.tangents.get(x) for x in op.operands]):
-            self.bind_tangents(op.results, [rules.tangent(new, tangents)])
+        assert results[0].op
+        self.derive(op, results[0].op)
         return results
 
-    def loop(self, old: Loop) -> Sequence[Value]:
+    def derive(self, old: Op, new: Op) -> None:
+        """Find the tangents of an op that has no body. `new` is its copy."""
+        tangents = [self.tangents.get(x) for x in old.operands]
+        if self.forward_mode and old.attrs.get("reverse_only"):
+            self.bind_tangents(old.results, [self.dense(old.operands[0])])
+        elif old.name in ("extern", "custom_gradient"):
+            self.opaque(old, new)
+        elif any(tangents):
+            self.bind_tangents(old.results, [rules.tangent(new, tangents)])
+
+    def loop(self, old: Loop, length: Dim | None = None) -> Sequence[Value]:
         carries = [carry for carry in old.carries if carry.current in self.active]
         xs = [x for x in old.xs if x.whole in self.tangents]
         ys = [y for y in old.ys if y.item in self.active]
-        loop = self.open_loop(old)
+        loop = self.open_loop(old, length)
         currents = [loop.carry(self.dense(carry.init)) for carry in carries]
         self.bind_tangents([carry.current for carry in carries], currents)
         self.bind_tangents([x.item for x in xs], [loop.scan(self.tangents[x.whole]) for x in xs])
@@ -113,7 +115,7 @@ class _Linearizer(Rewriter):
                 results = [*self.inline(old), *(self.dense(old.results[i]) for i in active)]
             regions.append(Region((), ops, results))
         types = [result.type for result in regions[0].results]
-        outputs = build.emit(op.name, self.values(op.operands), types, regions=regions)
+        outputs = build.emit(op.name, self.values(op.operands), types, op.attrs, regions)
         self.bind_tangents([op.results[i] for i in active], outputs[len(op.results) :])
         return outputs[: len(op.results)]
 
@@ -124,6 +126,11 @@ class _Linearizer(Rewriter):
             i for i, x in enumerate(old.operands) if i >= first and x in self.tangents
         ]
         if not inputs:
+            return
+        if "refuse" in old.attrs:
+            raise TritongradError(f"{old.location}: {old.attrs['refuse']}")
+        if self.forward_mode and "function" in old.attrs:
+            self.own_jvp(old, new)
             return
         if old.name == "extern":
             backward: Region
@@ -141,5 +148,17 @@ class _Linearizer(Rewriter):
 
         types = [new.results[i].type for i in outputs]
         operands = [self.tangents[old.operands[i]] for i in inputs]
-        results = build.emit("linear_call", operands, types, {}, [build.region(transposed, types)])
+        region = build.region(transposed, types)
+        if self.forward_mode:  # the gradient of a transpose, at any point, is the map itself
+            point = [build.identity(build.zeros(type)) for type in types]
+            results = Request(Rewriter().inline(region, point), operands, point, point).emit()
+        else:
+            results = build.emit("linear_call", operands, types, {}, [region])
         self.bind_tangents([old.results[i] for i in outputs], results)
+
+    def own_jvp(self, old: Op, new: Op) -> None:
+        if len(new.regions) < 2:
+            name = old.attrs["function"]
+            raise TritongradError(f"{old.location}: forward mode needs a jvp method on {name}")
+        arguments = [*new.results, *map(self.dense, custom_parts(old)[1])]
+        self.bind_tangents(old.results, Rewriter().inline(new.regions[1], arguments))

@@ -15,7 +15,7 @@ from tritongrad.ir import Loop, Op, Value, build, dims, flow
 from tritongrad.ir.ops import ELEMENTWISE, GENERATORS, VIEWS
 from tritongrad.ir.rewrite import Rewriter
 
-_CHEAP = ELEMENTWISE | VIEWS | GENERATORS | {"concat", "gather", "stop_gradient"}
+_CHEAP = ELEMENTWISE | VIEWS | GENERATORS | {"concat", "gather", "stop_gradient", "fence"}
 
 
 def choose(
@@ -26,11 +26,13 @@ def choose(
     stored: Collection[Value] = (),
     invariant: Collection[Op] = (),
     local: Collection[Value] = (),
+    arrays: Collection[Value] = (),
 ) -> list[Value]:
     """What to save, so that `needed` can be had again. Values from outside are free.
 
     `state` are parameters that exist only if saved, `stored` values cost nothing to save, and
     `invariant` ops are never saved. A value with a `local` size cannot leave its region.
+    A row of one of the `arrays` is saved, since reading it again would need that whole version.
     """
     values = [*state, *(result for op in ops for result in op.results)]
     number = {value: 2 * position for position, value in enumerate(values)}
@@ -44,7 +46,8 @@ def choose(
     graph.add_edges_from((number[x] + 1, sink) for x in needed if x in number)
     graph.add_edges_from((source, number[x]) for x in state)
     for op in ops:
-        redone = op.name in _CHEAP or op in invariant or any(map(is_ragged, op.results))
+        is_cheap = op.name in _CHEAP and not (op.name == "gather" and op.operands[0] in arrays)
+        redone = is_cheap or op in invariant or any(map(is_ragged, op.results))
         inputs = [number[x] + 1 for x in op.reads if x in number] if redone else [source]
         count = op.count if isinstance(op, Loop) and op not in invariant else None
         for result in op.results:

@@ -91,7 +91,7 @@ _BINARY: dict[str, tuple[_Partial, _Partial]] = {
 }
 
 # Linear in all their floating-point operands together: the tangent is the op itself.
-_LINEAR = VIEWS | {"select", "concat", "gather", "scatter", "copy"}
+_LINEAR = VIEWS | {"select", "concat", "gather", "scatter", "copy", "fence"}
 
 DIFFERENTIABLE = frozenset({*_UNARY, *_BINARY, *_LINEAR, "reduce"})
 

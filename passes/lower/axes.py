@@ -33,7 +33,7 @@ def links(op: Op, position: int) -> dict[int, int]:
     """Maps an operand's axes to the result's, where position i is read only for position i."""
     x, attrs, rank = op.operands[position], op.attrs, op.result.rank
     same = {axis: axis for axis in range(x.rank)}
-    if op.name in ELEMENTWISE or op.name == "copy":
+    if op.name in ELEMENTWISE or op.name in ("copy", "fence"):
         return same
     match op.name:
         case "broadcast":
@@ -49,6 +49,9 @@ def links(op: Op, position: int) -> dict[int, int]:
             return {source: axis for axis, source in enumerate(sorted(same.keys() - attrs["axes"]))}
         case "dot":
             return {axis: axis for axis in same if axis != rank - 1 - position}
+        case "scatter":
+            trailing = range(len(op.operands) - 2, rank) if position < 2 else ()
+            return {axis + x.rank - rank: axis for axis in trailing}
         case "gather" if position == 0:
             indices = op.operands[1:]
             found = {axis: axis + rank - x.rank for axis in range(len(indices), x.rank)}

@@ -114,7 +114,7 @@ class Elements:
                 return tiles.tile(index[0], torch.int64)
             case "size":
                 return tiles.tile(self.size(attrs["dim"]), torch.int64)
-            case "copy":
+            case "copy" | "fence":
                 return self.at(xs[0], index)
             case "cast":
                 return tiles.cast(self.at(xs[0], index), op.result.dtype)

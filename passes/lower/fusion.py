@@ -54,7 +54,8 @@ def iteration_space(op: Op) -> Value:
 
 
 def fuse(ops: Sequence[Op], results: Sequence[Value], runs_on: Callable[[Op], str]) -> list[Step]:
-    """`runs_on` is "host" for a call, "own" for a loop with its own kernel, and else "fused"."""
+    """`runs_on` is "host" for a call, "own" for a loop with its own kernel, "here" for an op that
+    must not be put off until later, and else "fused"."""
     fuser = _Fuser()
     exit = Step(-1, [])
     for result in results:
@@ -97,7 +98,7 @@ class _Fuser:
             self.use(x, _Use(use.step, axes, (*use.path, op) if moves else use.path))
 
     def place(self, op: Op, runs_on: str) -> None:
-        if runs_on != "fused":
+        if runs_on in ("host", "own"):
             step = self.start(op)
             step.stores = {result: {} for result in op.results if self.uses[result]}
             for x in op.reads:
@@ -108,12 +109,12 @@ class _Fuser:
         if not uses:  # it fed only a value with no elements
             return
         first = max((use.step for use in uses), key=lambda step: step.position)
-        if op.name != "scatter" and self.join_consumer(op, first, uses):
+        if runs_on == "fused" and self.join_consumer(op, first, uses):
             return
         shape = iteration_space(op).shape
         axes = {axis: axis for axis in range(len(shape))}
         earlier = self.steps[first.position + 1 :][-_SIBLINGS_TRIED:]
-        siblings = (s for s in reversed(earlier) if s.shape == shape and op.name != "scatter")
+        siblings = (s for s in reversed(earlier) if s.shape == shape and runs_on == "fused")
         step = next((s for s in siblings if self.admit(s, op, axes)), None) or self.start(op, shape)
         step.stores[op.result] = axes
         self.use_operands(op, _Use(step, axes, ()))

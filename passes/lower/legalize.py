@@ -9,14 +9,17 @@ from collections.abc import Sequence
 import torch
 
 from tritongrad.ir import Function, Op, Value, build, extern
+from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import counted_axis
 from tritongrad.passes.optimize.simplify import simplify
+from tritongrad.passes.optimize.sparse import scatter_into_sums
 
 
 def legalize(function: Function, architecture: Architecture) -> Function:
+    function = scatter_into_sums(function)
     return simplify(_Legalizer(function, architecture).function(function))
 
 
@@ -28,12 +31,22 @@ class _Legalizer(Rewriter):
             [*function.results, *(x for op in walk(function.ops) for x in op.reads)]
         )
         self.results = set(function.results)
+        self.arrays = find_arrays(function.ops)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("add", "constant") and op.result.dtype.is_complex:
             return self.complex(op)
+        if op.name == "fence" and op.result.dtype.is_complex:
+            return self.values(op.operands)
+        if op.name == "scatter" and op.result in self.arrays and not op.operands[2].rank:
+            table, rows, *indices = self.values(op.operands)
+            if op.attrs["mode"] == "add":  # one row, so it needs no atomics
+                rows = build.gather(table, indices) + rows
+            return [build.scatter("set", table, rows, indices)]
         if op.name == "scatter":
-            return [self.scatter(op.attrs["mode"], *self.values(op.operands))]
+            return [
+                self.scatter(op.attrs["mode"], op.result in self.arrays, *self.values(op.operands))
+            ]
         dot = op.operands[0].made_by("dot") if op.name == "transpose" else None
         if (
             dot
@@ -53,8 +66,13 @@ class _Legalizer(Rewriter):
         options = {"dtype": type.dtype, "device": torch.device("cpu")}
         return extern.emit("aten.full.default", [type.shape, op.attrs["value"]], options, [type])
 
-    def scatter(self, mode: str, table: Value, rows: Value, *indices: Value) -> Value:
-        if (selected := _scatter_as_select(mode, table, rows, indices)) is not None:
+    def scatter(
+        self, mode: str, in_place: bool, table: Value, rows: Value, *indices: Value
+    ) -> Value:
+        if (
+            not in_place
+            and (selected := _scatter_as_select(mode, table, rows, indices)) is not None
+        ):
             return selected
         if self.architecture.is_deterministic:
             args = [table, indices, rows, mode == "add"]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from tritongrad.ir import Dim, Loop, Op, Region, Sequenced, Size, Value, dims, kernel
+from tritongrad.ir import Carry, Dim, Loop, Op, Region, Size, Value, dims, kernel
+from tritongrad.ir.arrays import find_arrays
+from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel, State, Tile
 from tritongrad.ir.nodes import walk
 from tritongrad.passes.lower import layouts
@@ -32,6 +35,12 @@ class Tiling:
         return {i: self.axes[c] for i, c in enumerate(self.classes.of(value)) if c in self.axes}
 
 
+def own_arrays(op: Op) -> dict[Value, Carry]:
+    """The versions of those of `op`'s carries that it keeps in memory, and updates in place."""
+    carries = op.carries if isinstance(op, Loop) else ()
+    return {version: carry for version, carry in find_arrays([op]).items() if carry in carries}
+
+
 def loop_kernel(
     name: str,
     op: Op,
@@ -52,6 +61,13 @@ def loop_kernel(
     return program.finish(name, program.scratch)
 
 
+class _Place(NamedTuple):
+    """Memory for a value. `prefix` picks this program's copy, where there are several."""
+
+    layout: Layout
+    prefix: Index = ()
+
+
 class _LoopProgram(Program):
     def __init__(
         self,
@@ -65,6 +81,8 @@ class _LoopProgram(Program):
         self.outermost, self.tiling, self.capacity = op, tiling, capacity
         self.inside = {x for inner in walk([op]) for r in inner.regions for x in r.defined}
         self.scratch: list[Value] = []
+        self.arrays = own_arrays(op)
+        self.places: dict[Carry, _Place] = {}
 
     def control_flow(self, op: Op) -> None:
         outer, self.tiles.location = self.tiles.location, op.location
@@ -80,41 +98,99 @@ class _LoopProgram(Program):
         for op in region.ops:
             if op.regions:
                 self.control_flow(op)
+            elif op.name in ("gather", "scatter") and op.operands[0] in self.arrays:
+                self.access(op)
+
+    def access(self, op: Op) -> None:
+        """Read or write an array now: its next version overwrites this one."""
+        self.tiles.location = op.location
+        if op.name == "gather":
+            shape = self.registers(op.result)
+            self.sources[op.result] = functools.partial(shape.read, shape.fill(op.result))
+            return
+        table, rows, *indices = op.operands
+        position = self.rows(table, indices, ())
+        self.fence()
+        self.write(rows, self.places[self.arrays[table]], position, self.tiling.of(op.result))
+        self.fence()
+
+    def fence(self) -> None:
+        self.tiles.place(kernel.Barrier(), self.tiles.open[-1])
+
+    def open_array(self, carry: Carry) -> None:
+        axes = self.tiling.of(carry.current)
+        self.places[carry] = place = self.allocate(carry.current, axes)
+        self.write(carry.init, place, (), axes)
+        self.fence()
+        for version in (carry.final, *(x for x, owner in self.arrays.items() if owner is carry)):
+            self.sources[version] = functools.partial(self.read, place, version, None)
+
+    def allocate(self, value: Value, axes: GridMap) -> _Place:
+        """Scratch memory. Programs that compute the same block each get their own copy of it."""
+        if not self.inside.isdisjoint(dims.symbols(*value.shape)):
+            raise DoesNotFit("an inner loop's tape has a length that only the device knows")
+        lacking = [axis for axis in self.grid if axis not in axes.values()]
+        shape = (*map(self.copies, lacking), *value.shape)
+        self.scratch.append(buffer := Value(value.type.with_shape(shape), value.name or "scratch"))
+        return _Place(layouts.dense(buffer), tuple(self.blocks[axis] for axis in lacking))
+
+    def read(self, place: _Place, version: Value, block: Block | None, index: Index) -> Tile:
+        address = self.address(place.layout, (*place.prefix, *index))
+        return self.tiles.load(address, block or self.tiles.open[-1], version=version)
+
+    def write(self, value: Value, place: _Place, leading: Index, axes: GridMap) -> None:
+        """Store `value` at `leading`. `axes` are those of the whole that it is a part of."""
+
+        def store(index: Index, masks: list[Tile]) -> None:
+            tile = self.at(value, index)
+            self.tiles.store(
+                self.address(place.layout, (*place.prefix, *leading, *index), masks), tile
+            )
+
+        own = {axis - len(leading): to for axis, to in axes.items()}
+        self.own_block(value, own, store, shared=not place.prefix)
 
     def registers(self, value: Value) -> Registers:
         return Registers(self, value, self.tiling.of(value))
 
-    def hold(self, value: Value, shape: Registers, home: Block) -> list[Tile]:
-        axes = map(shape.tile_axes, range(len(shape.pieces)))
-        tiles = [self.tiles.declare(value.dtype, own, value.name or "state", home) for own in axes]
-        self.sources[value] = functools.partial(shape.read, tiles)
-        return tiles
+    def fill(self, shapes: Sequence[Registers], values: Iterable[Value]) -> list[Tile]:
+        return [t for shape, value in zip(shapes, values, strict=True) for t in shape.fill(value)]
+
+    def hold(self, shapes: Sequence[Registers], values: Iterable[Value], home: Block) -> list[Tile]:
+        """Declare the tiles that `values` are read from."""
+        held = []
+        for shape, value in zip(shapes, values, strict=True):
+            axes = map(shape.tile_axes, range(len(shape.pieces)))
+            tiles = [self.tiles.declare(value.dtype, a, value.name or "state", home) for a in axes]
+            self.sources[value] = functools.partial(shape.read, tiles)
+            held += tiles
+        return held
 
     def cond(self, op: Op) -> None:
         tiles, here, floor = self.tiles, self.tiles.open[-1], self.tiles.floor
         condition = self.at(op.operands[0], ())
-        shapes = list(map(self.registers, op.results))
+        kept = [i for i, result in enumerate(op.results) if result not in self.arrays]
+        shapes = [self.registers(op.results[i]) for i in kept]
         bodies, yields = [], []
         for branch in op.regions:
             with tiles.block() as block:
                 tiles.floor = block
                 self.enter(branch, block)
-                yields.append(
-                    [t for s, x in zip(shapes, branch.results, strict=True) for t in s.fill(x)]
-                )
+                yields.append(self.fill(shapes, (branch.results[i] for i in kept)))
             bodies.append(block.statements)
         tiles.floor = floor
-        results = [
-            t for s, x in zip(shapes, op.results, strict=True) for t in self.hold(x, s, here)
-        ]
+        results = self.hold(shapes, (op.results[i] for i in kept), here)
         tiles.place(kernel.Branch(condition, results, bodies, yields, op.location), here)
 
     def loop(self, loop: Loop) -> None:
-        tiles, here = self.tiles, self.tiles.open[-1]
-        shapes = [self.registers(carry.current) for carry in loop.carries]
-        inits = [t for s, c in zip(shapes, loop.carries, strict=True) for t in s.fill(c.init)]
-        is_outermost = loop is self.outermost
-        writers = [self.output(loop, y, here) for y in loop.ys]
+        tiles, here, is_outermost = self.tiles, self.tiles.open[-1], loop is self.outermost
+        for carry in loop.carries:
+            if self.arrays.get(carry.current) is carry:
+                self.open_array(carry)
+        carries = [carry for carry in loop.carries if carry.current not in self.arrays]
+        shapes = [self.registers(carry.current) for carry in carries]
+        inits = self.fill(shapes, (carry.init for carry in carries))
+        places = [self.output(loop, y.whole) for y in loop.ys]
         with tiles.block() as body:
             index = tiles.declare(torch.int64, (), "t", body)
             if not loop.count and isinstance(loop.trips, int):
@@ -122,33 +198,23 @@ class _LoopProgram(Program):
             self.sources[loop.index] = lambda _: index
             for x in loop.xs:
                 self.sources[x.item] = functools.partial(self.item, x.whole, Coordinate.of(index))
-            currents = [
-                t
-                for s, c in zip(shapes, loop.carries, strict=True)
-                for t in self.hold(c.current, s, body)
-            ]
+            currents = self.hold(shapes, (carry.current for carry in carries), body)
             self.enter(loop.body, body)
-            nexts = [t for s, c in zip(shapes, loop.carries, strict=True) for t in s.fill(c.next)]
-            for write in writers:
-                write(Coordinate.of(index))
+            nexts = self.fill(shapes, (carry.next for carry in carries))
+            for y, place in zip(loop.ys, places, strict=True):
+                self.write(y.item, place, (Coordinate.of(index),), self.tiling.of(y.whole))
             counter = self.count_trips(loop, index, inits[0], nexts[0], here) if loop.count else []
-        finals = [
-            t
-            for s, c in zip(shapes, loop.carries, strict=True)
-            for t in self.hold(c.final, s, here)
-        ]
+        finals = self.hold(shapes, (carry.final for carry in carries), here)
         state = [*counter[1:], *map(State, inits, currents, nexts, finals), *counter[:1]]
         repeat = kernel.Repeat(state, body.statements, loop.location)
         if loop.count:
             self.sources[loop.count] = lambda _: self.reported_count(counter, finals[0])
         else:
             repeat.index, repeat.reverse = index, loop.reverse
-            is_argument = is_outermost and isinstance(loop.trips, int)  # one kernel for any length
-            repeat.length = (
-                tiles.argument(loop.trips, "steps")
-                if is_argument
-                else tiles.tile(self.size(loop.trips), torch.int64)
-            )
+            if is_outermost and isinstance(loop.trips, int):  # one kernel for any length
+                repeat.length = tiles.argument(loop.trips, "steps")
+            else:
+                repeat.length = tiles.tile(self.size(loop.trips), torch.int64)
         # Scratch is written in the loop, read after it, and written again on the next outer trip.
         fence: list[kernel.Statement] = [kernel.Barrier()] if loop.ys and not is_outermost else []
         for statement in (*fence, repeat, *fence):
@@ -187,35 +253,12 @@ class _LoopProgram(Program):
     def item(self, whole: Value, step: Coordinate, index: Index) -> Tile:
         return self.at(whole, (step, *index))
 
-    def output(self, loop: Loop, y: Sequenced, here: Block) -> Callable[[Coordinate], None]:
-        """Returns what stores one trip's item. An inner loop's go to scratch memory."""
-        axes, is_outermost = self.tiling.of(y.item), loop is self.outermost
-        prefix: Index = ()
-        if is_outermost:
-            layout = self.host.layouts[y.whole]
-        else:
-            # Programs that compute the same block each get their own copy of it.
-            lacking = [axis for axis in self.grid if axis not in axes.values()]
-            if not self.inside.isdisjoint(dims.symbols(*y.whole.shape)):
-                raise DoesNotFit("an inner loop's tape has a length that only the device knows")
-            copies = [self.copies(axis) for axis in lacking]
-            buffer = Value(
-                y.whole.type.with_shape((*copies, *y.whole.shape)), y.whole.name or "scratch"
-            )
-            self.scratch.append(buffer)
-            layout, prefix = layouts.dense(buffer), tuple(self.blocks[axis] for axis in lacking)
-            self.sources[y.whole] = lambda index: self.tiles.load(
-                self.address(layout, (*prefix, *index)), here
-            )
-
-        def write(step: Coordinate) -> None:
-            def store(index: Index, masks: list[Tile]) -> None:
-                tile = self.at(y.item, index)
-                self.tiles.store(self.address(layout, (*prefix, step, *index), masks), tile)
-
-            self.own_block(y.item, axes, store, shared=is_outermost)
-
-        return write
+    def output(self, loop: Loop, stack: Value) -> _Place:
+        if loop is self.outermost:
+            return _Place(self.host.layouts[stack])
+        place = self.allocate(stack, self.tiling.of(stack))
+        self.sources[stack] = functools.partial(self.read, place, stack, self.tiles.open[-1])
+        return place
 
     def copies(self, axis: int) -> Dim:
         extent, block = self.grid[axis]

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, TypeAlias
 
-from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, build, dims, extern, host
+from tritongrad.ir import (
+    Carry,
+    Dim,
+    Function,
+    Loop,
+    Op,
+    Region,
+    Size,
+    Value,
+    build,
+    dims,
+    extern,
+    host,
+)
+from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
-from tritongrad.ir.ops import CONTROL_FLOW, VIEWS
+from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
@@ -47,6 +62,7 @@ class _Planner:
         self.tilings: dict[Op, Tiling | str] = {}
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
         self.numbers = itertools.count()
+        self.arrays = find_arrays(function.ops)
 
     def program(self, kinds: Sequence[ArgumentKind]) -> host.Program:
         function = self.function
@@ -86,10 +102,18 @@ class _Planner:
         self, region: Region, results: Sequence[Value], writes: Sequence[tuple[Value, Layout]] = ()
     ) -> list[Layout]:
         """Plan a region. Returns `results` in dense memory, and puts `writes` where they say."""
+        uses = Counter(
+            [
+                *region.results,
+                *(x for op in region.ops for x in (op.reads if op.regions else op.operands)),
+            ]
+        )
+        fresh = (op.results[0] for op in region.ops if op.name in ("scatter", "dot", *ELEMENTWISE))
+        disposable = {x for x in fresh if uses[x] == 1}  # their one reader may overwrite them
         with build.block() as ops:
             for op in region.ops:
                 with build.at(op.location):
-                    self.bufferize(op)
+                    self.bufferize(op, disposable)
             held = [self.stored(x, dense=True) for x in results]
             copies = [self.copy(value, layout) for value, layout in writes]
         for step in fuse(ops, [*held, *copies], self.runs_on):
@@ -97,7 +121,10 @@ class _Planner:
         return [self.known(x) for x in held]
 
     def runs_on(self, op: Op) -> str:
-        return "host" if op in self.in_memory else "own" if op in self.tilings else "fused"
+        if op in self.in_memory or op in self.tilings:
+            return "host" if op in self.in_memory else "own"
+        reads_array = op.name == "gather" and op.operands[0] in self.arrays
+        return "here" if reads_array or op.name in ("scatter", "fence") else "fused"
 
     def copy(self, value: Value, destination: Layout | None = None) -> Value:
         with build.at(value.op.location if value.op else None):
@@ -120,7 +147,7 @@ class _Planner:
                 {},
                 [value.type],
             )
-        self.bufferize(*ops)
+        self.bufferize(ops[0], ())
         return copy
 
     def stored(self, value: Value, *, dense: bool = False) -> Value:
@@ -128,7 +155,12 @@ class _Planner:
         layout = self.layouts.get(value)
         return value if layout and (not dense or layouts.is_dense(layout)) else self.copy(value)
 
-    def bufferize(self, op: Op) -> None:
+    def start(self, carry: Carry) -> Value:
+        """A stepped loop's initial state. An array gets a buffer of its own, to write to."""
+        is_array = self.arrays.get(carry.current) is carry
+        return self.copy(carry.init) if is_array else self.stored(carry.init, dense=True)
+
+    def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
         """Say where the op's results will be if they are stored, and copy what it needs copied."""
         if op.name in INLINED:
             source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
@@ -140,12 +172,14 @@ class _Planner:
             self.tilings[op] = schedule(op, self.architecture)
             if isinstance(op, Loop) and op.count and isinstance(self.tilings[op], str):
                 del self.layouts[op.count]  # the host counts the trips itself
-        if op.name == "scatter":  # it updates a copy of the table in place
-            table = self.copy(op.operands[0])
+        if op.name == "scatter":  # it writes to its table, or else to a copy
+            table = op.operands[0]
+            table = table if table in disposable or op.result in self.arrays else self.copy(table)
             op = Op(op.name, [table, *op.operands[1:]], op.results, op.attrs, (), op.location)
         elif op.name == "extern" or isinstance(self.tilings.get(op), str) or _is_library_dot(op):
-            carried = len(op.carries) if isinstance(op, Loop) else 0
-            operands = [self.stored(x, dense=i < carried) for i, x in enumerate(op.operands)]
+            carries = op.carries if isinstance(op, Loop) else ()
+            operands = [self.start(carry) for carry in carries]
+            operands += map(self.stored, op.operands[len(carries) :])
             # Fusion sees what the host needs through a stand-in that reads just that.
             captures = [x for region in op.regions for x in region.captures]
             stand_in = Op(

@@ -20,7 +20,7 @@ from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, loop_s
 from tritongrad.passes.lower.coordinates import power_of_two
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import with_views
-from tritongrad.passes.lower.loop_kernel import TILE_LIMIT, Tiling, loop_kernel
+from tritongrad.passes.lower.loop_kernel import TILE_LIMIT, Tiling, loop_kernel, own_arrays
 from tritongrad.passes.lower.program import choose_blocks, largest_tile
 from tritongrad.passes.lower.registers import DoesNotFit
 from tritongrad.passes.optimize.all_trips import BATCHABLE, AllTrips
@@ -51,11 +51,12 @@ def schedule(op: Op, architecture: Architecture) -> Tiling | str:
 
 
 def _check_ops(op: Op) -> None:
+    arrays = own_arrays(op)
     for inner in walk([op]):
         where = f" at {inner.location}" if inner.location else ""
         if inner.name == "extern":
             raise DoesNotFit(f"torch runs its {inner.attrs['target']}{where}")
-        if inner.name == "scatter":
+        if inner.name == "scatter" and (inner.result not in arrays or inner.operands[2].rank):
             raise DoesNotFit(f"it writes to computed positions{where}")
         if any(x.dtype.is_complex for x in inner.results):
             raise DoesNotFit(f"it holds complex numbers{where}")
@@ -97,6 +98,8 @@ def _tile(op: Op) -> Tiling:
 
     stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
     in_scratch = stacks | {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
+    arrays = own_arrays(op)
+    in_scratch |= {*arrays, *(carry.final for carry in arrays.values())}
     per_row = 1
     for value in classes.computed.keys() - in_scratch:
         local = [

@@ -109,9 +109,10 @@ class TileBuilder:
         self.floor = floor
         return result
 
-    def load(self, address: Address, *within: Block) -> Tile:
+    def load(self, address: Address, *within: Block, version: Hashable = None) -> Tile:
+        """Loads of different `version`s are never merged: memory changed between them."""
         result = Tile(Variable(address.buffer.dtype), address.axes)
-        what = address.buffer, address.offset, tuple(stride for _, stride in address.terms)
+        what = version, address.buffer, address.offset, tuple(stride for _, stride in address.terms)
         return self._once(what, address.tiles, kernel.Load(result, address, self.location), *within)
 
     def store(self, address: Address, value: Tile, *, adds: bool = False) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tritongrad.ir import Function, Op, Value
+from tritongrad.ir import Function, Op, Value, build
 from tritongrad.ir.rewrite import Rewriter
 
 
@@ -16,4 +16,7 @@ class _Stripper(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("stop_gradient", "custom_gradient"):
             return self.values(op.operands[: len(op.results)])
-        return self.inline(op.regions[0]) if op.name == "recompute" else self.copy(op)
+        if op.name != "recompute":
+            return self.copy(op)
+        results = self.inline(op.regions[0])
+        return [build.fence(x, "sinking") for x in results] if op.attrs.get("bounded") else results

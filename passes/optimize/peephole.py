@@ -24,7 +24,7 @@ def _fold(op: Op) -> Value | None:
     numbers = [x.constant for x in op.operands]
     if not numbers or numbers[0] is None or None in numbers:
         return None
-    if op.name in VIEWS or op.name == "stop_gradient":
+    if op.name in VIEWS or op.name in ("stop_gradient", "fence"):
         return build.constant(numbers[0], op.result.type)
     if op.name not in ELEMENTWISE or op.name == "check_index" or kind(op.result.dtype) == "c":
         return None
@@ -97,7 +97,9 @@ def _transpose(op: Op) -> Value | None:
 
 
 def _reshape(op: Op) -> Value | None:
-    inner = op.operands[0].made_by("reshape")
+    (x,), inner = op.operands, op.operands[0].made_by("reshape")
+    if x.type == op.result.type:
+        return x
     return build.reshape(inner.operands[0], op.result.shape) if inner else None
 
 

@@ -11,7 +11,7 @@ gradient never costs its whole table per trip.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, dims, flow
 from tritongrad.ir.nodes import walk
@@ -24,8 +24,9 @@ from tritongrad.passes.optimize.all_trips import AllTrips
 _ADDITIVE = VIEWS | {"add", "sub", "neg", "concat", "cast"}
 
 
-def sink_sums(function: Function) -> Function:
-    return _Sinker(function).function(function)
+def sink_sums(function: Function, sparse: Collection[int] = ()) -> Function:
+    """The results at `sparse` have their scatters lifted out of branches too."""
+    return _Sinker(function, sparse).function(function)
 
 
 def _terms(body: Region, carry: Carry) -> list[Value]:
@@ -51,7 +52,7 @@ def _is_contraction(op: Op) -> bool:
 
 def _summands(op: Op, region: Region) -> Sequence[Value]:
     """The operands that a sum of `op`'s results can be pushed onto."""
-    if op.name in _ADDITIVE or op.attrs.get("kind") == "sum":
+    if op.name in _ADDITIVE or op.attrs.get("kind") == "sum" or op.attrs.get("against") == "fusion":
         return op.operands if op.operands[0].dtype.is_floating_point else ()
     if op.name in ("mul", "div"):
         varying = [x for x in op.operands if x in region.defined and x.constant is None]
@@ -73,7 +74,7 @@ def _sinkable(region: Region) -> set[Value]:
     return found
 
 
-def _accumulated(function: Function) -> set[Value]:
+def _accumulated(function: Function, sparse: Collection[int]) -> set[Value]:
     """The values, also inside branches, that some loop adds up."""
 
     def edges(region: Region) -> Iterator[tuple[Value, Value]]:
@@ -87,13 +88,15 @@ def _accumulated(function: Function) -> set[Value]:
     terms = [
         t for op in ops if isinstance(op, Loop) for c in op.carries for t in _terms(op.body, c)
     ]
-    return flow.reachable((e for op in ops for r in op.regions for e in edges(r)), terms)
+    regions = [function, *(region for op in ops for region in op.regions)]
+    seeds = [*terms, *(function.results[position] for position in sparse)]
+    return flow.reachable((edge for region in regions for edge in edges(region)), seeds)
 
 
 class _Sinker(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, sparse: Collection[int]) -> None:
         super().__init__()
-        self.accumulated = _accumulated(function)
+        self.accumulated = _accumulated(function, sparse)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if not isinstance(op, Loop) and op.name != "cond":

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.interception import recording
 from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.python_state import PLAIN, Snapshot
@@ -50,6 +51,8 @@ class Captured:
     leaves: Sequence[Returned | Any]
     structure: Any
     written: Sequence[int]  # the inputs that the call writes in place
+    marked: Sequence[int]  # the inputs that it calls requires_grad_() on
+    is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
 
 
 def capture(
@@ -57,7 +60,8 @@ def capture(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     state: Snapshot,
-    checkpoint: str,
+    checkpoint: str | int,
+    is_transformed: bool = False,
 ) -> Captured:
     """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
     if state.hidden_state:
@@ -65,7 +69,7 @@ def capture(
             f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
-    tracer, is_grad_enabled = Tracer(checkpoint), torch.is_grad_enabled()
+    tracer, is_grad_enabled = Tracer(checkpoint, is_transformed), torch.is_grad_enabled()
     host_random = random.getstate(), np.random.get_state()
     try:
         with (
@@ -98,6 +102,7 @@ def capture(
         cause = "the function draws from Python's or NumPy's random generator"
         raise CaptureError(cause, "Use torch.rand and its kin, or pass the draws in.")
 
+    refuse_across_trips(ops)
     inputs = list(tracer.inputs.values())
     labels = {id(fact.expected): fact.label for fact in state.facts if fact.test == "tensor"}
     for real, _, param in inputs:
@@ -115,6 +120,8 @@ def capture(
         outputs.leaves,
         outputs.structure,
         outputs.written,
+        [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
+        is_transformed,
     )
 
 
@@ -165,6 +172,9 @@ class _Outputs:
     def returned(self, tensor: Tensor) -> Returned:
         alias = self.tracer.alias(tensor)
         storage, steps = alias.storage, {op.name for op in alias.chain}
+        if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
+            cause = "the function returns a tensor that it made require grad"
+            raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
         is_shared = storage.is_input or self.sharers[storage] > 1
         if not is_shared or steps & {"gather", "extern"}:
             return Returned(False, self.add(alias.read()), None, tensor.device)

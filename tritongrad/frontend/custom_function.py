@@ -58,6 +58,7 @@ def _forward(tracer: Tracer, cls: Any, is_grad_enabled: bool, *args: Any) -> Any
 
 class _Context(torch.autograd.function.FunctionCtx):
     to_save: Any = ()
+    saved_for_forward: Any = ()
     dirty_tensors: Any = ()
     non_differentiable: Any = ()
     saved_tensors: tuple[Tensor | None, ...] = ()
@@ -98,7 +99,11 @@ def _capture(tracer: Tracer, cls: Any, ctx: _Context, args: Sequence[Any]) -> An
     with torch.no_grad():
         backward = backward or trace()
     types = [value.type for value in values]
-    results = build.emit("custom_gradient", [*values, *inputs.values()], types, regions=[backward])
+    regions = [backward]
+    if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
+        regions.append(_trace_jvp(tracer, cls, ctx, args, inputs, outputs, tracked))
+    operands = [*values, *inputs.values()]
+    results = build.emit("custom_gradient", operands, types, {"function": cls.__name__}, regions)
     for i, result in zip(tracked, results, strict=True):
         if _among(outputs[i], ctx.dirty_tensors):
             tracer.write(outputs[i], result)
@@ -119,9 +124,7 @@ def _trace_backward(
     results, cotangents = ({i: Value(type_of(outputs[i])) for i in tracked} for _ in range(2))
     ops: list[Op] = []
     with tracer.region(ops) as scope:
-        # A saved output is differentiated again by this same rule, so it is the op's own result.
-        own = {id(outputs[i]): tracer.wrap(x, outputs[i].device) for i, x in results.items()}
-        ctx.saved_tensors = tuple(own.get(id(x), x) for x in ctx.to_save)
+        _restore(tracer, ctx, ctx.to_save, outputs, results)
         incoming = [
             tracer.wrap(cotangents.get(i) or build.zeros(type_of(y)), y.device)
             if isinstance(y, Tensor)
@@ -130,8 +133,9 @@ def _trace_backward(
         ]
         returned = rule(ctx, *incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
-        if len(returned) < len(ctx.needs_input_grad):
-            counts = f"{len(returned)} gradients for {len(ctx.needs_input_grad)} inputs"
+        expected = len(ctx.needs_input_grad)
+        if len(returned) < expected or any(extra is not None for extra in returned[expected:]):
+            counts = f"{len(returned)} gradients for {expected} inputs"
             cause = f"{cls.__name__}.backward returned {counts}"
             raise CaptureError(cause, "Return one for each input of forward, or None.")
         gradients = [_fit(tracer, cls, returned[i], x) for i, x in inputs.items()]
@@ -143,6 +147,42 @@ def _trace_backward(
         cause = f"{cls.__name__}.backward writes in place to a tensor that it did not make"
         raise CaptureError(cause, "Clone the tensor first.")
     return Region([*results.values(), *cotangents.values()], ops, gradients)
+
+
+def _trace_jvp(
+    tracer: Tracer,
+    cls: Any,
+    ctx: _Context,
+    args: Sequence[Any],
+    inputs: dict[int, Value],
+    outputs: list[Any],
+    tracked: list[int],
+) -> Region:
+    results = {i: Value(type_of(outputs[i])) for i in tracked}
+    tangents = {i: Value(x.type) for i, x in inputs.items()}
+    ops: list[Op] = []
+    with tracer.region(ops):
+        _restore(tracer, ctx, ctx.saved_for_forward, outputs, results)
+        incoming = [
+            tracer.wrap(tangents[i], x.device) if i in tangents else None
+            for i, x in enumerate(args)
+        ]
+        returned = cls.jvp(ctx, *incoming)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        found = [_fit(tracer, cls, returned[i], result) for i, result in results.items()]
+    return Region([*results.values(), *tangents.values()], ops, found)
+
+
+def _restore(
+    tracer: Tracer,
+    ctx: _Context,
+    saved: Sequence[Any],
+    outputs: list[Any],
+    results: dict[int, Value],
+) -> None:
+    """A saved output is differentiated again by the custom rule, so it is the op's own result."""
+    own = {id(outputs[i]): tracer.wrap(x, outputs[i].device) for i, x in results.items()}
+    ctx.saved_tensors = tuple(own.get(id(x), x) for x in saved)
 
 
 def _refusing(gradient: Value, sources: Sequence[Value], reason: str) -> Value:

@@ -124,7 +124,9 @@ class DispatchCapture(TorchDispatchMode):
         if name in RULES and (is_real or func in (aten.clone.default, aten.alias.default)):
             results = RULES[name](type_of(outputs[0]), *values, **keywords)
             if results is not NotImplemented:
-                return results if isinstance(results, list) else [results]
+                given = [x for x in pytree.tree_leaves(values) if isinstance(x, Value)]
+                found = results if isinstance(results, list) else [results]
+                return [build.identity(x) if x in given else x for x in found]
         if (is_real or func is aten.copy.default) and (
             results := self.decompose(func, args, kwargs, outputs)
         ):
@@ -170,6 +172,9 @@ class DispatchCapture(TorchDispatchMode):
         if changes_view and (not functional.is_view or tracer.alias(args[0]).storage.is_input):
             cause = f"{_name(func)} changes a tensor's shape or storage in place"
             raise CaptureError(cause, "Use the out-of-place form.")
+        # The dispatcher leaves out trailing defaults, which the other overload may not have.
+        omitted = [arg for arg in schema(func).arguments[len(args) :] if not arg.kwarg_only]
+        args = (*args, *(kwargs.pop(arg.name, arg.default_value) for arg in omitted))
         pure = self.dispatch(functional, args, {k: v for k, v in kwargs.items() if k not in outs})
         for target, result in zip(targets, extern.tensors(pure), strict=True):
             if changes_view:

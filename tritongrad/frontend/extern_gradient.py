@@ -39,7 +39,8 @@ def pullback(op: Op, active: Sequence[int]) -> Pullback:
         torch_internals.without_autocast(),
         torch_internals.quiet_fake_tensors(),
         torch.inference_mode(False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # not the caller's
+        # Packing runs under no_grad, which would cut the saved value from higher derivatives.
+        torch_internals.own_autograd(pack=torch.enable_grad()(Tensor.detach)),
         tracer.activate(),
         _BackwardCapture(tracer),
         build.block() as ops,

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import custom_function
+from tritongrad.frontend import branches, custom_function
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.lowering.indexing import take
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.ir.ops import kind
 
 _TENSOR: Any = Tensor
@@ -33,8 +33,6 @@ _AUTOGRAD_API = {
     Tensor.backward: ".backward()",
     Tensor.register_hook: "a gradient hook",
     Tensor.retain_grad: ".retain_grad()",
-    Tensor.requires_grad_: ".requires_grad_()",
-    _TENSOR.requires_grad.__set__: "setting .requires_grad",
     _TENSOR.grad.__get__: "reading .grad",
     _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
@@ -49,14 +47,23 @@ def recording(tracer: Tracer) -> Iterator[None]:
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        # No backward runs on this graph, and the caller's hooks must not see its fake tensors.
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(id, lambda _: torch.empty(0)))
+        stack.enter_context(torch_internals.own_autograd(pack=id))  # no backward runs on it
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
+        stack.enter_context(torch_internals.checkpoint_diverted(_checkpoint))
         stack.enter_context(tracer.activate())
         stack.enter_context(DispatchCapture(tracer))
         stack.enter_context(_FunctionCapture(tracer))
         yield
+
+
+def _checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
+    """`torch.utils.checkpoint` is `recompute`, on the thread that is capturing."""
+    tracer = current()
+    if tracer is None:
+        return NotImplemented
+    with tracer.at_user_line():
+        return branches.recompute(tracer, function, args, kwargs)
 
 
 class _FunctionCapture(TorchFunctionMode):
@@ -66,21 +73,31 @@ class _FunctionCapture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.tracer.at_user_line():
-            _refuse_unsupported(func, kwargs or {})
+            _refuse_unsupported(func)
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*self.select_by_tensors(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
                 func = Tensor.detach
+            if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
+                self.note_leaf(*fake_args, **fake_kwargs)
             try:
                 result = func(*fake_args, **fake_kwargs)
             except RuntimeError as error:
                 if "its data is not allocated" in str(error):  # native code read a fake's memory
                     raise reads_values(getattr(func, "__name__", "this call")) from None
                 raise
+        if fake_kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
+            self.tracer.new_leaves.append(result)
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
         return args[0] if is_self and func is not Tensor.__getitem__ else result
+
+    def note_leaf(self, x: Tensor, requires_grad: bool = True) -> None:
+        if x.requires_grad and not requires_grad:
+            raise CaptureError("requires_grad_(False) cannot be compiled", "Use .detach().")
+        if requires_grad and not x.requires_grad:
+            self.tracer.new_leaves.append(x)
 
     def select_by_tensors(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
         """Apply the 0-d integer tensors in `index`, whose values torch would read on the host."""
@@ -123,13 +140,11 @@ def _axes_consumed(item: Any) -> int:
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
 
 
-def _refuse_unsupported(func: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_unsupported(func: Any) -> None:
     if func in _READS_VALUES:
         raise reads_values(_READS_VALUES[func])
     what = _AUTOGRAD_API.get(func)
-    if kwargs.get("requires_grad"):
-        what = "making a tensor with requires_grad=True"
-    if torch_internals.under_transform():
+    if torch_internals.under_functorch() or getattr(func, "__name__", "") == "_make_dual":
         what = "a torch.func transform or a dual tensor"
     if what:
         raise CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")

@@ -20,19 +20,27 @@ from tritongrad.frontend.branches import as_predicate, call_body, may_alias
 from tritongrad.frontend.memory import Scope, Storage
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
+from tritongrad.ir.rewrite import Rewriter
 from tritongrad.torch_internals import pytree
 
 _CPU = torch.device("cpu")
+Policy = str | int | None  # of checkpointing
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def scan(
-    tracer: Tracer, step: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool
+    tracer: Tracer,
+    step: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    length: int,
+    reverse: bool,
+    policy: Policy,
 ) -> tuple[Any, Any]:
     def checked_step(carry: Any, x: Any) -> tuple[Any, Any]:
         return step_result(call_body(tracer, "the loop's body", step, carry, x))
 
-    return _LoopCapture(tracer, checked_step, init, xs, length, reverse).run()
+    return _LoopCapture(tracer, checked_step, init, xs, length, reverse, policy).run()
 
 
 def step_result(result: Any) -> tuple[Any, Any]:
@@ -56,6 +64,7 @@ def while_loop(
     body_fn: Callable[..., Any],
     carries: tuple[Any, ...],
     max_iterations: int | Tensor | None,
+    policy: Policy,
 ) -> Any:
     def holds(state: Sequence[Any], trips: Value) -> Tensor:
         def evaluate() -> Tensor:
@@ -73,7 +82,7 @@ def while_loop(
     def step(state: Any, _: None) -> tuple[Any, None]:
         return next_carries(call_body(tracer, "the loop's body", body_fn, *state), state), None
 
-    return _LoopCapture(tracer, step, carries, None, None, False, holds).run()[0]
+    return _LoopCapture(tracer, step, carries, None, None, False, policy, holds).run()[0]
 
 
 class _LoopCapture:
@@ -85,11 +94,12 @@ class _LoopCapture:
         xs: Any,
         length: int | None,
         reverse: bool,
+        policy: Policy,
         holds: Callable[[Any, Value], Tensor] | None = None,
     ) -> None:
         self.tracer, self.step, self.holds = tracer, step, holds
         self.init, self.xs = init, tracer.fakes(xs)
-        self.length, self.reverse = length, reverse
+        self.length, self.reverse, self.policy = length, reverse, policy
         self.given, self.spec = pytree.tree_flatten(tracer.fakes(init))
         self.starts = [
             torch.full((), x, dtype=agreement.number_dtype(x, (init, xs)))
@@ -161,15 +171,15 @@ class _LoopCapture:
         first_writes = {
             i: self.keep_first(loop, inits[i], own[i].value) for i in free if own[i].is_written
         }
-        loop.finish()
+        after = self.finish(loop)
 
         for storage, value in writes.items():
-            tracer.assign(storage, value)
+            tracer.assign(storage, after[value])
         for i, value in first_writes.items():
-            tracer.write(self.starts[i], value)
+            tracer.write(self.starts[i], after[value])
         results = list(self.starts)
         for i in free:
-            results[i] = tracer.wrap(finals[i], nexts[i].device)
+            results[i] = tracer.wrap(after[finals[i]], nexts[i].device)
             passed_on = [j for j in free if own[j] is returned[i] or (j == i and not self.length)]
             may_alias(
                 tracer,
@@ -177,11 +187,21 @@ class _LoopCapture:
                 [returned[i], *(tracer.alias(self.starts[j]).storage for j in passed_on)],
             )
         ys = pytree.tree_map_only(
-            Tensor, lambda item: tracer.wrap(stacks[id(item)], item.device), y
+            Tensor, lambda item: tracer.wrap(after[stacks[id(item)]], item.device), y
         )
         # Dicts come out in the order that the body gave them, as they would eagerly.
         order = pytree.tree_structure(carry)
         return order.unflatten(order.flatten_up_to(self.spec.unflatten(results))), ys
+
+    def finish(self, loop: build.LoopBuilder) -> Rewriter:
+        """Emit the loop, inside a mark if it has a policy. Maps its results to the mark's."""
+        if self.policy is None:
+            loop.finish()
+            return Rewriter()
+        region = build.region(lambda: loop.finish().results[self.length is None :])
+        types = [x.type for x in region.results]
+        marked = build.emit("recompute", [], types, {"policy": self.policy}, [region])
+        return Rewriter(dict(zip(region.results, marked, strict=True)))
 
     def learn(
         self, scope: Scope, state: list[Any], nexts: list[Any], own: dict[int, Storage]

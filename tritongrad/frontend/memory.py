@@ -87,12 +87,12 @@ def chain_from(base: Value, view: Value) -> list[Op]:
     return chain
 
 
-def unrecorded_write(old: Value, new: Value) -> Value:
+def unrecorded_write(old: Value, new: Value, **attrs: bool) -> Value:
     """A write that autograd does not see: the numbers change, and the gradient goes to `old`."""
     if not is_differentiable(old.dtype):
         return new
     identity = build.region(lambda _, gradient: [gradient], [old.type] * 2)
-    return build.emit("custom_gradient", [new, old], [old.type], regions=[identity])[0]
+    return build.emit("custom_gradient", [new, old], [old.type], attrs, [identity])[0]
 
 
 def _write_through(view: Op, new: Value) -> Value:
@@ -103,7 +103,7 @@ def _write_through(view: Op, new: Value) -> Value:
         case "transpose":
             return build.untranspose(new, attrs["order"])
         case "stop_gradient":
-            return unrecorded_write(old, new)
+            return unrecorded_write(old, new, **attrs)
         case "gather":
             return build.scatter("set", old, new, view.operands[1:])
         case "slice":

@@ -21,7 +21,7 @@ import torch
 
 from tritongrad.errors import CaptureError
 from tritongrad.source import is_library
-from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS
+from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, pytree
 
 PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic),
@@ -241,6 +241,8 @@ class Snapshot:
             # torch's own layers read their settings in code that this walk does not enter.
             layers = [c for c in type(value).__mro__ if c.__module__.startswith("torch.")]
             reads_all |= layers != [torch.nn.Module]
+        if type(value) in pytree.SUPPORTED_NODES:  # flattening reads it, unseen
+            names = names | members.keys()
         if reads_all:
             names = names | {name for name in members if not name.startswith("_")}
         self._namespace(
@@ -287,12 +289,16 @@ def _parts(value: Any) -> tuple[str, ...]:
 def _is_opaque(value: Any) -> bool:
     """Whether `value` is a library's object, and more than a bag of attributes."""
     is_bag = isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace)
-    return is_library(type(value).__module__) and not is_bag
+    return (
+        is_library(type(value).__module__)
+        and not is_bag
+        and type(value) not in pytree.SUPPORTED_NODES
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> set[str]:
-    names = set(code.co_names)
+    names = set(filter(str.isidentifier, code.co_names))  # not those that tools inject
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             names |= _names_in(constant)

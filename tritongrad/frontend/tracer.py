@@ -48,8 +48,9 @@ class Input(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, checkpoint: str = "auto") -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: str | int = "auto", tracks_all: bool = False) -> None:
+        """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
+        self.checkpoint, self.tracks_all = checkpoint, tracks_all
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.root = self.scope = Scope()
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
@@ -58,7 +59,8 @@ class Tracer:
         self.refusal: CaptureError | None = None  # kept in case the user's code swallows it
         self.pinned_location: Location | None = None
         self.applying: tuple[type, bool] | None = None  # an autograd.Function, and grad mode
-        self.custom_functions: set[type] = {_Link}
+        self.custom_functions: set[type] = set()
+        self.new_leaves: list[Tensor] = []  # what the function called requires_grad_() on
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._without_history: set[Value] = set()
         self._random_sites = itertools.count()
@@ -145,6 +147,8 @@ class Tracer:
                 fake = torch.empty_strided(tensor.shape, tensor.stride(), **options)
                 if tensor.requires_grad:
                     fake = fake.requires_grad_() if tensor.is_leaf else _with_history(fake)
+                elif self.tracks_all and is_differentiable(tensor.dtype):
+                    fake = _with_history(fake)
                 storage = Storage(param, self.root, fake.stride(), is_input=True)
                 storage.is_read_only = tensor.requires_grad and tensor.is_leaf
             self.inputs[id(tensor)] = Input(tensor, fake, param)
@@ -210,19 +214,19 @@ class Tracer:
         alias = self.alias(tensor)
         with plain_calls():  # torch has changed how `apply` works before, and may again
             maker = None if alias.chain else custom_function_of(self.fake(tensor))
-        if maker and maker not in self.custom_functions:
+        if maker and maker is not _Link and maker not in self.custom_functions:
             cause = (
                 f"the backward of {maker.__name__} cannot be captured with this version of torch"
             )
             raise CaptureError(cause, "Apply it outside the function.")
         if torch.is_grad_enabled() or alias.storage.value in self._without_history:
             return alias.read()
-        return build.stop_gradient(alias.read())
+        return build.stop_gradient(alias.read(), reverse_only=True)
 
     def write(self, tensor: Tensor, value: Value) -> None:
         alias = self.alias(tensor)
         if not torch.is_grad_enabled():
-            value = unrecorded_write(alias.read(), value)
+            value = unrecorded_write(alias.read(), value, reverse_only=True)
         value = alias.updated(value)
         for storage in alias.storage.histories or [alias.storage]:
             if storage is alias.storage:

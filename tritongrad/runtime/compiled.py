@@ -21,7 +21,7 @@ from tritongrad.options import Options
 from tritongrad.runtime.dump import Dump
 from tritongrad.runtime.executable import Compiler, compiling
 from tritongrad.runtime.graph import Graph
-from tritongrad.runtime.guards import Guard
+from tritongrad.runtime.guards import Guard, Settings
 
 _WARN_AFTER_COMPILES = 16
 _GRAPHS_KEPT = 64
@@ -86,36 +86,36 @@ class CompiledFunction:
     def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Graph | None, Sequence[Tensor]]:
-        if torch_internals.under_transform():
-            cause = "a compiled function cannot run under torch.func or forward-mode autograd"
-            raise CaptureError(cause, "Use torch.autograd.grad, or call the uncompiled function.")
         roots, changed = _roots(self.__wrapped__, args, kwargs), ""
+        settings = Settings.now()
         for guard, graph in self._entries:
-            inputs = guard(roots)
+            inputs = guard(roots, settings)
             if not isinstance(inputs, str):
                 return graph, inputs
             changed = changed or inputs
         if self._failures >= _GIVE_UP_AFTER_FAILURES:
             return None, ()
         with compiling():
-            return self._compile(args, kwargs, changed)
+            return self._compile(args, kwargs, changed, settings)
 
     def _compile(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str, settings: Settings
     ) -> tuple[Graph, Sequence[Tensor]]:
         fn = self.__wrapped__
         state = take_snapshot(fn, args, kwargs)
         try:
-            captured = capture(fn, args, kwargs, state, self.options.checkpoint)
+            captured = capture(
+                fn, args, kwargs, state, self.options.checkpoint, settings.is_transformed
+            )
             dump = Dump.from_environment(captured.function.name)
             graph = Graph(captured, Compiler(self.options.target, captured.device, dump))
         except CaptureError as error:
             if not self.options.fullgraph and not isinstance(error, InputError):
                 tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
-                self._remember(_Entry(Guard(state.facts, tensors), None))
+                self._remember(_Entry(Guard(state.facts, tensors, settings), None))
                 self._failures += 1
             raise
-        self._remember(_Entry(Guard(state.facts, captured.inputs), graph))
+        self._remember(_Entry(Guard(state.facts, captured.inputs, settings), graph))
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:
             cause = f"{self._compiles} compilations so far, the last for a change in `{changed}`"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,9 @@ import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
-from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, flow
-from tritongrad.passes import pipeline
-from tritongrad.passes.autodiff.linearize import gradient_edges
+from tritongrad.ir.derivatives import gradient_edges
+from tritongrad.passes.optimize.sparse import sparse_tables
 from tritongrad.runtime.executable import Compiler, Executable, compiling
 
 
@@ -29,12 +29,13 @@ class Differentiable:
 
     def __init__(self, function: Function, wrt: Sequence[int], compiler: Compiler) -> None:
         self.compiler, self.wrt = compiler, wrt
+        self.sparse = sparse_tables(function)
         self.function = function = compiler.passes.prepare(function)
         tracked = flow.dependents(function.ops, [function.params[i] for i in wrt], gradient_edges)
         self.tracked = [result in tracked for result in function.results]
         self.linearized = None
         if any(self.tracked):
-            self.linearized = compiler.passes.differentiate(function, wrt, pullback)
+            self.linearized = compiler.passes.differentiate(function, wrt)
         self.forward = Executable(
             self.linearized.forward if self.linearized else function, compiler
         )
@@ -44,7 +45,7 @@ class Differentiable:
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.linearized is None:
             with torch.no_grad():
-                return _own(self.forward(inputs), inputs)
+                return owned(self.forward(inputs), inputs)
         if not torch.is_grad_enabled():  # the function turns gradients on itself
             with torch.enable_grad():
                 return self(inputs)
@@ -55,36 +56,51 @@ class Differentiable:
         """A result without a cotangent is left out: zeros for it could make 0 * inf."""
         assert self.linearized
         with compiling():
-            mask = [given[i] for i in self.linearized.active]
-            function, reached = self.compiler.passes.backward(self.linearized, mask)
-            executable = Executable(function, self.compiler)
-        ops, results = (
-            self.function.ops,
-            [x for x, g in zip(self.function.results, given, strict=True) if g],
-        )
-        connected = flow.sources(ops, results, gradient_edges)
-        computed = [self.wrt[i] for i in reached]
+            function, reached = self.compiler.passes.backward(self.linearized, given)
+            computed = [self.wrt[i] for i in reached]
+            sparse = [position for position, i in enumerate(computed) if i in self.sparse]
+            executable = Executable(function, self.compiler, sparse)
+        results = itertools.compress(self.function.results, given)
+        connected = flow.sources(self.function.ops, results, gradient_edges)
         zero = [i for i in self.wrt if i not in computed and self.function.params[i] in connected]
         return Backward(function, executable, computed, zero)
+
+    def assemble(self, backward: Backward, results: list[Tensor]) -> list[Tensor]:
+        """The gradients, with those of `sparse=True` tables as sparse tensors."""
+        gradients, indices = results[: len(backward.computed)], results[len(backward.computed) :]
+        found = dict(zip(backward.executable.split, indices, strict=True))
+        for position, i in enumerate(backward.computed):
+            if position in found:
+                shape, unused = self.function.params[i].shape, {0, *self.sparse[i]}
+                gradients[position] = _sparse(found[position], gradients[position], shape, unused)
+            elif i in self.sparse:
+                gradients[position] = gradients[position].to_sparse(1)
+        return gradients
 
     def _compile_higher_order(
         self, given: tuple[bool, ...], wrt: tuple[int, ...]
     ) -> Differentiable:
         assert self.linearized
-        function = pipeline.from_inputs(self.linearized, self.backward(given).function)
+        function = self.linearized.from_inputs(self.backward(given).function)
         with compiling():
             return Differentiable(function, wrt, self.compiler)
 
 
-def _own(results: Sequence[Any], others: Sequence[Tensor]) -> list[Tensor]:
+def _sparse(indices: Tensor, rows: Tensor, shape: Any, unused: set[int]) -> Tensor:
+    """Padding, and branches not taken, leave rows of zeros at `unused`. An optimizer would step them."""
+    kept = rows.ne(0).any(1) | ~torch.isin(indices, indices.new_tensor([*unused]))
+    return torch.sparse_coo_tensor(indices[kept][None], rows[kept], shape, check_invariants=False)
+
+
+def owned(results: Sequence[Any], others: Sequence[Tensor]) -> list[Tensor]:
     """Results that the caller may write to: dense, and sharing memory with nothing else."""
-    seen, owned = set(map(torch_internals.storage_id, others)), []
+    seen, outputs = set(map(torch_internals.storage_id, others)), []
     for x in results:
         if torch_internals.storage_id(x) in seen or not x.is_contiguous():
             x = x.clone(memory_format=torch.contiguous_format)
         seen.add(torch_internals.storage_id(x))
-        owned.append(x.detach() if torch_internals.is_view(x) else x)
-    return owned
+        outputs.append(x.detach() if torch_internals.is_view(x) else x)
+    return outputs
 
 
 class TritongradFunction(torch.autograd.Function):
@@ -92,7 +108,7 @@ class TritongradFunction(torch.autograd.Function):
     def forward(ctx: Any, owner: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
         results = owner.forward(inputs)
         outputs, residuals = (
-            _own(results[: len(owner.tracked)], inputs),
+            owned(results[: len(owner.tracked)], inputs),
             results[len(owner.tracked) :],
         )
         ctx.set_materialize_grads(False)
@@ -113,14 +129,14 @@ class TritongradFunction(torch.autograd.Function):
             size if x is None else x for x, size in zip(ctx.saved_tensors, ctx.sizes, strict=True)
         ]
         given = tuple(g is not None for g in cotangents)
-        seeds = [_plain(g) for i in owner.linearized.active if (g := cotangents[i]) is not None]
+        seeds = [plain(g) for i in owner.linearized.active if (g := cotangents[i]) is not None]
         backward = owner.backward(given)
         if torch.is_grad_enabled():
             args = [*_unchanged(ctx.inputs), *seeds]
             wrt = tuple(i for i, x in enumerate(args) if x.requires_grad)
             computed = owner.higher_order(given, wrt)(args)
         else:
-            computed = backward.executable([*residuals, *seeds])
+            computed = owner.assemble(backward, backward.executable([*residuals, *seeds]))
         if not torch_internals.backward_retains_graph():
             ctx.inputs = None
         gradients = dict(zip(backward.computed, computed, strict=True))
@@ -130,7 +146,7 @@ class TritongradFunction(torch.autograd.Function):
         return None, *map(gradients.get, range(len(owner.function.params)))
 
 
-def _plain(gradient: Tensor) -> Tensor:
+def plain(gradient: Tensor) -> Tensor:
     """A kernel needs real memory, which sparse and lazily negated or zero tensors lack."""
     if gradient.layout != torch.strided:
         return gradient.to_dense()

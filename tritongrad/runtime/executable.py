@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 from tritongrad import torch_internals, triton_internals
 from tritongrad.codegen.host import print_host
 from tritongrad.codegen.triton import print_kernel
+from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, host, interpret, to_text
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.plan import ArgumentKind, plan
+from tritongrad.passes.optimize.sparse import split_rows
 from tritongrad.passes.pipeline import PassManager
 from tritongrad.runtime import launch
 from tritongrad.runtime.dump import Dump
@@ -27,7 +29,11 @@ _RECURSION_LIMIT = 100_000
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """One compilation at a time, unseen by any dispatch mode of the caller's."""
-    with triton_internals.lock, torch_internals.without_modes():
+    with (
+        triton_internals.lock,
+        torch_internals.without_modes(),
+        torch_internals.without_functorch(),
+    ):
         yield
 
 
@@ -46,7 +52,7 @@ class Compiler:
 
     def __init__(self, target: str, device: torch.device, dump: Dump | None) -> None:
         self.device, self.dump = device, dump
-        self.passes = PassManager(self._observe)
+        self.passes = PassManager(pullback, self._observe)
         kind, _, name = target.partition(":")
         self.architecture: Architecture | None = None  # None on the reference target
         if kind == "triton" or (kind == "auto" and device.type in ("cpu", "cuda")):
@@ -68,9 +74,14 @@ def argument_kind(x: Tensor | int) -> ArgumentKind:
 
 
 class Executable:
-    def __init__(self, function: Function, compiler: Compiler) -> None:
+    def __init__(
+        self, function: Function, compiler: Compiler, sparse: Collection[int] = ()
+    ) -> None:
+        """The results at `sparse` are kept as rows where they can be. See `split_rows`."""
         self.compiler = compiler
-        self.function = compiler.passes.optimize(function)
+        self.function, self.split = split_rows(compiler.passes.optimize(function, sparse), sparse)
+        if self.split:
+            compiler.passes.after(f"{function.name}.split_rows", self.function)
         self._runners: dict[tuple[ArgumentKind, ...], Callable[..., list[Any]]] = {}
 
     def plan(self, kinds: Sequence[ArgumentKind]) -> host.Program:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured, Returned, View
+from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
@@ -20,8 +21,12 @@ from tritongrad.torch_internals import pytree
 
 class Graph:
     def __init__(self, captured: Captured, compiler: Compiler) -> None:
-        wrt = [i for i, x in enumerate(captured.inputs) if x.requires_grad]
-        self.differentiable = Differentiable(captured.function, wrt, compiler)
+        wrt = [i for i, x in enumerate(captured.inputs) if x.requires_grad or i in captured.marked]
+        self.compiled: Differentiable | Composable
+        if captured.is_transformed:
+            self.compiled = Composable(captured.function, compiler)
+        else:
+            self.compiled = Differentiable(captured.function, wrt, compiler)
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
@@ -37,7 +42,7 @@ class Graph:
         for i, x in enumerate(inputs):
             x = x if x.device == captured.device else x.to(captured.device)
             # Backward may need the value that is about to be overwritten.
-            is_overwritten = i in captured.written and self.differentiable.linearized
+            is_overwritten = i in captured.written and torch.is_grad_enabled()
             args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
         if captured.is_random:
             args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
@@ -45,7 +50,9 @@ class Graph:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         captured = self.captured
-        results = list(self.differentiable(self.arguments(inputs)))
+        for i in captured.marked:
+            inputs[i].requires_grad_()
+        results = list(self.compiled(self.arguments(inputs)))
         for i, value in zip(
             captured.written, results[len(results) - len(captured.written) :], strict=True
         ):

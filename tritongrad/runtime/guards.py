@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,27 +29,34 @@ def signature(x: Tensor) -> tuple[Any, ...]:
     return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad
 
 
-def torch_state() -> tuple[Any, ...]:
-    """The settings that change what a torch call does."""
-    autocast = [
-        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
-    ]
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        *autocast,
-        torch.get_default_dtype(),
-        torch_internals.allows_tf32(),
-        torch.are_deterministic_algorithms_enabled(),
-        *map(tuple, torch_internals.global_module_hooks()),
-    )
+class Settings(NamedTuple):
+    """The state of torch that changes what a call does."""
+
+    is_transformed: bool
+    others: tuple[Any, ...]
+
+    @staticmethod
+    def now() -> Settings:
+        autocast = [
+            torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+        ]
+        others = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            *autocast,
+            torch.get_default_dtype(),
+            torch_internals.allows_tf32(),
+            torch.are_deterministic_algorithms_enabled(),
+            *map(tuple, torch_internals.global_module_hooks()),
+        )
+        return Settings(torch_internals.under_transform(), others)
 
 
 class Guard:
     """The facts of a snapshot, as one straight-line Python function."""
 
-    def __init__(self, facts: Sequence[Fact], inputs: Sequence[Tensor]) -> None:
-        self._state = torch_state()
+    def __init__(self, facts: Sequence[Fact], inputs: Sequence[Tensor], settings: Settings) -> None:
+        self._settings = settings
         scope: dict[str, Any] = {
             "cell_contents": cell_contents,
             "same_value": same_value,
@@ -85,9 +92,9 @@ class Guard:
         exec("def check(roots):\n    " + "\n    ".join(lines), scope)
         self._check: Callable[[Sequence[Any]], list[Tensor] | str] = scope["check"]
 
-    def __call__(self, roots: Sequence[Any]) -> list[Tensor] | str:
+    def __call__(self, roots: Sequence[Any], settings: Settings) -> list[Tensor] | str:
         """The graph's inputs for this call, or the name of something that differs."""
-        if torch_state() != self._state:
+        if settings != self._settings:
             return "grad mode, autocast or another setting of torch"
         try:
             inputs = self._check(roots)

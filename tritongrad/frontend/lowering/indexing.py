@@ -123,9 +123,10 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    if scale_grad_by_freq or sparse:
+    if scale_grad_by_freq:
         return NotImplemented
-    rows = take(table, 0, index).read()
+    marks = {"sparse": padding_idx} if sparse else {}
+    rows = build.one("gather", [table, checked(index, length(table, 0))], out, **marks)
     if padding_idx < 0:
         return rows
     is_padding = build.broadcast(build.equal(index, padding_idx), rows.shape, range(index.rank))

@@ -1,0 +1,78 @@
+"""Where gradients flow, and the `gradients` op, which asks for them in the middle of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from tritongrad.ir import build, flow
+from tritongrad.ir.nodes import Op, Value
+from tritongrad.ir.ops import Slot, custom_parts
+from tritongrad.ir.types import is_differentiable
+
+DEFAULT_GROUP = 8
+
+
+def gradient_edges(op: Op, forward_mode: bool = False) -> Iterator[tuple[Value, Value]]:
+    """The paths that torch's autograd would record, even those along which only zeros flow."""
+    edges = flow.data_edges(op)
+    if forward_mode and op.attrs.get("reverse_only"):  # `no_grad` does not stop tangents
+        return iter([(op.operands[0], op.result)])
+    if op.name == "stop_gradient":
+        return iter(())
+    if op.name == "custom_gradient":
+        edges = ((x, result) for x in custom_parts(op)[1] for result in op.results)
+    return ((source, target) for source, target in edges if is_differentiable(target.dtype))
+
+
+class Request(NamedTuple):
+    """The gradients of `ys`, weighted by `seeds`, by each of `wrt`. Nothing flows through `stops`."""
+
+    ys: Sequence[Value]
+    seeds: Sequence[Value]
+    wrt: Sequence[Value]
+    stops: Sequence[Value] = ()
+
+    def emit(self, group: int = DEFAULT_GROUP, weights_first: bool = True) -> Sequence[Value]:
+        operands = list(dict.fromkeys(x for values in self for x in values))
+        slots = {
+            name: tuple(Slot(operands.index(x)) for x in values)
+            for name, values in self._asdict().items()
+        }
+        attrs = {**slots, "group": group, "weights_first": weights_first}
+        return build.emit("gradients", operands, [x.type for x in self.wrt], attrs)
+
+    @staticmethod
+    def of(op: Op) -> Request:
+        return Request(
+            *([op.operands[slot.position] for slot in op.attrs[name]] for name in Request._fields)
+        )
+
+    def edges(self, op: Op) -> Iterator[tuple[Value, Value]]:
+        return (edge for edge in gradient_edges(op) if edge[1] not in self.stops)
+
+    def path(self) -> list[Op]:
+        """The ops, of this block and those around it, on the way from `wrt` to `ys`, in order."""
+        ops = _ancestors(self.ys, self.stops)
+        active = flow.dependents(ops, self.wrt, self.edges)
+        return [op for op in ops if not active.isdisjoint(op.results)]
+
+    def reached(self) -> set[Value]:
+        """Every value that a gradient gets to."""
+        return flow.sources(_ancestors(self.ys, self.stops), self.ys, self.edges)
+
+
+def _ancestors(values: Sequence[Value], stops: Collection[Value]) -> list[Op]:
+    def makers(reads: Sequence[Value]) -> Iterator[Op]:
+        return (x.op for x in reads if x.op and x not in stops)
+
+    ordered: list[Op] = []
+    seen: set[Op] = set()
+    stack: list[tuple[Op | None, Iterator[Op]]] = [(None, makers(values))]
+    while stack:
+        if op := next((op for op in stack[-1][1] if op not in seen), None):
+            seen.add(op)
+            stack.append((op, makers(op.reads)))
+        elif done := stack.pop()[0]:
+            ordered.append(done)
+    return ordered

@@ -1,0 +1,102 @@
+"""Checkpoint policies, as loop transforms that come before any derivative is taken.
+
+Capture wraps a loop in `recompute <policy>`. "sqrt" makes it a loop over recomputed segments. A
+number of slots gives it the backward pass in `revolve`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tritongrad.ir import Function, Loop, Op, Value, build
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.passes.autodiff.revolve import revolve, run_body
+
+
+def apply_checkpoints(function: Function) -> Function:
+    return _Checkpointer().function(function)
+
+
+class _Checkpointer(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        if "policy" not in op.attrs:
+            return self.copy(op)
+        body = self.region(op.regions[0])
+        (loop,) = body.ops
+        assert isinstance(loop, Loop)
+        if op.attrs["policy"] != "sqrt":
+            results = revolve(loop, op.attrs["policy"])
+        else:
+            results = _while_in_segments(loop) if loop.count else _scan_in_segments(loop)
+        replaced = dict(zip(loop.results[bool(loop.count) :], results, strict=True))
+        return [replaced[x] for x in body.results]
+
+
+def _recomputed(inner: build.LoopBuilder, results: Sequence[Value]) -> Sequence[Value]:
+    """`bounded` keeps a sum over segments from stacking every segment's tapes again."""
+    region = build.region(lambda: (inner.finish(), results)[1])
+    return build.emit("recompute", [], [x.type for x in results], {"bounded": True}, [region])
+
+
+def _segment(
+    loop: Loop, first: Value, length: int, state: Sequence[Value], xs: Sequence[Value]
+) -> Sequence[Value]:
+    inner = build.LoopBuilder(length, loop.reverse)
+    currents, items = [*map(inner.carry, state)], [*map(inner.scan, xs)]
+    with build.block(inner.ops):
+        nexts, ys = run_body(loop, first + inner.index, currents, items)
+    return _recomputed(inner, [*map(inner.advance, currents, nexts), *map(inner.stack, ys)])
+
+
+def _scan_in_segments(loop: Loop) -> list[Value]:
+    """T steps become about sqrt(T) segments of sqrt(T) steps, and one for what is left over."""
+    assert isinstance(loop.trips, int)
+    length = max(math.isqrt(loop.trips), 1)
+    count, rest = divmod(loop.trips, length)
+    covered, carried = count * length, len(loop.carries)
+
+    def whole_segments(state: Sequence[Value]) -> Sequence[Value]:
+        outer = build.LoopBuilder(count, loop.reverse)
+        currents = [*map(outer.carry, state)]
+        heads = [build.narrow(x, 0, 0, covered) for x, _ in loop.xs]
+        xs = [outer.scan(build.reshape(x, (count, length, *x.shape[1:]))) for x in heads]
+        with build.block(outer.ops):
+            results = _segment(loop, outer.index * length, length, currents, xs)
+        finals, stacks = (
+            [*map(outer.advance, currents, results)],
+            [*map(outer.stack, results[carried:])],
+        )
+        outer.finish()
+        return [*finals, *(build.reshape(y, (covered, *y.shape[2:])) for y in stacks)]
+
+    def remainder(state: Sequence[Value]) -> Sequence[Value]:
+        xs = [build.narrow(x, 0, covered, rest) for x, _ in loop.xs]
+        return _segment(loop, build.size(covered), rest, state, xs)
+
+    parts, direction = [whole_segments, *[remainder] * bool(rest)], -1 if loop.reverse else 1
+    state: Sequence[Value] = [carry.init for carry in loop.carries]
+    stacks = []
+    for part in parts[::direction]:
+        results = part(state)
+        state = results[:carried]
+        stacks.append(results[carried:])
+    return [*state, *(build.concat(ys, 0) for ys in zip(*stacks[::direction], strict=True))]
+
+
+def _while_in_segments(loop: Loop) -> list[Value]:
+    """The length is unknown, so segment j has j + 1 trips: n trips make sqrt(2n) segments."""
+    assert not loop.ys
+    outer = build.LoopBuilder(None)
+    state = [outer.carry(carry.init) for carry in loop.carries]
+    with build.block(outer.ops):
+        first = build.apply("quot", outer.index * (outer.index + 1), 2)
+        inner = build.LoopBuilder(None)
+        running, currents = inner.carry(state[0]), [*map(inner.carry, state)]
+        with build.block(inner.ops):
+            nexts, _ = run_body(loop, first + inner.index, currents, [])
+            inner.advance(running, nexts[0] & (inner.index < outer.index))
+        results = _recomputed(inner, [*map(inner.advance, currents, nexts)])
+    finals = [*map(outer.advance, state, results)]
+    outer.finish()
+    return finals

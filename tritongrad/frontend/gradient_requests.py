@@ -1,0 +1,61 @@
+"""Capture of `gradients`, as an op that a pass expands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir import Loop, Op, Value, build, flow
+from tritongrad.ir.derivatives import Request, gradient_edges
+from tritongrad.ir.nodes import walk
+from tritongrad.ir.types import is_differentiable
+
+
+def capture(
+    tracer: Tracer,
+    ys: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    stops: Sequence[Tensor],
+    group: int,
+    weights_first: bool,
+) -> list[Tensor | None]:
+    if tracer.custom_functions and not all(x.requires_grad for x in xs):
+        cause = "an autograd.Function's backward is known only for inputs that require grad"
+        raise CaptureError(cause, "Call .requires_grad_() on xs before computing ys.")
+
+    def held(tensors: Sequence[Tensor]) -> list[Value]:
+        return [tracer.alias(x).read() for x in tensors]
+
+    request = Request(held(ys), [*map(tracer.read, seeds)], held(xs), held(stops))
+    reached = request.reached()
+    found = [i for i, x in enumerate(request.wrt) if x in reached and is_differentiable(x.dtype)]
+    results: list[Tensor | None] = [None] * len(xs)
+    if found:
+        values = request._replace(wrt=[request.wrt[i] for i in found]).emit(group, weights_first)
+        for i, value in zip(found, values, strict=True):
+            results[i] = tracer.wrap(
+                value if torch.is_grad_enabled() else build.stop_gradient(value), xs[i].device
+            )
+    return results
+
+
+def refuse_across_trips(ops: Sequence[Op]) -> None:
+    """Inside a loop, a gradient by a tensor from outside would have to go back through earlier trips."""
+    for loop in (op for op in walk(ops) if isinstance(op, Loop)):
+        for op in (op for op in walk(loop.body.ops) if op.name == "gradients"):
+            request = Request.of(op)
+            inside = {
+                x for inner in walk([loop]) for region in inner.regions for x in region.defined
+            }
+            varying = flow.dependents(ops, set(request.wrt) - inside, gradient_edges)
+            if varying & request.reached() & set(loop.body.params) - set(request.stops):
+                raise CaptureError(
+                    "inside a loop, gradients cannot follow a tensor from outside through the carries or xs",
+                    "Pass the carries as stop_grads, or ask for the gradient after the loop.",
+                    op.location,
+                )

@@ -1,0 +1,99 @@
+"""An IR function under `torch.func` transforms and forward-mode autograd.
+
+Transforms nest, and an inner one hides which inputs an outer one follows. So nothing is decided in
+advance, and nothing is saved but the inputs: each derivative is a new function of this same kind.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.ir import Function
+from tritongrad.runtime.differentiable import owned, plain
+from tritongrad.runtime.executable import Compiler, Executable, compiling
+
+
+class Composable:
+    def __init__(self, function: Function, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self.function = compiler.passes.prepare(function)
+        self.executable = Executable(self.function, compiler)
+        self.reverse_mode = functools.cache(self._reverse_mode)
+        self.forward_mode = functools.cache(self._forward_mode)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = _ComposableFunction.apply(self, *inputs)
+        return outputs
+
+    def _reverse_mode(
+        self, wrt: tuple[int, ...], given: tuple[bool, ...]
+    ) -> tuple[Composable, list[int], list[int]]:
+        """(inputs, cotangents) -> gradients, with the results and the inputs that those belong to."""
+        with compiling():
+            linearized = self.compiler.passes.differentiate(self.function, wrt)
+            backward, reached = self.compiler.passes.backward(linearized, given)
+            vjp = Composable(linearized.from_inputs(backward), self.compiler)
+        return vjp, [i for i in linearized.active if given[i]], [wrt[i] for i in reached]
+
+    def _forward_mode(self, wrt: tuple[int, ...]) -> tuple[Composable, list[int]]:
+        with compiling():
+            function, active = self.compiler.passes.forward_mode(self.function, wrt)
+            return Composable(function, self.compiler), active
+
+
+class _ComposableFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(owner: Composable, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(owned(owner.executable([*map(plain, inputs)]), inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.owner = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, given = ctx.saved_tensors, tuple(g is not None for g in cotangents)
+        wrt = tuple(i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
+        vjp, seeded, reached = ctx.owner.reverse_mode(wrt, given)
+        found = vjp([*inputs, *(cotangents[i] for i in seeded)]) if reached else ()
+        return None, *map(dict(zip(reached, found, strict=True)).get, range(len(inputs)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        owner, inputs = ctx.owner, ctx.saved_tensors
+        wrt = tuple(
+            i
+            for i, t in enumerate(tangents)
+            if t is not None and (t.is_floating_point() or t.is_complex())
+        )
+        jvp, active = owner.forward_mode(wrt)
+        found = dict(
+            zip(active, jvp([*inputs, *(tangents[i] for i in wrt)]) if active else (), strict=True)
+        )
+        for i, y in enumerate(owner.function.results):
+            if i not in found and y.dtype.is_floating_point:
+                found[i] = torch.zeros(y.shape, dtype=y.dtype, device=owner.compiler.device)
+        return tuple(map(found.get, range(len(owner.function.results))))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], owner: Composable, *inputs: Tensor) -> Any:
+        """One call for each entry of the batch. That is enough for `jacrev`, `jacfwd` and `hessian`."""
+        calls = [
+            owner(
+                [
+                    x if axis is None else x.select(axis, i)
+                    for x, axis in zip(inputs, axes[1:], strict=True)
+                ]
+            )
+            for i in range(info.batch_size)
+        ]
+        outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
+        return outputs, (0,) * len(outputs)
