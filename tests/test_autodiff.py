@@ -89,7 +89,8 @@ def test_a_branch_makes_its_own_zeros():
     backward = stage("transpose", fn, torch.tensor(True), rand(3), rand(3))
     (branching,) = (op for op in backward.ops if op.name == "cond")
     for branch in branching.regions:
-        assert sum(x.constant == 0 and x in branch.defined for x in branch.results) == 1
+        gradients = [x for x in branch.results if x.dtype.is_floating_point]
+        assert sum(x.constant == 0 and x in branch.defined for x in gradients) == 1
 
 
 def block(x, w):

@@ -256,3 +256,27 @@ def test_fake_cuda_tensors():
         return tritongrad.scan(step, (xs.new_zeros(4, 16), xs.new_zeros(4, 16)), xs)[1].cumsum(0)
 
     assert [s.schedule for s in tritongrad.explain(fn, xs).schedules] == ["resident"] * 2
+
+
+def test_dropout_at_its_default_rate(target):
+    kept = target.compile(nn.Dropout())(torch.ones(400))
+    assert set(kept.tolist()) == {0, 2} and 160 < kept.count_nonzero() < 240
+
+
+def test_results_keep_the_order_of_eagers_strides(target):
+    def fn(x):
+        return (x * 2).permute(2, 0, 1), x.contiguous(memory_format=torch.contiguous_format).sin()
+
+    x = rand(2, 3, 4)
+    target.agree(fn, (x,))
+    assert [y.stride() for y in target.compile(fn)(x)] == [y.stride() for y in fn(x)]
+
+
+def test_the_callers_autograd_settings_stay_out_of_compilation(target):
+    def fn(x):
+        return x.exp().sort().values
+
+    compiled = target.compile(fn)
+    with torch.autograd.set_detect_anomaly(True):
+        wrapped = lambda x: torch.utils.checkpoint.checkpoint(compiled, x, use_reentrant=False)  # noqa: E731
+        oracle.agree(lambda _: wrapped, fn, (rand(3),))

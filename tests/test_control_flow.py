@@ -281,3 +281,28 @@ def test_each_call_owns_its_tape(target):
     cube, square = compiled(x, torch.tensor(3)), compiled(x, torch.tensor(2))
     gradients = [torch.autograd.grad(y, x, retain_graph=True)[0] for y in (cube, square, cube)]
     assert gradients == [12, 4, 12]
+
+
+NO_GRADIENT_ARRIVES = {
+    "untaken operand": lambda ops, x: ops["cond"](
+        x[0] > 0, lambda a: a, lambda a: x * 3, (x.log(),)
+    ),
+    "no trips": lambda ops, x: (
+        lambda r: ops["while"](lambda h: h[0] > 0, lambda h: (h * r,), (x,))[0]
+    )(x.sqrt()),
+    "unused last carry": lambda ops, x: ops["scan"](
+        lambda h, v: ((h * v).sqrt(), h), x[1], x.flip(0)
+    )[1],
+    "overwritten carry": lambda ops, x: ops["scan"](lambda h, v: (v.sqrt(), v), x[1], x)[0],
+}
+
+
+@pytest.mark.parametrize("name", NO_GRADIENT_ARRIVES)
+def test_an_infinite_derivative_that_no_gradient_reaches(target, name):
+    fn, x = NO_GRADIENT_ARRIVES[name], leaf([0.0, 4.0])
+    assert torch.autograd.grad(fn(PLAIN, x).sum(), x)[0].isfinite().all()
+    target.agree(lambda x: fn(OURS, x), (x,), plain=lambda x: fn(PLAIN, x))
+
+
+def test_numbers_from_branches_keep_double_precision(target):
+    target.agree(lambda x: x * cond(x[0] > 0, lambda: 0.1, lambda: 0.3), (rand(2),), tol=1e-14)

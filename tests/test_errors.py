@@ -169,9 +169,10 @@ def test_a_side_effect_in_a_loop_body():
         tritongrad.compile(fn, fullgraph=True)(X)
 
 
-def test_pythons_random_numbers_are_not_frozen():
+@pytest.mark.parametrize("use", [lambda: random.random(), lambda: torch.manual_seed(5) and 1])
+def test_host_random_state_is_not_frozen(use):
     with pytest.raises(CaptureError, match="random generator"):
-        tritongrad.compile(lambda x: x * random.random(), fullgraph=True)(X)
+        tritongrad.compile(lambda x: x * use(), fullgraph=True)(X)
 
 
 def test_a_write_to_overlapping_arguments():

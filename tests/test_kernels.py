@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import tritongrad
 from support import kernel_audit, programs
@@ -52,6 +53,39 @@ def test_a_scan_costs_the_same_few_calls_at_every_length(program):
         counts.add(len(audit.launches) + audit.torch_ops.total())
         assert audit.syncs == 0
     assert len(counts) == 1 and counts.pop() <= 12
+
+
+def unbound_gates(layer, state, x):
+    a, b, c = (layer(state) + x.repeat(1, 3)).view(-1, 3, 32).unbind(1)
+    return torch.lerp(state, (c * a.sigmoid()).tanh(), b.sigmoid())
+
+
+CELLS = {  # a layer, the shape of the state, and a step
+    "GRUCell": (lambda: nn.GRUCell(32, 64), (20, 64), lambda cell, h, x: cell(x, h)),
+    "unbind": (lambda: nn.Linear(32, 96), (20, 32), unbound_gates),
+    "cat": (
+        lambda: nn.LSTMCell(32, 32),
+        (20, 64),
+        lambda cell, s, x: torch.cat(cell(x, s.chunk(2, 1)), 1),
+    ),
+    "stack": (
+        lambda: nn.LSTMCell(32, 32),
+        (2, 20, 32),
+        lambda cell, s, x: torch.stack(cell(x, tuple(s))),
+    ),
+}
+
+
+@pytest.mark.parametrize("style", CELLS)
+def test_a_cell_is_one_kernel_however_its_gates_are_split(target, style):
+    make, shape, step = CELLS[style]
+    layer, args = make(), (torch.randn(shape), rand(2, 20, 32, dtype=torch.float32))
+
+    def fn(state, xs):
+        return tritongrad.scan(lambda state, x: (step(layer, state, x), None), state, xs)[0]
+
+    target.agree(fn, args)
+    assert [s.schedule for s in tritongrad.explain(fn, *args).schedules] == ["resident"] * 2
 
 
 def test_the_trip_count_is_a_run_time_value():

@@ -8,16 +8,17 @@ carry for each tangent it captured, in which that gradient is summed over the tr
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 
-from tritongrad.ir import Function, Loop, Op, Region, Value, build, flow
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, flow
 from tritongrad.ir.derivatives import DEFAULT_GROUP
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.rewrite import Rewriter
-from tritongrad.ir.types import compute_dtype
-from tritongrad.passes.autodiff.cotangents import Cotangents
+from tritongrad.ir.types import PREDICATE, compute_dtype
+from tritongrad.passes.autodiff.cotangents import Cotangent, Cotangents, either
+from tritongrad.passes.autodiff.transpose_rules import backwards, pull_back
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
 
@@ -37,9 +38,12 @@ def transpose(
     params = transposer.parameters(function.params[:residual_count])
     seeds = [Value(transposer.type(result.type), result.name or "d_out") for result in results]
     with build.block() as ops:
-        sums = transposer.block(function.ops, list(zip(results, seeds, strict=True)))
-        gradients = {i: g for i, tangent in enumerate(tangents) if (g := sums.pop(tangent))}
+        sums = transposer.block(function.ops, zip(results, map(Cotangent, seeds), strict=True))
+        gradients = {i: g.value for i, tangent in enumerate(tangents) if (g := sums.pop(tangent))}
     return Function([*params, *seeds], ops, [*gradients.values()], "backward"), [*gradients]
+
+
+Contributions = Iterable[tuple[Value, Cotangent | None]]
 
 
 class _Transposer(Rewriter):
@@ -50,163 +54,143 @@ class _Transposer(Rewriter):
         self.linear, self.group, self.weights_first = linear, group, weights_first
         self.per_trip: set[Value] = set()  # the values of the loop bodies entered so far
 
-    def block(self, ops: Sequence[Op], seeds: Sequence[tuple[Value, Value | None]]) -> Cotangents:
+    def block(self, ops: Sequence[Op], seeds: Contributions) -> Cotangents:
         self.run(op for op in ops if self.linear.isdisjoint(op.results))
         sums = Cotangents(self.group)
         self.contribute(sums, seeds)
-        for op in self.ordered([op for op in ops if not self.linear.isdisjoint(op.results)]):
+        linear = [op for op in ops if not self.linear.isdisjoint(op.results)]
+        for op in backwards(linear, self.linear, self.is_weight, self.weights_first):
             with build.at(op.location):
-                cotangents = [sums.pop(result) for result in op.results]
-                if op.regions and any(cotangents):
+                cotangents = {result: g for result in op.results if (g := sums.pop(result))}
+                if cotangents and op.regions:
                     self.contribute(sums, self.structured(op, cotangents, sums))
-                elif cotangents[0]:
-                    self.primitive(op, cotangents[0], sums)
+                elif cotangents:
+                    self.primitive(op, cotangents[op.result], sums)
         return sums
 
-    def contribute(self, sums: Cotangents, pairs: Sequence[tuple[Value, Value | None]]) -> None:
+    def contribute(self, sums: Cotangents, pairs: Contributions) -> None:
         for value, gradient in pairs:
             if gradient and value in self.linear:  # any other operand in a linear place is zeros
                 sums.add(value, gradient)
 
-    def dense(self, value: Value, gradient: Value | None) -> Value:
-        return gradient or build.zeros(self.type(value.type))
+    def dense(self, value: Value, gradient: Cotangent | None) -> Cotangent:
+        return gradient or Cotangent(build.zeros(self.type(value.type)), arrives=False)
 
     def captured(self, op: Op) -> list[Value]:
         captures = dict.fromkeys(x for region in op.regions for x in region.captures)
         return [x for x in captures if x in self.linear]
-
-    def structured(
-        self, op: Op, cotangents: Sequence[Value | None], outer: Cotangents
-    ) -> list[tuple[Value, Value]]:
-        if isinstance(op, Loop):
-            return self.scan(op, dict(zip(op.results, cotangents, strict=True)))
-        if op.name == "linear_call":
-            arguments = list(map(self.dense, op.results, cotangents))
-            return list(zip(op.operands, self.inline(op.regions[0], arguments), strict=True))
-        inputs, branches = self.captured(op), []
-        # An array that a branch reads has its sum so far passed in: adding two would cost it whole.
-        tables = {inner.operands[0] for inner in walk([op]) if inner.name == "gather"}
-        running = [(x, outer.pop(x)) for x in inputs if x in tables and x in self.per_trip]
-        for branch in op.regions:  # of a `cond`, or the one of a `recompute`
-            with build.block() as ops:
-                sums = self.block(
-                    branch.ops, [*running, *zip(branch.results, cotangents, strict=True)]
-                )
-                branches.append(Region((), ops, [self.dense(x, sums.pop(x)) for x in inputs]))
-        types = [self.type(x.type) for x in inputs]
-        gradients = build.emit(op.name, self.values(op.operands), types, op.attrs, branches)
-        return list(zip(inputs, gradients, strict=True))
-
-    def scan(self, old: Loop, cotangents: dict[Value, Value | None]) -> list[tuple[Value, Value]]:
-        loop = build.LoopBuilder(self.dim(old.trips), not old.reverse)
-        self.per_trip |= old.body.defined
-        tapes = [x for x in old.xs if x.item not in self.linear]
-        self.bind([old.index], [loop.index])
-        self.bind([x.item for x in tapes], [loop.scan(self[x.whole]) for x in tapes])
-        state = [
-            loop.carry(self.dense(c.final, cotangents[c.final]), c.current.name)
-            for c in old.carries
-        ]
-        seeds = [(carry.next, current) for carry, current in zip(old.carries, state, strict=True)]
-        seeds += [(y.item, loop.scan(g, y.item.name)) for y in old.ys if (g := cotangents[y.whole])]
-        gradients = []
-        with build.block(loop.ops):
-            sums = self.block(old.body.ops, seeds)
-            for carry, current in zip(old.carries, state, strict=True):
-                previous = self.dense(carry.current, sums.pop(carry.current))
-                gradients.append((carry.init, loop.advance(current, previous)))
-            for x in old.xs:
-                if gradient := sums.pop(x.item):
-                    gradients.append((x.whole, loop.stack(gradient, x.whole.name)))
-            terms = {x: g for x in self.captured(old) if (g := sums.pop(x))}
-        for value, term in terms.items():
-            wide = compute_dtype(term.dtype)
-            total = loop.carry(build.zeros(term.type.with_dtype(wide)), value.name)
-            with build.block(loop.ops):
-                gradients.append((value, loop.advance(total, total + build.cast(term, wide))))
-        loop.finish()
-        return [(value, build.cast(gradient, value.dtype)) for value, gradient in gradients]
-
-    def primitive(self, op: Op, g: Value, sums: Cotangents) -> None:
-        x, attrs = op.operands[0], self.attrs(op)
-        if op.name == "slice":
-            axis = attrs["axis"]
-            sums.add_slice(x, g, axis, attrs["start"], attrs["step"], self.dim(x.shape[axis]))
-        elif op.name == "gather":
-            sums.add_rows(x, self.dense(x, None), g, self.values(op.operands[1:]))
-        else:
-            positions = [i for i, operand in enumerate(op.operands) if operand in self.linear]
-            # A scatter's rows are read before its table is changed, which can then be in place.
-            for position in positions[:: -1 if op.name == "scatter" else 1]:
-                sums.add(op.operands[position], self.pull_back(op, position, g))
-
-    def ordered(self, ops: Sequence[Op]) -> list[Op]:
-        """`ops` backwards, with each matmul's two gradients in the order that was asked for."""
-        ordered = list(reversed(ops))
-        for i, (second, first) in enumerate(itertools.pairwise(ordered[:])):
-            if first.name == second.name == "dot" and self.is_pair(first, second):
-                weight, other = (
-                    (first, second)
-                    if self.is_weight(first.operands[0]) and not self.is_weight(second.operands[1])
-                    else (second, first)
-                )
-                ordered[i : i + 2] = (weight, other) if self.weights_first else (other, weight)
-        return ordered
-
-    def is_pair(self, first: Op, second: Op) -> bool:
-        """Whether these are da @ b and a @ db, as linearizing one matmul leaves them."""
-        is_linear = [x in self.linear for x in (*first.operands, *second.operands)]
-        return (
-            is_linear == [True, False, False, True]
-            and first.result not in second.operands
-            and first.result.type == second.result.type
-        )
 
     def is_weight(self, tangent: Value) -> bool:
         while view := tangent.made_by(*VIEWS, "cast"):
             tangent = view.operands[0]
         return tangent.op is None and tangent not in self.per_trip
 
-    def pull_back(self, op: Op, position: int, g: Value) -> Value:
-        """The gradient of the operand at `position`."""
-        xs, attrs = self.values(op.operands), op.attrs
-        type = self.type(op.operands[position].type)
-        match op.name:
-            case "add" | "copy" | "fence":
-                return g
-            case "neg":
-                return -g
-            case "mul":
-                return g * xs[1 - position]
-            case "div":
-                return g / xs[1]
-            case "select":
-                return build.select(xs[0], g, 0) if position == 1 else build.select(xs[0], 0, g)
-            case "cast":
-                return build.cast(g, type.dtype)
-            case "broadcast":
-                repeated = set(range(g.rank)) - set(attrs["axes"])
-                total = build.reduce("sum", build.cast(g, compute_dtype(g.dtype)), repeated)
-                return build.cast(total, g.dtype)
-            case "reduce":
-                return build.spread(g, type.shape, attrs["axes"])
-            case "transpose":
-                return build.untranspose(g, attrs["order"])
-            case "reshape":
-                return build.reshape(g, type.shape)
-            case "flip":
-                return build.flip(g, attrs["axis"])
-            case "concat":
-                axis = attrs["axis"]
-                start = sum(self.dim(x.shape[axis]) for x in op.operands[:position])
-                return build.narrow(g, axis, start, type.shape[axis])
-            case "dot":
-                other = build.move_axis(xs[1 - position], g.rank - 2, g.rank - 1)
-                return build.dot(other, g) if position else build.dot(g, other)
-            case "scatter" if position == 1:
-                return build.gather(g, xs[2:])
-            case "scatter" if attrs["mode"] == "set":  # what was overwritten has no effect
-                return build.scatter("set", g, self.dense(op.operands[1], None), xs[2:])
-            case "scatter":
-                return g
-        raise AssertionError(f"{op.name} is not linear")
+    def primitive(self, op: Op, g: Cotangent, sums: Cotangents) -> None:
+        x, attrs = op.operands[0], self.attrs(op)
+        if op.name == "slice":
+            axis = attrs["axis"]
+            sums.add_slice(x, g, axis, attrs["start"], attrs["step"], self.dim(x.shape[axis]))
+        elif op.name == "gather":
+            sums.add_rows(x, self.dense(x, None).value, g, self.values(op.operands[1:]))
+        else:
+            positions = [i for i, operand in enumerate(op.operands) if operand in self.linear]
+            # A scatter's rows are read before its table is changed, which can then be in place.
+            for position in positions[:: -1 if op.name == "scatter" else 1]:
+                gradient = Cotangent(pull_back(op, position, g.value, self), g.arrives)
+                is_scaled = op.name in ("mul", "div") and op.operands[1 - position].constant is None
+                sums.add(op.operands[position], gradient.masked() if is_scaled else gradient)
+
+    def structured(
+        self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
+    ) -> Contributions:
+        if isinstance(op, Loop):
+            finals = {c: cotangents.get(c.final) for c in op.carries}
+            doubtful = {c for c, g in finals.items() if not g or g.arrives is not True}
+            while (gradients := self.scan(op, cotangents, doubtful)) is None:
+                pass
+            return gradients
+        if op.name != "linear_call":
+            return self.branches(op, cotangents, outer)
+        arguments = [self.dense(x, cotangents.get(x)).value for x in op.results]
+        arrives = functools.reduce(either, (g.arrives for g in cotangents.values()))
+        found = [Cotangent(g, arrives).masked() for g in self.inline(op.regions[0], arguments)]
+        return zip(op.operands, found, strict=True)
+
+    def branches(
+        self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
+    ) -> Contributions:
+        """Those of a `cond`, or the one of a `recompute`."""
+        inputs = self.captured(op)
+        # An array that a branch reads has its sum so far passed in: adding two would cost it whole.
+        tables = {inner.operands[0] for inner in walk([op]) if inner.name == "gather"}
+        running = [(x, outer.pop(x)) for x in inputs if x in tables and x in self.per_trip]
+        bodies, found = [], []
+        for branch in op.regions:
+            with build.block() as ops:
+                seeds = zip(branch.results, map(cotangents.get, op.results), strict=True)
+                sums = self.block(branch.ops, [*running, *seeds])
+                found.append([self.dense(x, sums.pop(x)) for x in inputs])
+            bodies.append(ops)
+        doubtful = [i for i in range(len(inputs)) if any(gs[i].arrives is not True for gs in found)]
+        regions = []
+        for ops, gs in zip(bodies, found, strict=True):
+            with build.block(ops):
+                regions.append(
+                    Region((), ops, [*(g.value for g in gs), *(gs[i].flag() for i in doubtful)])
+                )
+        types = [x.type for x in regions[0].results]
+        results = build.emit(op.name, self.values(op.operands), types, op.attrs, regions)
+        flags = dict(zip(doubtful, results[len(inputs) :], strict=True))
+        return [(x, Cotangent(results[i], flags.get(i, True))) for i, x in enumerate(inputs)]
+
+    def scan(
+        self, old: Loop, cotangents: dict[Value, Cotangent], doubtful: set[Carry]
+    ) -> Contributions | None:
+        """The gradient of a `doubtful` carry may not arrive on every trip, so it carries a flag.
+
+        If others turn out to be doubtful, this adds them and returns None, to be called again.
+        """
+        loop = build.LoopBuilder(self.dim(old.trips), not old.reverse)
+        self.per_trip |= old.body.defined
+        tapes = [x for x in old.xs if x.item not in self.linear]
+        self.bind([old.index], [loop.index])
+        self.bind([x.item for x in tapes], [loop.scan(self[x.whole]) for x in tapes])
+        state = {}
+        for carry in old.carries:
+            start = self.dense(carry.final, cotangents.get(carry.final))
+            flag = loop.carry(start.flag(), "arrives") if carry in doubtful else True
+            state[carry] = Cotangent(loop.carry(start.value, carry.current.name), flag)
+        seeds = [(carry.next, g) for carry, g in state.items()]
+        for y in old.ys:
+            if g := cotangents.get(y.whole):
+                seeds.append((y.item, g._replace(value=loop.scan(g.value, y.item.name))))
+
+        gradients = []
+        with build.block(loop.ops):
+            sums = self.block(old.body.ops, seeds)
+            previous = {c: self.dense(c.current, sums.pop(c.current)) for c in old.carries}
+            if more := {c for c, g in previous.items() if g.arrives is not True} - doubtful:
+                doubtful |= more
+                return None
+            for carry, g in previous.items():
+                current, flag = state[carry]
+                flag = loop.advance(flag, g.flag()) if isinstance(flag, Value) else flag
+                gradients.append((carry.init, Cotangent(loop.advance(current, g.value), flag)))
+            for x in old.xs:
+                if g := sums.pop(x.item):
+                    gradients.append((x.whole, Cotangent(loop.stack(g.value, x.whole.name))))
+            terms = {x: g for x in self.captured(old) if (g := sums.pop(x))}
+        gradients += [(x, _summed(loop, x.name, g, old.always_runs)) for x, g in terms.items()]
+        loop.finish()
+        return [(x, g._replace(value=build.cast(g.value, x.dtype))) for x, g in gradients]
+
+
+def _summed(loop: build.LoopBuilder, name: str, term: Cotangent, always_runs: bool) -> Cotangent:
+    """The sum of `term` over the trips, in float32 if it is half."""
+    wide = compute_dtype(term.value.dtype)
+    total = loop.carry(build.zeros(term.value.type.with_dtype(wide)), name)
+    is_certain = term.arrives is True and always_runs
+    arrived = None if is_certain else loop.carry(build.constant(False, PREDICATE), "arrived")
+    with build.block(loop.ops):
+        final = loop.advance(total, total + build.cast(term.value, wide))
+        return Cotangent(final, loop.advance(arrived, arrived | term.flag()) if arrived else True)

@@ -115,8 +115,11 @@ def _tile(op: Op) -> Tiling:
 def _check_resources(body: Sequence[kernel.Statement], architecture: Architecture) -> None:
     statements = list(kernel.walk(body))
     dots = [s for s in statements if isinstance(s, kernel.Let) and s.op == "dot"]
-    on_chip = {tile.variable: tile.nbytes for dot in dots for tile in dot.operands}
-    needed, room = sum(on_chip.values()), architecture.shared_bytes * 3 // 4
+    # Each dot's larger operand stays in shared memory. The smaller ones take turns.
+    pairs = [sorted(dot.operands, key=lambda tile: tile.nbytes) for dot in dots]
+    staying = {large.variable: large.nbytes for _, large in pairs}
+    needed = sum(staying.values()) + 4 * max((small.nbytes for small, _ in pairs), default=0)
+    room = architecture.shared_bytes * 7 // 8
     if needed > room:
         raise DoesNotFit(
             f"its matmuls need {needed:,} bytes on chip, and {architecture.name} spares {room:,}"

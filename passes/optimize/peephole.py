@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from tritongrad.ir import Op, Value, build
+from tritongrad.ir import Op, Value, build, dims
 from tritongrad.ir.interpreter import Interpreter
 from tritongrad.ir.ops import ELEMENTWISE, VIEWS, kind
 
@@ -97,10 +97,31 @@ def _transpose(op: Op) -> Value | None:
 
 
 def _reshape(op: Op) -> Value | None:
-    (x,), inner = op.operands, op.operands[0].made_by("reshape")
+    (x,), shape = op.operands, op.result.shape
     if x.type == op.result.type:
         return x
-    return build.reshape(inner.operands[0], op.result.shape) if inner else None
+    if inner := x.made_by("reshape"):
+        return build.reshape(inner.operands[0], shape)
+    joined = x.made_by("concat")
+    for olds, news in dims.reshape_groups(x.shape, shape) if joined else ():
+        # Parts that stay whole when axes merge are joined afterwards, where a kernel sees them.
+        if joined and olds[0] == joined.attrs["axis"] and len(olds) > len(news) == 1:
+            sizes = [dims.product(part.shape[axis] for axis in olds) for part in joined.operands]
+            types = [build.resized(op.result.type, news[0], size) for size in sizes]
+            return build.concat(
+                [build.reshape(p, t.shape) for p, t in zip(joined.operands, types, strict=True)],
+                news[0],
+            )
+    return None
+
+
+def _concat(op: Op) -> Value | None:
+    def parts(x: Value) -> Sequence[Value]:
+        inner = x.made_by("concat")
+        return inner.operands if inner and inner.attrs == op.attrs else [x]
+
+    flat = [part for x in op.operands for part in parts(x)]
+    return build.concat(flat, op.attrs["axis"]) if len(flat) > len(op.operands) else None
 
 
 def _slice(op: Op) -> Value | None:
@@ -108,12 +129,15 @@ def _slice(op: Op) -> Value | None:
     if inner is None or inner.attrs["axis"] != axis or op.attrs["step"] != 1:
         return None
     start, size = op.attrs["start"], op.result.shape[axis]
+    kept = []
     for part in inner.operands:
-        room = part.shape[axis] - start - size
-        if isinstance(start, int) and isinstance(room, int) and start >= 0 and room >= 0:
-            return build.narrow(part, axis, start, size)
-        start -= part.shape[axis]
-    return None
+        length = part.shape[axis]
+        if not (isinstance(start, int) and isinstance(size, int) and isinstance(length, int)):
+            return None
+        low, high = max(start, 0), min(start + size, length)
+        kept += [build.narrow(part, axis, low, high - low)] if low < high else []
+        start -= length
+    return build.concat(kept, axis)
 
 
 def _reduce(op: Op) -> Value | None:
@@ -142,6 +166,7 @@ _RULES: dict[str, Callable[[Op], Value | None]] = {
     "transpose": _transpose,
     "reshape": _reshape,
     "slice": _slice,
+    "concat": _concat,
     "reduce": _reduce,
     "check_index": _check_index,
 }

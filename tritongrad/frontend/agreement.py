@@ -63,7 +63,7 @@ def check_leaves(sides: Sides, tree: Any, firsts: list[Any], seconds: list[Any])
         if not isinstance(a, Tensor) or not isinstance(b, Tensor):
             if a is b or (isinstance(a, PLAIN) and same_value(a, b)):
                 continue
-            remedy = "Make it a tensor in both, or the same Python value."
+            remedy = "Use tensors, in tuples, lists, dicts or a class registered as a pytree."
         elif a.shape != b.shape:
             remedy = "Give both one shape: broadcast with .expand(), or pad to the larger."
         elif a.dtype != b.dtype:

@@ -78,7 +78,7 @@ def cond(
     others = agreement.matching_leaves(BRANCHES, first.result, second.result)
     pairs = list(zip(pytree.tree_leaves(first.result), others, strict=True))
     with tracer.paused():
-        likes = [_stand_ins(a, b, (operands, pairs)) for a, b in pairs]
+        likes = [_stand_ins(a, b) for a, b in pairs]
     agreement.check_leaves(BRANCHES, first.result, [a for a, _ in likes], [b for _, b in likes])
     return _finish(tracer, "cond", [condition], [first, second], pairs, [a for a, _ in likes])
 
@@ -89,15 +89,17 @@ def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) ->
     return _finish(tracer, "recompute", [], [body], [(leaf,) for leaf in leaves], leaves)
 
 
-def _stand_ins(a: Any, b: Any, context: Any) -> tuple[Any, Any]:
+def _stand_ins(a: Any, b: Any) -> tuple[Any, Any]:
     """A Python number stands for a 0-d tensor, unless both branches return that same number."""
     if isinstance(a, NUMBER) and isinstance(b, NUMBER) and not same_value(a, b):
-        dtype = torch.promote_types(*(agreement.number_dtype(x, context) for x in (a, b)))
+        dtype = torch.promote_types(
+            *(agreement.number_dtype(x, torch.empty((), dtype=torch.float64)) for x in (a, b))
+        )
         return torch.empty((), dtype=dtype), torch.empty((), dtype=dtype)
     if isinstance(a, Tensor) and isinstance(b, NUMBER):
         return a, torch.empty((), dtype=torch.result_type(a, b))
     if isinstance(a, NUMBER) and isinstance(b, Tensor):
-        return _stand_ins(b, a, context)[::-1]
+        return _stand_ins(b, a)[::-1]
     return a, b
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +39,7 @@ class Returned(NamedTuple):
 
     is_input: bool
     position: int
-    view: View | None
+    view: View | tuple[int, ...] | None  # a tuple permutes the axes
     device: torch.device
 
 
@@ -70,7 +71,7 @@ def capture(
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
     tracer, is_grad_enabled = Tracer(checkpoint, is_transformed), torch.is_grad_enabled()
-    host_random = random.getstate(), np.random.get_state()
+    generators = _generator_states()
     try:
         with (
             torch_internals.without_modes(),
@@ -95,12 +96,14 @@ def capture(
         state.refuse_changes("the function")
     finally:
         state.undo_changes()
-        drew = repr(host_random) != repr((random.getstate(), np.random.get_state()))
-        random.setstate(host_random[0])
-        np.random.set_state(host_random[1])
+        drew = pickle.dumps(generators) != pickle.dumps(_generator_states())
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        with torch_internals.without_modes():
+            torch.set_rng_state(torch.from_numpy(generators[2]))
     if drew:
-        cause = "the function draws from Python's or NumPy's random generator"
-        raise CaptureError(cause, "Use torch.rand and its kin, or pass the draws in.")
+        cause = "the function seeds a random generator, or draws from Python's or NumPy's"
+        raise CaptureError(cause, "Seed outside. Use torch.rand and its kin, or pass draws in.")
 
     refuse_across_trips(ops)
     inputs = list(tracer.inputs.values())
@@ -123,6 +126,11 @@ def capture(
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         is_transformed,
     )
+
+
+def _generator_states() -> tuple[Any, Any, Any]:
+    with torch_internals.without_modes():
+        return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
 
 
 def _modes() -> tuple[bool, ...]:
@@ -177,7 +185,7 @@ class _Outputs:
             raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
         is_shared = storage.is_input or self.sharers[storage] > 1
         if not is_shared or steps & {"gather", "extern"}:
-            return Returned(False, self.add(alias.read()), None, tensor.device)
+            return self.laid_out(tensor)
         if not storage.is_input and storage not in self.bases:
             self.bases[storage] = self.add(storage.value)
         offset = int(tensor.storage_offset())
@@ -186,3 +194,12 @@ class _Outputs:
         )
         position = (self.inputs if storage.is_input else self.bases)[storage]
         return Returned(storage.is_input, position, view if steps else None, tensor.device)
+
+    def laid_out(self, tensor: Tensor) -> Returned:
+        """A result of its own, computed in the order that it has in memory when run eagerly."""
+        value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
+        by_stride = sorted(order, key=lambda axis: -tensor.stride(axis))
+        if tensor.is_contiguous() or 0 in tensor.stride():
+            return Returned(False, self.add(value), None, tensor.device)
+        position = self.add(build.transpose(value, by_stride))
+        return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)

@@ -60,7 +60,7 @@ class Graph:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                 inputs[i].copy_(value)
         for leaf in captured.leaves:
-            if isinstance(leaf, Returned) and leaf.view and not leaf.is_input:
+            if isinstance(leaf, Returned) and isinstance(leaf.view, View) and not leaf.is_input:
                 results[leaf.position] = _with_strides(
                     results[leaf.position], leaf.view.base_strides
                 )
@@ -80,6 +80,8 @@ def _fetch(leaf: Returned, inputs: Sequence[Tensor], results: Sequence[Tensor]) 
     return x if x.device == leaf.device else x.to(leaf.device)
 
 
-def _view(base: Tensor, view: View) -> Tensor:
+def _view(base: Tensor, view: View | tuple[int, ...]) -> Tensor:
+    if not isinstance(view, View):
+        return base.permute(view)
     base = base.detach() if view.is_detached else base
     return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
