@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint format
+.PHONY: demo test bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+bench-memory: $(READY)  ## The figures in docs/gradients.md.
+	$(BIN)/python benchmarks/checkpoint_memory.py
+	$(BIN)/python benchmarks/bytes_moved.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

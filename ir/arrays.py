@@ -1,8 +1,8 @@
 """Finds the carries that can be updated in place.
 
-A carry is an array if its body only gathers from it and scatters to it, and never looks at a version
-that a scatter has replaced. All its versions can then be one buffer, and a trip costs the rows it
-touches. Any other carry keeps its value semantics, at the price of a copy.
+A carry is an array if its body only gathers from it and scatters to it, and never looks at a
+version that a scatter has replaced. All its versions can then be one buffer, and a trip costs the
+rows it touches. Any other carry keeps its value semantics, at the price of a copy.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ def gradient_edges(op: Op, forward_mode: bool = False) -> Iterator[tuple[Value, 
 
 
 class Request(NamedTuple):
-    """The gradients of `ys`, weighted by `seeds`, by each of `wrt`. Nothing flows through `stops`."""
+    """The gradient of `ys`, weighted by `seeds`, by each of `wrt`. None flows through `stops`."""
 
     ys: Sequence[Value]
     seeds: Sequence[Value]

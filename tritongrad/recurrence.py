@@ -1,8 +1,9 @@
-"""`recurrent`: a scan for recurrent cells, with padding, early stopping and a cell's own gradient."""
+"""`recurrent`: a scan for cells, with padding, early stopping and a cell's own gradient."""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -90,7 +91,8 @@ def _checked_padding(padding: Tensor, length: int, state: Any) -> Tensor:
             or padding.shape != (length, *leaf.shape[:1])
             or not leaf.ndim
         ):
-            cause = f"padding is {describe(padding)}, but there are {length} steps and a state is {describe(leaf)}"
+            found = f"there are {length} steps and a state is {describe(leaf)}"
+            cause = f"padding is {describe(padding)}, but {found}"
             raise InputError(
                 cause, "Make it [time, batch], with batch the first axis of each state."
             )
@@ -113,17 +115,13 @@ class _NoClosedOverGradients(TorchFunctionMode):
     """The cell's own inputs are detached, so a tensor that requires grad came from elsewhere."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is not Tensor.detach and any(
-            isinstance(y, Tensor) and y.is_floating_point() for y in pytree.tree_leaves(result)
-        ):
-            is_like = getattr(func, "__name__", "").startswith("new_") or getattr(
-                func, "__name__", ""
-            ).endswith("_like")
-            for x in () if is_like else pytree.tree_leaves((args, kwargs)):
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        reads_values = not re.fullmatch(r"detach|new_.*|.*_like", name)
+        if reads_values and any(isinstance(y, Tensor) for y in pytree.tree_leaves(result)):
+            for x in pytree.tree_leaves((args, kwargs)):
                 if isinstance(x, Tensor) and x.requires_grad:
-                    cause = f"the cell closes over a {describe(x)} that requires grad, which cell_grad cannot reach"
-                    raise InputError(cause, "Move it to theta.")
+                    cause = f"the cell closes over a {describe(x)} that requires grad"
+                    raise InputError(f"{cause}, which cell_grad cannot reach", "Move it to theta.")
         return result
 
 

@@ -115,7 +115,8 @@ def outside_dynamo(fn: F) -> F:
 def own_autograd(pack: Callable[[torch.Tensor], Any]) -> Iterator[None]:
     """Keep the caller's saved-tensor hooks, anomaly checks and tangents away from fake tensors."""
     with contextlib.ExitStack() as stack:
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # else there are none
+        autograd: Any = torch._C._autograd
+        if autograd._saved_tensors_hooks_is_enabled():  # else there are none
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))

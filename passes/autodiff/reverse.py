@@ -24,7 +24,7 @@ class Linearized:
         return self.forward.results[self.result_count :]
 
     def from_inputs(self, backward: Function) -> Function:
-        """(params, cotangents) -> gradients. Unlike `backward`, it can be differentiated in full."""
+        """(params, cotangents) -> gradients. Unlike `backward`, it hides nothing in a tape."""
         forward = Rewriter()
         params = forward.parameters(self.forward.params)
         seeds = [Value(x.type, x.name) for x in backward.params[len(self.residuals) :]]

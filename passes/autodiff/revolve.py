@@ -76,7 +76,8 @@ class _Slots(NamedTuple):
         return build.broadcast(x, self.trips.shape, ())
 
     def first(self, mask: Value) -> Value:
-        return build.reduce("min", select(mask, build.iota(mask.shape), mask.shape[0] - 1), [0])
+        last = self.each(build.size(mask.shape[0] - 1))
+        return build.reduce("min", select(mask, build.iota(mask.shape), last), [0])
 
     def forgetting(self, mask: Value) -> _Slots:
         return self._replace(trips=select(mask, _NEVER, self.trips))
@@ -111,7 +112,7 @@ class _Slots(NamedTuple):
 
 
 def revolve(loop: Loop, count: int) -> list[Value]:
-    """Emit `loop`, with a gradient that keeps at most `count` states. Returns its carries and ys."""
+    """Emit `loop`, with a gradient that keeps `count` states. Returns its carries and ys."""
     results, trips, slots = _forward(loop, count)
     inputs = [*(c.init for c in loop.carries), *(x.whole for x in loop.xs), *loop.body.captures]
     inputs = [x for x in inputs if is_differentiable(x.dtype)]

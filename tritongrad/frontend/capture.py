@@ -198,7 +198,7 @@ class _Outputs:
     def laid_out(self, tensor: Tensor) -> Returned:
         """A result of its own, computed in the order that it has in memory when run eagerly."""
         value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
-        by_stride = sorted(order, key=lambda axis: -tensor.stride(axis))
+        by_stride = sorted(order, key=lambda axis: -tensor.stride()[axis])
         if tensor.is_contiguous() or 0 in tensor.stride():
             return Returned(False, self.add(value), None, tensor.device)
         position = self.add(build.transpose(value, by_stride))

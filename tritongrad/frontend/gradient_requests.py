@@ -45,7 +45,7 @@ def capture(
 
 
 def refuse_across_trips(ops: Sequence[Op]) -> None:
-    """Inside a loop, a gradient by a tensor from outside would have to go back through earlier trips."""
+    """In a loop, a gradient by an outer tensor may have to go back through earlier trips."""
     for loop in (op for op in walk(ops) if isinstance(op, Loop)):
         for op in (op for op in walk(loop.body.ops) if op.name == "gradients"):
             request = Request.of(op)
@@ -55,7 +55,7 @@ def refuse_across_trips(ops: Sequence[Op]) -> None:
             varying = flow.dependents(ops, set(request.wrt) - inside, gradient_edges)
             if varying & request.reached() & set(loop.body.params) - set(request.stops):
                 raise CaptureError(
-                    "inside a loop, gradients cannot follow a tensor from outside through the carries or xs",
+                    "in a loop, gradients cannot follow an outer tensor through the carries or xs",
                     "Pass the carries as stop_grads, or ask for the gradient after the loop.",
                     op.location,
                 )

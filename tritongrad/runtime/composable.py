@@ -33,7 +33,7 @@ class Composable:
     def _reverse_mode(
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
     ) -> tuple[Composable, list[int], list[int]]:
-        """(inputs, cotangents) -> gradients, with the results and the inputs that those belong to."""
+        """(inputs, cotangents) -> gradients, and the results and inputs that those belong to."""
         with compiling():
             linearized = self.compiler.passes.differentiate(self.function, wrt)
             backward, reached = self.compiler.passes.backward(linearized, given)
@@ -85,7 +85,7 @@ class _ComposableFunction(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], owner: Composable, *inputs: Tensor) -> Any:
-        """One call for each entry of the batch. That is enough for `jacrev`, `jacfwd` and `hessian`."""
+        """One call for each entry of the batch, which is enough for Jacobians."""
         calls = [
             owner(
                 [

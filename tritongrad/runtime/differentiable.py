@@ -87,7 +87,7 @@ class Differentiable:
 
 
 def _sparse(indices: Tensor, rows: Tensor, shape: Any, unused: set[int]) -> Tensor:
-    """Padding, and branches not taken, leave rows of zeros at `unused`. An optimizer would step them."""
+    """Padding and untaken branches leave rows of zeros at `unused`, which Adam would step."""
     kept = rows.ne(0).any(1) | ~torch.isin(indices, indices.new_tensor([*unused]))
     return torch.sparse_coo_tensor(indices[kept][None], rows[kept], shape, check_invariants=False)
 
