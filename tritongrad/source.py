@@ -27,6 +27,12 @@ def is_library(module: str | None) -> bool:
     return path is None or path.startswith(_STANDARD_LIBRARY)
 
 
+def is_installed(module: str | None) -> bool:
+    """Whether `module` was loaded from an installed package. An editable install is not one."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
 def user_frames() -> Iterator[FrameType]:
     """The running frames of the user's code, innermost first."""
     frame: FrameType | None = sys._getframe(1)

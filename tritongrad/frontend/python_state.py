@@ -3,24 +3,37 @@
 A dispatch mode sees none of those reads, so this walks from the function to everything that its
 code could name. The walk says what to guard, where each tensor is found on the next call, and
 whether capture changed anything.
+
+What is reached through the globals of a third-party function is that package's *internals*. There
+the walk follows only code, plain values and tensors: the rest is registries, caches and streams.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextvars
 import enum
 import functools
+import io
+import os
 import random
+import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from inspect import ismodule
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
+from torch.distributions.utils import lazy_property
 
 from tritongrad.errors import CaptureError
-from tritongrad.source import is_library
+from tritongrad.frontend.code_names import imports_in, names_in
+from tritongrad.source import is_installed, is_library
 from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, pytree
 
 PLAIN = (
@@ -30,7 +43,24 @@ PLAIN = (
 _ALWAYS_READ = {"forward", "backward", "vjp", "setup_context", "training", "__wrapped__"}
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _HIDDEN_STATE = Iterator, random.Random, np.random.Generator, np.random.RandomState
+_FILE_READS = {"read", "readline", "readlines", "readinto", "getvalue", "next", "load"}
+_MEMOIZED = type(functools.cache(len))
+_DATA = (*PLAIN, torch.Tensor)
+_FOLLOWED_IN_INTERNALS = (
+    *(*_DATA, type, types.ModuleType, types.FunctionType, _MEMOIZED),
+    *(types.MethodType, property, staticmethod, classmethod),
+)
+# Their methods read their attributes, in library code that the walk does not enter.
+_READ_WHOLE = (
+    *(collections.UserDict, collections.UserList, collections.ChainMap),
+    *(weakref.WeakValueDictionary, Distribution, Transform, Constraint),
+)
+_EXTENSIBLE = torch.Tensor, dict, list, tuple, set, frozenset, collections.deque
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_INTERNALS_VISITED = 2000  # nearest first: one call into sympy can name tens of thousands
 _EMPTY = object()
+# Clearing a cache resets its count of misses, which an enclosing snapshot has noted.
+_times_cleared: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Fact(NamedTuple):
@@ -49,6 +79,17 @@ class _Container(NamedTuple):
     contents: Callable[[], dict[Any, Any]]
     before: dict[Any, Any]
     restore: Callable[[dict[Any, Any]], Any]
+    is_cache: Callable[[Any], bool]  # whether a change at a key is undone without complaint
+
+
+class _Step(NamedTuple):
+    """A value still to visit. The first four fields are those of its `Fact`."""
+
+    parent: int
+    access: str
+    key: Any
+    label: str
+    value: Any
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -70,32 +111,49 @@ def cell_contents(cell: types.CellType) -> Any:
 class Snapshot:
     def __init__(self, roots: Sequence[tuple[str, Any]]) -> None:
         self.names = set(_ALWAYS_READ)
+        self._user_names = set(_ALWAYS_READ)  # without those that only third-party code uses
+        # The package that defines the function is the user's, even if it is installed.
+        function = roots[0][1]
+        is_function = isinstance(function, types.FunctionType)
+        self._home = _package(function.__module__) if is_function else None
         known = 0
-        while known != len(self.names):  # attributes lead to code, and code names more attributes
-            known = len(self.names)
-            self.facts: list[Fact] = []
-            self.hidden_state: str | None = None
-            self._containers: list[_Container] = []
-            self._seen: dict[int, tuple[int, Any]] = {}
-            self._pending: collections.deque[tuple[int, str, Any, str, Any]] = collections.deque(
-                (-1, "{parent}[{key}]", i, label, root) for i, (label, root) in enumerate(roots)
-            )
-            while self._pending:
-                self._visit(*self._pending.popleft())
+        # Attributes lead to code, and code names more attributes.
+        while known != (known := len(self.names) + len(self._user_names)):
+            self._walk(roots)
+
+    def _walk(self, roots: Sequence[tuple[str, Any]]) -> None:
+        self.facts: list[Fact] = []
+        self.hidden_state: str | None = None
+        self._containers: list[_Container] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._pending = collections.deque(
+            _Step(-1, "{parent}[{key}]", i, label, root) for i, (label, root) in enumerate(roots)
+        )
+        self._pending_internals: collections.deque[_Step] = collections.deque()
+        # Internals come last, so that what the user also reaches is walked in full.
+        budget = _INTERNALS_VISITED
+        while self._pending or (self._pending_internals and budget):
+            self._in_internals = not self._pending
+            budget -= self._in_internals
+            step = (self._pending or self._pending_internals).popleft()
+            if not self._in_internals or issubclass(type(step.value), _FOLLOWED_IN_INTERNALS):
+                self._visit(*step)
 
     def undo_changes(self) -> str | None:
         """Put back whatever has been changed since. Returns the name of one such thing."""
         changed = None
-        for label, contents, before, restore in self._containers:
+        for label, contents, before, restore, is_cache in self._containers:
             now = contents()
-            for key in now.keys() | before.keys():
-                a, b = now.get(key, _EMPTY), before.get(key, _EMPTY)
-                if a is not b and not (isinstance(a, PLAIN) and same_value(a, b)):
-                    changed = changed or (
-                        f"{label}.{key}".lstrip(".") if isinstance(key, str) else label
-                    )
-                    restore(before)
-                    break
+            keys = [
+                key
+                for key in now.keys() | before.keys()
+                if _differ(now.get(key, _EMPTY), before.get(key, _EMPTY))
+            ]
+            if keys:
+                restore(before)
+            for key in keys:
+                if not changed and not is_cache(key):
+                    changed = f"{label}.{key}".lstrip(".") if isinstance(key, str) else label
         return changed
 
     def refuse_changes(self, where: str) -> None:
@@ -106,9 +164,20 @@ class Snapshot:
             )
 
     def _watch(
-        self, label: str, contents: Callable[[], dict[Any, Any]], restore: Callable[..., Any]
+        self,
+        label: str,
+        contents: Callable[[], dict[Any, Any]],
+        restore: Callable[..., Any],
+        is_cache: Callable[[Any], bool] = lambda key: False,
     ) -> None:
-        self._containers.append(_Container(label, contents, contents(), restore))
+        self._containers.append(_Container(label, contents, contents(), restore, is_cache))
+
+    def _follow(self, parent: int, access: str, key: Any, label: str, value: Any) -> None:
+        queue = self._pending_internals if self._in_internals else self._pending
+        queue.append(_Step(parent, access, key, label, value))
+
+    def _is_third_party(self, module: str | None) -> bool:
+        return is_installed(module) and _package(module) != self._home
 
     def _visit(self, parent: int, access: str, key: Any, label: str, value: Any) -> None:
         here = len(self.facts)
@@ -116,8 +185,7 @@ class Snapshot:
         def note(test: str, expected: Any) -> None:
             self.facts.append(Fact(parent, access, key, label, test, expected))
 
-        def follow(access: str, key: Any, label: str, child: Any) -> None:
-            self._pending.append((here, access, key, label, child))
+        follow = functools.partial(self._follow, here)
 
         def attributes(*names: str) -> None:
             for name in names:
@@ -126,13 +194,20 @@ class Snapshot:
         if isinstance(value, PLAIN):
             if isinstance(value, str) and value.isidentifier() and self.names & _REFLECTION:
                 self.names.add(value)
+                if not self._in_internals:
+                    self._user_names.add(value)
+            if isinstance(value, enum.Enum) and not is_library(type(value).__module__):
+                follow("type({parent})", None, type(value).__name__, type(value))  # its methods
             return note("equal", value)
-        if id(value) in self._seen and not isinstance(value, tuple):
+        is_bare_tuple = isinstance(value, tuple) and not getattr(value, "__dict__", None)
+        if id(value) in self._seen and not is_bare_tuple:
             return note("alias", self._seen[id(value)][0])
         self._seen[id(value)] = here, value
 
         if isinstance(value, torch.Tensor):
             note("tensor", value)
+            if type(value) in (torch.Tensor, torch.nn.Parameter):
+                self._namespace(here, "{parent}.__dict__", label, vars(value), self.names)
         elif isinstance(value, np.ndarray | set | frozenset):
             note("equal", value.copy())
             if isinstance(value, set):
@@ -145,11 +220,22 @@ class Snapshot:
                 self._watch(
                     label, lambda: dict(enumerate(value)), lambda old: _refill(value, old.values())
                 )
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | types.MappingProxyType):
             note("keys", (type(value), list(value)))
             for name, item in value.items():
                 follow("{parent}[{key}]", name, f"{label}[{name!r}]", item)
-            self._watch(label, lambda: dict(value), lambda old: _refill(value, old))
+            if isinstance(value, dict):
+                self._watch(label, lambda: dict(value), lambda old: _refill(value, old))
+        elif isinstance(value, weakref.ref):
+            note("type", type(value))
+            follow("{parent}()", None, f"{label}()", value())
+        elif isinstance(value, contextvars.ContextVar):
+            note("is", value)
+            follow("{key}({parent})", _context_value, f"{label}.get()", _context_value(value))
+        elif value is os.environ or value is os.getenv:
+            note("is", value)
+            variables = vars(os.environ)["_data"]  # os.environ itself decodes each item it gives
+            self.facts.append(Fact(here, "{key}", variables, "os.environ", "equal", {**variables}))
         elif isinstance(value, types.FunctionType):
             note("type", type(value))
             self._function(here, value)
@@ -168,86 +254,124 @@ class Snapshot:
             self._class_or_module(here, label, value)
         else:
             note(*(("is", value) if _is_opaque(value) else ("type", type(value))))
-            if isinstance(value, _HIDDEN_STATE):
+            if isinstance(value, _HIDDEN_STATE) and not self._is_log_file(value):
                 self.hidden_state = label
+            if isinstance(value, _MEMOIZED) and not is_library(value.__module__):
+                self._memoized(label, value)
+            self._instance(here, label, value)
+            return None
+        if isinstance(value, _EXTENSIBLE) and not is_library(type(value).__module__):
             self._instance(here, label, value)
         return None
 
+    def _is_log_file(self, value: Any) -> bool:
+        if not isinstance(value, io.IOBase):
+            return False
+        if value.closed or not value.readable():
+            return True
+        return value.writable() and not self._user_names & _FILE_READS
+
+    def _memoized(self, label: str, function: Any) -> None:
+        """Entries made during capture may hold fake tensors, and can only be dropped together."""
+
+        def contents() -> dict[str, int]:
+            cleared = _times_cleared.get(function, 0)
+            return {"misses": function.cache_info().misses, "cleared": cleared}
+
+        def clear(_: Any) -> None:
+            function.cache_clear()
+            _times_cleared[function] = _times_cleared.get(function, 0) + 1
+
+        self._watch(label, contents, clear, is_cache=lambda key: True)
+
     def _function(self, here: int, function: types.FunctionType) -> None:
-        code = function.__code__
+        code, module = function.__code__, function.__globals__.get("__name__")
         self.facts.append(Fact(here, "{parent}.__code__", None, code.co_name, "is", code))
         for i, (name, cell) in enumerate(
             zip(code.co_freevars, function.__closure__ or (), strict=True)
         ):
             access = "cell_contents({parent}.__closure__[{key}])"
-            self._pending.append((here, access, i, name, cell_contents(cell)))
-            self._watch(
-                name, functools.partial(_cell_as_dict, cell), functools.partial(_refill_cell, cell)
-            )
-        if is_library(function.__globals__.get("__name__")):
+            self._follow(here, access, i, name, cell_contents(cell))
+            if not self._in_internals:
+                refill = functools.partial(_refill_cell, cell)
+                self._watch(name, functools.partial(_cell_as_dict, cell), refill)
+        if is_library(module):
             return
         for name in ("__defaults__", "__kwdefaults__"):
             label = f"a default of {code.co_name}"
-            self._pending.append(
-                (here, "getattr({parent}, {key})", name, label, getattr(function, name))
-            )
-        used = _names_in(code)
-        self.names |= used
+            self._follow(here, "getattr({parent}, {key})", name, label, getattr(function, name))
+        used = names_in(code)
+        # Some helper deep in any package calls getattr, which would have everything guarded.
+        self.names |= used - _REFLECTION if self._in_internals else used
+        self._in_internals = self._is_third_party(module)
         self._namespace(here, "{parent}.__globals__", "", function.__globals__, used)
         self._namespace(here, "{parent}.__dict__", code.co_name, vars(function), self.names)
+        if self._in_internals:
+            return
+        self._user_names |= used
+        for name in sorted(imports_in(code, function.__globals__.get("__package__") or "")):
+            if name == "os" or not is_library(name):
+                # If capture is the first to import it, the next call compiles again and guards it.
+                find = functools.partial(sys.modules.get, name)
+                self._follow(here, "{key}()", find, name, find())
 
     def _class_or_module(self, here: int, label: str, value: Any) -> None:
         is_class = isinstance(value, type)
-        if is_library(value.__module__ if is_class else value.__name__) and not is_class:
-            return
         if is_class:
             for i, base in enumerate(value.__bases__):
-                self._pending.append((here, "{parent}.__bases__[{key}]", i, base.__name__, base))
-            if is_library(value.__module__):
-                return
-        members = vars(value)
-        special = {
-            k
-            for k, v in members.items()
-            if k.startswith("__") and isinstance(v, types.FunctionType)
-        }
-        if is_class and issubclass(value, torch.nn.Module):
-            special.discard("__init__")  # it has run, and names much that `forward` never reads
-        names = (self.names - {"__init__", "__dict__"}) | (special if is_class else set())
+                self._follow(here, "{parent}.__bases__[{key}]", i, base.__name__, base)
+        if value is os and self._user_names & {"environ", "getenv"}:
+            self._follow(here, "{parent}.environ", None, "os.environ", os.environ)
+        module = value.__module__ if is_class else value.__name__
+        if is_library(module):
+            return
+        members, names = vars(value), self.names
+        if not is_class and not self._in_internals and self._is_third_party(module):
+            names = self._user_names
+        names = names - {"__init__", "__dict__"}
+        if self.names & _REFLECTION and not self._in_internals:
+            names |= {k for k, v in members.items() if k[:2] != "__" and isinstance(v, _DATA)}
+        if is_class:
+            names |= {
+                k for k, v in members.items() if k[:2] == "__" and isinstance(v, types.FunctionType)
+            }
+            if issubclass(value, torch.nn.Module):
+                names.discard("__init__")  # it has run, and names much that `forward` never reads
         self._namespace(here, "{parent}.__dict__", label, members, names, owner=value)
 
     def _instance(self, here: int, label: str, value: Any) -> None:
-        self._pending.append((here, "type({parent})", None, type(value).__name__, type(value)))
-        for name in sorted(self.names):
-            if isinstance(getattr(type(value), name, None), types.MemberDescriptorType) and hasattr(
-                value, name
-            ):
-                self._pending.append(
-                    (
-                        here,
-                        "getattr({parent}, {key})",
-                        name,
-                        f"{label}.{name}",
-                        getattr(value, name),
-                    )
-                )
+        kind, is_opaque = type(value), _is_opaque(value)
+        names = self._user_names if is_opaque else self.names
+        self._follow(here, "type({parent})", None, kind.__name__, kind)
+        for name in sorted(names):
+            is_slot = isinstance(getattr(kind, name, None), types.MemberDescriptorType)
+            if is_slot and hasattr(value, name):
+                slot = getattr(value, name)
+                self._follow(here, "getattr({parent}, {key})", name, f"{label}.{name}", slot)
         members = getattr(value, "__dict__", None)
         if not isinstance(members, dict):
             return
-        names = self.names
-        reads_all = bool(names & _REFLECTION) and not is_library(type(value).__module__)
+        public = {name for name in members if not name.startswith("_")}
+        if self.names & _REFLECTION and not is_library(kind.__module__):
+            # A private iterator is far more often a data loader than the target of a getattr.
+            stems = tuple(name for name in self._user_names if name.startswith("_"))
+            names = (
+                names
+                | public
+                | {
+                    name
+                    for name in members.keys() - _MODULE_BOOKKEEPING
+                    if name.startswith(stems) or not isinstance(members[name], _HIDDEN_STATE)
+                }
+            )
         if isinstance(value, torch.nn.Module):
             names = names | {*MODULE_MEMBERS, *MODULE_HOOKS}
             # torch's own layers read their settings in code that this walk does not enter.
-            layers = [c for c in type(value).__mro__ if c.__module__.startswith("torch.")]
-            reads_all |= layers != [torch.nn.Module]
-        if type(value) in pytree.SUPPORTED_NODES:  # flattening reads it, unseen
+            if [c for c in kind.__mro__ if c.__module__.startswith("torch.")] != [torch.nn.Module]:
+                names |= public
+        if kind in pytree.SUPPORTED_NODES or isinstance(value, _READ_WHOLE):
             names = names | members.keys()
-        if reads_all:
-            names = names | {name for name in members if not name.startswith("_")}
-        self._namespace(
-            here, "{parent}.__dict__", label, members, names, watch_all=not _is_opaque(value)
-        )
+        self._namespace(here, "{parent}.__dict__", label, members, names, instance=value)
 
     def _namespace(
         self,
@@ -258,26 +382,56 @@ class Snapshot:
         names: set[str],
         *,
         owner: Any = None,
-        watch_all: bool = False,
+        instance: Any = None,
     ) -> None:
         """Follow the `members` that have one of `names`. Which of them exist is a fact too."""
         here, present = len(self.facts), members.keys() & names
         self.facts.append(Fact(parent, access, None, label or "globals", "names", (names, present)))
         for name in sorted(present):
             shown = label if name in MODULE_MEMBERS else f"{label}.{name}".lstrip(".")
-            self._pending.append((here, "{parent}[{key}]", name, shown, members[name]))
+            self._follow(here, "{parent}[{key}]", name, shown, members[name])
+        watches_all = instance is not None and not _is_opaque(instance)
+        in_internals, original = self._in_internals, {name: members[name] for name in present}
 
         def contents() -> dict[str, Any]:
-            return {k: members[k] for k in (members if watch_all else members.keys() & names)}
+            now = {k: members[k] for k in (members if watches_all else members.keys() & names)}
+            if in_internals:  # a package may set itself up on first use, but not keep our tensors
+                return original | {k: v for k, v in now.items() if isinstance(v, torch.Tensor)}
+            if isinstance(owner, types.ModuleType):  # importing a submodule adds it to its package
+                return {k: v for k, v in now.items() if k in present or not ismodule(v)}
+            return now
 
         def restore(old: dict[str, Any]) -> None:
-            for name in contents().keys() - old.keys():
+            now = contents()
+            for name in now.keys() - old.keys():
                 delattr(owner, name) if owner else members.pop(name)
             for name, value in old.items():
-                if members.get(name, _EMPTY) is not value:
+                if now.get(name, _EMPTY) is not value:
                     setattr(owner, name, value) if owner else members.update({name: value})
 
-        self._watch(label, contents, restore)
+        self._watch(label, contents, restore, functools.partial(_is_lazy, instance))
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return a is not b and not (isinstance(a, PLAIN) and same_value(a, b))
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return _EMPTY
+
+
+def _is_lazy(instance: Any, name: str) -> bool:
+    """Whether torch.distributions fills in the attribute `name` on first use."""
+    if isinstance(instance, Transform) and name == "_inv":
+        return True
+    return isinstance(getattr(type(instance), name, None), lazy_property)
 
 
 def _parts(value: Any) -> tuple[str, ...]:
@@ -288,23 +442,14 @@ def _parts(value: Any) -> tuple[str, ...]:
 
 def _is_opaque(value: Any) -> bool:
     """Whether `value` is a library's object, and more than a bag of attributes."""
-    is_bag = isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace)
+    is_bag = isinstance(
+        value, (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, *_READ_WHOLE)
+    )
     return (
         is_library(type(value).__module__)
         and not is_bag
         and type(value) not in pytree.SUPPORTED_NODES
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> set[str]:
-    names = set(filter(str.isidentifier, code.co_names))  # not those that tools inject
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.add(constant)
-    return names
 
 
 def _refill(container: Any, contents: Any) -> None:
