@@ -19,7 +19,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    torch.manual_seed(1234)  # the oracle draws its cotangents from small seeds
 
 
 @contextlib.contextmanager

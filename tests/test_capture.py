@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tritongrad
 from support import oracle
 from support.targets import leaf, rand
+from tritongrad.frontend.lowering import REPLACEMENTS
 
 
 def test_writes_through_views(target):
@@ -246,16 +247,33 @@ def test_a_random_extern_follows_the_seed(target):
 
 def test_fake_cuda_tensors():
     with FakeTensorMode(), torch.device("cuda"):
-        cell, xs = nn.LSTMCell(16, 16), torch.randn(5, 4, 16)
+        lstm, gru, norm = nn.LSTMCell(16, 16), nn.GRUCell(16, 16), nn.BatchNorm1d(16)
+        xs, padding = torch.randn(5, 4, 16), torch.zeros(5, 4, dtype=torch.bool)
 
-    def fn(xs):
-        def step(state, x):
-            state = cell(x, state)
-            return state, state[0]
+    def cell(_, state, x):
+        return lstm(F.dropout(gru(x, state[0]), 0.1), state), None
 
-        return tritongrad.scan(step, (xs.new_zeros(4, 16), xs.new_zeros(4, 16)), xs)[1].cumsum(0)
+    def fn(xs, padding):
+        start, stop = (xs.new_zeros(4, 16),) * 2, lambda t, theta, state: t > 3
+        (hs, _), _ = tritongrad.recurrent(cell, None, start, xs, padding=padding, stop=stop)
+        array = tritongrad.TensorArray.unstack(hs.cumsum(0))
+        return norm(array.write(0, array.read(1)).read(0))
 
-    assert [s.schedule for s in tritongrad.explain(fn, xs).schedules] == ["resident"] * 2
+    report = tritongrad.explain(fn, xs, padding)
+    assert [s.schedule for s in report.schedules] == ["resident"] * 2
+    assert all("cumsum" in name for name in report.externs)
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+def test_the_cuda_cells_decompositions(cell):
+    """On CUDA a cell is two matmuls and one fused op, which has no CPU kernel to compare with."""
+    cell, x, h = cell(3, 4), torch.randn(2, 3), torch.randn(2, 4)
+    is_lstm = isinstance(cell, nn.LSTMCell)
+    fused = REPLACEMENTS[f"aten._thnn_fused_{'lstm' if is_lstm else 'gru'}_cell"]
+    gates = x @ cell.weight_ih.T, h @ cell.weight_hh.T
+    found = fused(*gates, h, cell.bias_ih, cell.bias_hh)
+    expected = cell(x, (h, h)) if is_lstm else (cell(x, h),)
+    torch.testing.assert_close(found[: len(expected)], expected)
 
 
 def test_dropout_at_its_default_rate(target):

@@ -55,7 +55,7 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_states_and_gradients(target, name, own_gradient):
     options = {
-        k: v.to(torch.zeros(()).device) if torch.is_tensor(v) else v
+        k: v.to(torch.get_default_device()) if torch.is_tensor(v) else v
         for k, v in OPTIONS[name].items()
     }
 
@@ -94,7 +94,7 @@ def test_a_step_that_is_all_padding_does_not_run(target):
             padding=padding,
         )
 
-    padding = PADDING.to(torch.zeros(()).device)
+    padding = PADDING.to(torch.get_default_device())
     tokens = torch.where(padding.all(1), 99, 1)[:, None].expand(6, 2)  # out of range where skipped
     target.agree(fn, (rand(3).detach().abs().requires_grad_(), tokens, padding))
 

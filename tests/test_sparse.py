@@ -11,7 +11,9 @@ from support import kernel_audit
 from support.targets import rand
 from tritongrad import cond, scan, while_loop
 
-TOKENS = torch.tensor([[5, 5, 2, 5], [2, 1, 1, 2], [4, 2, 5, 4], [1, 3, 2, 1]])
+
+def sentences():
+    return torch.tensor([[5, 5, 2, 5], [2, 1, 1, 2], [4, 2, 5, 4], [1, 3, 2, 1]])
 
 
 class Reader(nn.Module):
@@ -42,7 +44,7 @@ STYLES = ["loop", "branch", "ragged", "tied"]
 
 @pytest.mark.parametrize("style", STYLES)
 def test_dense_gradients(target, style):
-    target.agree(Reader(style), *[(TOKENS, torch.tensor(n)) for n in (4, 0)], order=2)
+    target.agree(Reader(style), *[(sentences(), torch.tensor(n)) for n in (4, 0)], order=2)
 
 
 @pytest.mark.parametrize("style", STYLES[:3])
@@ -51,7 +53,7 @@ def test_sparse_adam_takes_the_same_steps(target, style):
     twin = copy.deepcopy(eager)
     for model, call in ((eager, eager), (twin, target.compile(twin))):
         optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.1)
-        for tokens in (TOKENS, TOKENS.flip(0) + 1):
+        for tokens in (sentences(), sentences().flip(0) + 1):
             optimizer.zero_grad()
             call(tokens, torch.tensor(3)).sum().backward()
             optimizer.step()
@@ -63,20 +65,20 @@ def test_sparse_adam_takes_the_same_steps(target, style):
 
 def test_no_trips_give_an_empty_gradient(target):
     model = Reader("loop", sparse=True)
-    target.compile(model)(TOKENS, torch.tensor(0)).sum().backward()
+    target.compile(model)(sentences(), torch.tensor(0)).sum().backward()
     assert model.table.weight.grad.coalesce().values().numel() == 0
 
 
 def test_a_dense_use_makes_the_gradient_dense(target):
     model = Reader("tied", sparse=True)
-    target.agree(model, (TOKENS, torch.tensor(4)))
-    target.compile(model)(TOKENS, torch.tensor(4)).sum().backward()
+    target.agree(model, (sentences(), torch.tensor(4)))
+    target.compile(model)(sentences(), torch.tensor(4)).sum().backward()
     assert not model.table.weight.grad.is_sparse
 
 
 def bytes_moved(model, n):
     with kernel_audit.watch() as audit:
-        tritongrad.compile(model, fullgraph=True)(TOKENS, torch.tensor(n)).sum().backward()
+        tritongrad.compile(model, fullgraph=True)(sentences(), torch.tensor(n)).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)
 
 
@@ -103,8 +105,8 @@ def test_other_lookups_are_scattered_once_after_the_loop(target, name):
     def fn(table, tokens):
         return scan(lambda h, i: ((h + LOOKUPS[name](table, i)).sin(), None), table[:4], tokens)[0]
 
-    target.agree(fn, (rand(6, 6), TOKENS))
-    launches = tritongrad.explain(fn, rand(6, 6), TOKENS).launches
+    target.agree(fn, (rand(6, 6), sentences()))
+    launches = tritongrad.explain(fn, rand(6, 6), sentences()).launches
     assert sum("scatter" in x.name for x in launches) == 1
     assert not any(x.in_host_loop for x in launches)
 
@@ -112,8 +114,8 @@ def test_other_lookups_are_scattered_once_after_the_loop(target, name):
 def test_deterministic_algorithms_use_no_atomics(target):
     torch.use_deterministic_algorithms(True)
     try:
-        report = tritongrad.explain(Reader("loop"), TOKENS, torch.tensor(4))
-        target.agree(Reader("loop"), (TOKENS, torch.tensor(4)))
+        report = tritongrad.explain(Reader("loop"), sentences(), torch.tensor(4))
+        target.agree(Reader("loop"), (sentences(), torch.tensor(4)))
     finally:
         torch.use_deterministic_algorithms(False)
     assert not any("atomic" in source for source in report.kernels.values())

@@ -18,15 +18,8 @@ def mixed(x):
     def step(h, v):
         return tritongrad.cond(v > 1, lambda: (h * v).sin(), lambda: h.cumsum(0) * v), None
 
-    root = (
-        tritongrad.recompute(programs.newton)(x, STEPS) if compiled() else programs.newton(x, STEPS)
-    )
+    root = tritongrad.recompute(programs.newton)(x, STEPS)
     return tritongrad.scan(step, root, x.square() + torch.arange(3) - 1)[0]
-
-
-def compiled():
-    """Eager `recompute` is torch's checkpoint, which torch.func refuses."""
-    return tritongrad.frontend.tracer.current() is not None
 
 
 TRANSFORMS = {

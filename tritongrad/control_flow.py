@@ -16,7 +16,7 @@ from tritongrad.frontend import agreement, branches, loops
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
 from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import outside_dynamo, pytree
+from tritongrad.torch_internals import outside_dynamo, pytree, under_transform
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -161,6 +161,8 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
         if tracer := current():
             with tracer.at_user_line():
                 return branches.recompute(tracer, fn, args, kwargs)
+        if under_transform():  # torch's checkpoint refuses those
+            return fn(*args, **kwargs)
         call = functools.partial(fn, **kwargs)
         return torch.utils.checkpoint.checkpoint(call, *args, use_reentrant=False)
 

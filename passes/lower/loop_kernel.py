@@ -115,7 +115,9 @@ class _LoopProgram(Program):
         self.fence()
 
     def fence(self) -> None:
-        self.tiles.place(kernel.Barrier(), self.tiles.open[-1])
+        block = self.tiles.open[-1]
+        if not block.statements or not isinstance(block.statements[-1], kernel.Barrier):
+            self.tiles.place(kernel.Barrier(), block)
 
     def open_array(self, carry: Carry) -> None:
         axes = self.tiling.of(carry.current)

@@ -136,8 +136,11 @@ class _Printer(Writer):
                 self.line(f"{target} = {value}")
 
     def repeat(self, loop: kernel.Repeat) -> None:
-        currents = [state.current for state in loop.state]
-        self.assign(currents, [state.init for state in loop.state])
+        # Scalars last. Triton drops a while's unused results, such as its condition, and then
+        # gives the tiles that came after them each other's layouts.
+        carried = sorted(loop.state, key=lambda state: not state.current.axes)
+        currents = [state.current for state in carried]
+        self.assign(currents, [state.init for state in carried])
         if loop.index and loop.length:
             trip, length = (
                 self.identifier((loop.index, "trip"), "trip"),
@@ -145,14 +148,14 @@ class _Printer(Writer):
             )
             header = f"for {trip} in range({length}):"
         else:
-            header = f"while {self.name(currents[0].variable)}:"
+            header = f"while {self.name(loop.state[0].current.variable)}:"
         with self.indented(header):
             if loop.index:
                 position = f"{length} - 1 - {trip}" if loop.reverse else trip
                 index, dtype = self.name(loop.index.variable), type_name(loop.index.dtype)
                 self.line(f"{index} = tl.cast({position}, {dtype})")
             self.block(loop.body)
-            self.assign(currents, [state.next for state in loop.state])
+            self.assign(currents, [state.next for state in carried])
         for state in loop.state:
             self.namer.alias(state.final.variable, self.name(state.current.variable))
 

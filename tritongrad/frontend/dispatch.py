@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
-from tritongrad.frontend.lowering import RULES, decomposition_for
+from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Value, build, extern
 from tritongrad.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, schema
@@ -69,7 +69,7 @@ class DispatchCapture(TorchDispatchMode):
                 raise reads_values("a Python `if`, `while`, number or index from a tensor")
             with torch_internals.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()
-        if composite := torch_internals.composite_kernel(func):
+        if composite := REPLACEMENTS.get(_name(func)) or torch_internals.composite_kernel(func):
             with self:  # these arrive whole under inference_mode, and from decompositions
                 return composite(*args, **kwargs)
         if schema(func).is_mutable and not decomposition_for(func):

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
             torch.is_inference_mode_enabled(),
             *autocast,
             torch.get_default_dtype(),
+            torch.get_default_device(),
             torch_internals.allows_tf32(),
             torch.are_deterministic_algorithms_enabled(),
             *map(tuple, torch_internals.global_module_hooks()),

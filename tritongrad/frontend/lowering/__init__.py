@@ -8,7 +8,7 @@ from tritongrad.frontend.lowering import (  # noqa: F401  (importing them fills 
     reductions,
     shapes,
 )
-from tritongrad.frontend.lowering.decompositions import decomposition_for
+from tritongrad.frontend.lowering.decompositions import REPLACEMENTS, decomposition_for
 from tritongrad.frontend.lowering.table import RULES
 
-__all__ = ["RULES", "decomposition_for"]
+__all__ = ["REPLACEMENTS", "RULES", "decomposition_for"]

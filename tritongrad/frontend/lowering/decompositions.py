@@ -95,7 +95,7 @@ def _lstm_cell(
     gates = x + h if x_bias is None or h_bias is None else x + h + (x_bias + h_bias)
     write, keep, candidate, show = gates.chunk(4, 1)
     c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
-    return show.sigmoid() * c.tanh(), c, gates  # the third is a workspace that nothing reads
+    return show.sigmoid() * c.tanh(), c, x.new_empty(0)  # a workspace that nothing reads
 
 
 def _gru_cell(
@@ -104,14 +104,18 @@ def _gru_cell(
     x_reset, x_keep, x_new = (x if x_bias is None else x + x_bias).chunk(3, 1)
     h_reset, h_keep, h_new = (h if h_bias is None else h + h_bias).chunk(3, 1)
     new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return new + (x_keep + h_keep).sigmoid() * (state - new), x
+    return new + (x_keep + h_keep).sigmoid() * (state - new), x.new_empty(0)
 
 
 # Torch has none for these, or none that suits.
 _OURS: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "as_strided": _as_strided,
-    "_thnn_fused_lstm_cell": _lstm_cell,  # what the cells are on CUDA
-    "_thnn_fused_gru_cell": _gru_cell,
     "copy": lambda target, source, *_: source.to(target.dtype).expand(target.shape),  # if complex
+}
+
+# What the cells are on CUDA. Not all have a fake kernel, so these stand in for them entirely.
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "aten._thnn_fused_lstm_cell": _lstm_cell,
+    "aten._thnn_fused_gru_cell": _gru_cell,
 }
