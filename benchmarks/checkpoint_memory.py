@@ -62,9 +62,8 @@ def measure(loop: str, policy: str) -> None:
     with CountSteps() as counter:
         fn(x, TRIPS).sum().backward()
     rise = megabytes("VmHWM") - before
-    print(
-        f"| `{loop.removeprefix('with_')}` | {policy} | {rise:,.0f} | {counter.steps - TRIPS:,} |"
-    )
+    name = "eager PyTorch" if fn is eager else f"`{loop.removeprefix('with_')}`"
+    print(f"| {name} | {policy} | {rise:,.0f} | {counter.steps - TRIPS:,} |")
 
 
 def main() -> None:

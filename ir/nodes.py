@@ -252,3 +252,8 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
         yield op
         for region in op.regions:
             yield from walk(region.ops)
+
+
+def defined_in(op: Op) -> set[Value]:
+    """The values of `op`'s regions, at any depth."""
+    return {value for inner in walk([op]) for region in inner.regions for value in region.defined}

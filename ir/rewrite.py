@@ -57,6 +57,12 @@ class Rewriter:
         types = [self.type(result.type) for result in op.results]
         return build.emit(op.name, self.values(op.operands), types, self.attrs(op), regions)
 
+    def draft(self, op: Op) -> tuple[Op, Sequence[Value]]:
+        """Like `copy`, but the new op is handed back, for the caller to change or insert."""
+        with build.block() as ops:
+            results = self.copy(op)
+        return ops[0], results
+
     def open_loop(self, old: Loop, length: Dim | None = None) -> build.LoopBuilder:
         """Start a copy of `old`, and bind its parameters. A `length` makes a while a scan."""
         loop = build.LoopBuilder(length if old.count else self.dim(old.trips), old.reverse)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tritongrad.ir import Function, VerifyError, verify
 from tritongrad.ir.nodes import walk
-from tritongrad.passes.autodiff.checkpoint import apply_checkpoints
+from tritongrad.passes.autodiff.checkpoint import apply_checkpoints, drop_checkpoints
 from tritongrad.passes.autodiff.expand import expand_gradients
 from tritongrad.passes.autodiff.linearize import ExternRule, linearize
 from tritongrad.passes.autodiff.reverse import Linearized, separate
@@ -53,7 +53,11 @@ class PassManager:
         return self.after("transpose", function), reached
 
     def forward_mode(self, function: Function, wrt: Sequence[int]) -> tuple[Function, list[int]]:
-        """(params, tangents of those at `wrt`) -> tangents. Also returns whose they are."""
+        """(params, tangents of those at `wrt`) -> tangents. Also returns whose they are.
+
+        `function` is as captured.
+        """
+        function = self.prepare(drop_checkpoints(function))
         jvp, active = linearize(function, wrt, self.extern_rule, forward_mode=True)
         return Function(
             jvp.params, jvp.ops, jvp.results[len(function.results) :], "tangents"

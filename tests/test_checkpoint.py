@@ -98,3 +98,27 @@ def test_slots_take_the_least_steps_possible(steps, slots):
     with counting_steps() as count:
         y.sum().backward()
     assert advances - steps < count() <= advances
+
+
+def test_slots_with_a_matmul_on_a_matrix_of_state(target):
+    def fn(h, w):
+        return scan(lambda h, _: ((h @ w / 4).tanh(), None), h, None, length=5, checkpoint=3)[0]
+
+    target.agree(fn, (rand(16, 16, dtype=torch.float32), rand(16, 16, dtype=torch.float32)))
+
+
+def test_slots_leave_out_a_carry_that_nothing_reads(target):
+    def fn(a, b):
+        return scan(lambda s, _: ((s[0] * 2, s[1].sqrt()), None), (a, b), None, length=3)[0][0]
+
+    oracle.agree(lambda fn: target.compile(fn, checkpoint=2), fn, (leaf(1.0), leaf(0.0)))
+
+
+def test_forward_mode_ignores_the_policy(target):
+    def step(h, _):
+        with torch.no_grad():  # which stops a gradient, and not a tangent
+            twin = h * 1
+        return h + twin, None
+
+    compiled = target.compile(lambda x: scan(step, x, None, length=3, checkpoint=2)[0])
+    assert torch.func.jvp(compiled, (torch.ones(()),), (torch.ones(()),))[1] == 8

@@ -189,3 +189,16 @@ def test_the_order_of_a_matmuls_gradients(weights_first, on_the_left):
     expanded = parse(tritongrad.explain(fn, rand(2, 3), rand(3, 5)).stages["expand_gradients"])
     sizes = [op.result.type.numel for op in expanded.ops if op.name == "dot"][1:]
     assert sizes == ([15, 6] if weights_first else [6, 15])
+
+
+def test_a_carry_is_not_the_tensor_that_it_started_as(target):
+    def fn(x):
+        return scan(lambda c, _: (c - 0.1 * gradients(c * x, c)[0], None), x, None, length=1)[0]
+
+    x = leaf([1.0])
+    assert fn(x).item() == target.compile(fn)(x).item() == 0.9
+
+
+def test_torch_func_inside_is_refused():
+    with pytest.raises(tritongrad.CaptureError, match=r"torch\.func"):
+        tritongrad.compile(lambda x: torch.func.grad(torch.sin)(x), fullgraph=True)(leaf(1.0))

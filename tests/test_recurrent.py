@@ -1,5 +1,7 @@
 """`recurrent` against the plain Python loop."""
 
+import functools
+
 import pytest
 import torch
 
@@ -138,3 +140,17 @@ def test_a_cell_grad_that_does_not_match(wrap, wrong, phrase):
 def test_padding_of_the_wrong_shape():
     with pytest.raises(InputError, match=r"bool\[2, 6\], but there are 6 steps"):
         recurrent(cell, *arguments(), padding=PADDING.T)
+
+
+def test_a_second_derivative_sees_how_the_extras_vary(target):
+    def fn(*args):
+        return recurrent(cell, *args, cell_grad=cell_grad)
+
+    target.agree(fn, arguments(), plain=functools.partial(plain, cell), order=2)
+    oracle.agree(lambda _: fn, functools.partial(plain, cell), arguments(), order=2)
+
+
+def test_a_float64_matmul_behind_a_mask(target):
+    """Triton cannot compile that as a tl.dot."""
+    padding = torch.rand(6, 20) < 0.3
+    target.agree(lambda *args: recurrent(cell, *args, padding=padding), arguments(20, 16))

@@ -147,3 +147,13 @@ def test_bad_reads_and_writes(wrap):
         wrap(lambda x: TensorArray.zeros(3, x[:2]).write(0, x))(rand(3))
     with pytest.raises(IndexError):
         wrap(lambda x, i: TensorArray.unstack(x).read(i))(rand(3), torch.tensor(3))
+
+
+def test_an_array_is_one_leaf_to_a_scans_outputs(target):
+    def fn(x):
+        def step(a, i):
+            return a.write(i, a.read(i) * 2), a
+
+        return scan(step, TensorArray.unstack(x).write(0, x[1]), torch.arange(2))[1].stack()
+
+    target.agree(fn, (rand(3, 4),))

@@ -16,6 +16,7 @@ from tritongrad.frontend import agreement, branches, loops
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
 from tritongrad.runtime.compiled import CompiledFunction
+from tritongrad.tensor_array import TensorArray
 from tritongrad.torch_internals import outside_dynamo, pytree, under_transform
 
 P = ParamSpec("P")
@@ -102,13 +103,13 @@ def while_loop(
             body, policy = _with_policy(tracer, body_fn, checkpoint)
             state = loops.while_loop(tracer, cond_fn, body, state, max_iterations, policy)
     else:
-        state, trips = _numbers_as_tensors(state), 0
+        state, trips = _as_compiled(state), 0
         while max_iterations is None or trips < max_iterations:
             agreement.check_predicate(pred := cond_fn(*state), "while_loop")
             if not pred:
                 break
             state, trips = (
-                _numbers_as_tensors(loops.next_carries(body_fn(*state), state)),
+                _as_compiled(loops.next_carries(body_fn(*state), state)),
                 trips + 1,
             )
     if is_bare:
@@ -138,17 +139,18 @@ def scan(
         with tracer.at_user_line():
             body, policy = _with_policy(tracer, step, checkpoint)
             return loops.scan(tracer, body, init, xs, length, reverse, policy)
-    carry, ys = _numbers_as_tensors(init, xs), []
+    carry, ys = _as_compiled(init, xs), []
     for t in reversed(range(length)) if reverse else range(length):
         x = pytree.tree_map_only(Tensor, operator.itemgetter(t), xs)
         carry, y = loops.step_result(step(carry, x))
+        carry = _as_compiled(carry, xs)
         # A later step may write to this one's output in place.
-        ys.append(pytree.tree_map_only(Tensor, Tensor.clone, _numbers_as_tensors(y)))
+        ys.append(pytree.tree_map_only(Tensor, Tensor.clone, _as_compiled(y)))
     if not length:  # only a step can tell the outputs' shapes, so try one on zeros
         x = pytree.tree_map_only(Tensor, lambda x: x.new_zeros(x.shape[1:]), xs)
         _, y = loops.step_result(step(pytree.tree_map_only(Tensor, Tensor.clone, carry), x))
         return carry, pytree.tree_map_only(
-            Tensor, lambda y: y.new_empty(0, *y.shape), _numbers_as_tensors(y)
+            Tensor, lambda y: y.new_empty(0, *y.shape), _as_compiled(y)
         )
     return carry, pytree.tree_map(_stack, *(ys[::-1] if reverse else ys))
 
@@ -173,10 +175,18 @@ def _stack(*items: Any) -> Any:
     return torch.stack(items) if isinstance(items[0], Tensor) else items[0]
 
 
-def _numbers_as_tensors(tree: Any, xs: Any = None) -> Any:
-    """Compiled, a number that changes from trip to trip is a tensor. So it is one eagerly too."""
+def _as_compiled(tree: Any, xs: Any = None) -> Any:
+    """Make eager state what compiled state is: numbers are tensors, and each leaf is a value of its
+    own, which `gradients` can tell from the tensor that it started as."""
 
-    def convert(number: Any) -> Tensor:
-        return torch.tensor(number, dtype=agreement.number_dtype(number, (tree, xs)))
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, agreement.NUMBER):
+            return torch.tensor(leaf, dtype=agreement.number_dtype(leaf, (tree, xs)))
+        return (
+            leaf.view_as(leaf)
+            if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+            else leaf
+        )
 
-    return pytree.tree_map_only((bool, int, float), convert, tree)
+    # Flattening an array would copy it.
+    return pytree.tree_map(convert, tree, is_leaf=lambda node: isinstance(node, TensorArray))

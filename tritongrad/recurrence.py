@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -51,7 +52,8 @@ def recurrent(
         if cell_grad is None:
             return recompute(lambda state, x: _run_cell(cell, theta, state, x)[0])(state, x)
         leaves, spec = pytree.tree_flatten((theta, state, x))
-        results = _CellWithGradient.apply(cell, cell_grad, spec, *leaves)
+        rule = cell_grad if torch.is_grad_enabled() else None
+        results = _CellWithGradient.apply(cell, rule, spec, *leaves)
         return pytree.tree_unflatten(results, pytree.tree_structure(state))
 
     def masked(state: Any, x: Any, rows: Tensor | None) -> Any:
@@ -86,7 +88,7 @@ def _as_bool(answer: Tensor | bool) -> Tensor | bool:
 
 def _checked_padding(padding: Tensor, length: int, state: Any) -> Tensor:
     for leaf in pytree.tree_leaves(state):
-        if (
+        if leaf is not None and (
             not isinstance(leaf, Tensor)
             or padding.shape != (length, *leaf.shape[:1])
             or not leaf.ndim
@@ -99,8 +101,8 @@ def _checked_padding(padding: Tensor, length: int, state: Any) -> Tensor:
     return padding.bool()
 
 
-def _keep(rows: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    return torch.where(rows.reshape(-1, *[1] * (old.ndim - 1)), old, new)
+def _keep(rows: Tensor, old: Tensor | None, new: Tensor) -> Tensor | None:
+    return None if old is None else torch.where(rows.reshape(-1, *[1] * (old.ndim - 1)), old, new)
 
 
 def _run_cell(cell: Fn, theta: Any, state: Any, x: Any) -> tuple[Any, Any]:
@@ -125,25 +127,47 @@ class _NoClosedOverGradients(TorchFunctionMode):
         return result
 
 
+class _VaryingLike(torch.autograd.Function):
+    """The saved value, with the recomputed one's gradient. Only a higher derivative runs that."""
+
+    @staticmethod
+    def forward(ctx: Any, saved: Tensor, recomputed: Tensor) -> Tensor:
+        return saved.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+def _varying_like(saved: Any, recomputed: Any) -> Any:
+    varies = isinstance(recomputed, Tensor) and recomputed.requires_grad
+    return _VaryingLike.apply(saved, recomputed) if varies else saved
+
+
 class _CellWithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cell: Fn, cell_grad: Fn, spec: Any, *leaves: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, cell: Fn, cell_grad: Fn | None, spec: Any, *leaves: Any
+    ) -> tuple[Any, ...]:
+        """`cell_grad` is None where no gradient is recorded."""
         theta, state, x = pytree.tree_map_only(Tensor, Tensor.detach, spec.unflatten(leaves))
-        with _NoClosedOverGradients():
+        with contextlib.nullcontext() if cell_grad is None else _NoClosedOverGradients():
             new, extras = _run_cell(cell, theta, state, x)
+            new = pytree.tree_map_only(Tensor, lambda y: y.clone(), new)
         saved, ctx.spec = pytree.tree_flatten((spec.unflatten(leaves), extras))
         ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in saved))
         ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in saved]
-        ctx.cell_grad = cell_grad
-        return tuple(y.clone() for y in pytree.tree_structure(state).flatten_up_to(new))
+        ctx.cell, ctx.cell_grad = cell, cell_grad
+        return tuple(pytree.tree_structure(state).flatten_up_to(new))
 
     @staticmethod
     def backward(ctx: Any, *d_next: Tensor) -> tuple[Tensor | None, ...]:
-        saved = [
-            other if x is None else x
-            for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
-        (theta, state, x), extras = ctx.spec.unflatten(saved)
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        (theta, state, x), extras = ctx.spec.unflatten(
+            [other if x is None else x for x, other in pairs]
+        )
+        if torch.is_grad_enabled():  # a higher derivative must see how the extras vary
+            extras = pytree.tree_map(_varying_like, extras, _run_cell(ctx.cell, theta, state, x)[1])
         found = ctx.cell_grad(
             theta, state, x, extras, pytree.tree_structure(state).unflatten(d_next)
         )

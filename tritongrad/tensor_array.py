@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,16 +76,9 @@ class TensorArray:
         return f"TensorArray({self._slots!r})"
 
 
-def _flatten(array: TensorArray) -> tuple[list[Any], None]:
-    return [array._whole() if current() else array._slots], None
-
-
 pytree.register_pytree_node(
     TensorArray,
-    _flatten,
+    lambda array: ([array._whole()], None),
     lambda children, _: TensorArray(*children),
-    flatten_with_keys_fn=lambda array: (
-        [(pytree.GetAttrKey("slots"), _flatten(array)[0][0])],
-        None,
-    ),
+    flatten_with_keys_fn=lambda array: ([(pytree.GetAttrKey("slots"), array._whole())], None),
 )

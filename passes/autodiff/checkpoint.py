@@ -12,10 +12,22 @@ from collections.abc import Sequence
 from tritongrad.ir import Function, Loop, Op, Value, build
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff.revolve import revolve, run_body
+from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
 
 def apply_checkpoints(function: Function) -> Function:
-    return _Checkpointer().function(function)
+    # A carry that nothing reads would get zeros from `revolve`, which could meet an infinity.
+    return _Checkpointer().function(eliminate_dead_code(function))
+
+
+def drop_checkpoints(function: Function) -> Function:
+    """Forward mode saves nothing, and must see the loop itself, not its backward pass."""
+    return _Dropper().function(function)
+
+
+class _Dropper(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        return self.inline(op.regions[0]) if "policy" in op.attrs else self.copy(op)
 
 
 class _Checkpointer(Rewriter):

@@ -233,7 +233,10 @@ class Elements:
         tiles, dtype, gpu = self.tiles, compute_dtype(x.dtype), self.host.architecture
         rows, columns = ([a for a in p.axes if a not in q.axes] for p, q in ((x, y), (y, x)))
         is_matrices = len(x.axes) == len(y.axes) == 2 and len(rows) == len(columns) == 1
-        has_instruction = dtype.is_floating_point and not (dtype == torch.float64 and gpu.is_amd)
+        # Triton lays a dot's operand out for the narrowest load behind it, which float64 rejects.
+        is_mixed = not tiles.from_narrow_loads.isdisjoint([x.variable, y.variable])
+        lacks_float64 = dtype == torch.float64 and (gpu.is_amd or is_mixed)
+        has_instruction = dtype.is_floating_point and not lacks_float64
         if (
             k
             and is_matrices

@@ -13,7 +13,7 @@ from tritongrad.ir import Carry, Dim, Loop, Op, Region, Size, Value, dims, kerne
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel, State, Tile
-from tritongrad.ir.nodes import walk
+from tritongrad.ir.nodes import defined_in
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.axes import AxisClass, AxisClasses
 from tritongrad.passes.lower.coordinates import Coordinate, Index
@@ -79,7 +79,7 @@ class _LoopProgram(Program):
     ) -> None:
         super().__init__(host, tiling.classes, fused, TILE_LIMIT, tiling.grid)
         self.outermost, self.tiling, self.capacity = op, tiling, capacity
-        self.inside = {x for inner in walk([op]) for r in inner.regions for x in r.defined}
+        self.inside = defined_in(op)
         self.scratch: list[Value] = []
         self.arrays = own_arrays(op)
         self.places: dict[Carry, _Place] = {}

@@ -29,12 +29,13 @@ from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED
+from tritongrad.passes.lower.decouple import decouple_outputs
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import fused_kernel
 from tritongrad.passes.lower.fusion import Step, fuse
 from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
-from tritongrad.passes.lower.schedule import decouple_outputs, schedule
+from tritongrad.passes.lower.schedule import schedule
 
 # An argument is a Python int, a contiguous tensor, or a tensor with these strides.
 ArgumentKind: TypeAlias = Literal["int", "dense"] | tuple[int, ...]

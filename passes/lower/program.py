@@ -15,8 +15,6 @@ from tritongrad.passes.lower.elements import Elements, Surroundings, replaced
 
 GridMap = Mapping[int, int]  # from the axes of a value to those of the grid
 
-_ELEMENTS_PER_WARP = 256
-
 
 def choose_blocks(extents: Mapping[int, Dim], lanes: int) -> dict[int, tuple[Dim, int]]:
     """Share out `lanes` from the last, contiguous axis. An axis that fits leaves the grid."""
@@ -111,11 +109,16 @@ class Program(Elements):
 
     def finish(self, name: str, scratch: Sequence[Value] = ()) -> Kernel:
         body, buffers = self.tiles.finish()
-        warps = min(max(largest_tile(body) // (4 * _ELEMENTS_PER_WARP), 4), 16)
-        if largest_tile(body) <= _ELEMENTS_PER_WARP:
-            warps = max(largest_tile(body) // 64, 1)
         grid = [self.grid[axis] for axis in sorted(self.grid)]
-        return Kernel(name, buffers, self.tiles.scalars, grid, body, warps, scratch)
+        return Kernel(name, buffers, self.tiles.scalars, grid, body, _warps(body), scratch)
+
+
+def _warps(body: Sequence[kernel.Statement]) -> int:
+    """Two lanes a thread up to four warps, and then about 32, or 16 beside a dot: that one needs
+    registers for its operands too."""
+    lanes = largest_tile(body)
+    has_dot = any(isinstance(s, kernel.Let) and s.op == "dot" for s in kernel.walk(body))
+    return min(max(lanes // (512 if has_dot else 1024), min(lanes // 64, 4), 1), 16)
 
 
 def largest_tile(body: Sequence[kernel.Statement]) -> int:

@@ -8,11 +8,10 @@ stepped    anything else: a host loop over fused kernels
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from tritongrad.ir import Function, Loop, Op, Value, build, dims, flow, kernel
-from tritongrad.ir.nodes import walk
-from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir import Loop, Op, Value, dims, flow, kernel
+from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
@@ -23,8 +22,6 @@ from tritongrad.passes.lower.fused_kernel import with_views
 from tritongrad.passes.lower.loop_kernel import TILE_LIMIT, Tiling, loop_kernel, own_arrays
 from tritongrad.passes.lower.program import choose_blocks, largest_tile
 from tritongrad.passes.lower.registers import DoesNotFit
-from tritongrad.passes.optimize.all_trips import BATCHABLE, AllTrips
-from tritongrad.passes.optimize.simplify import simplify
 
 _TILE_TARGET = 512  # a trip waits for its loads, so many small programs beat a few large ones
 _DOT_ROWS = 16  # what a tensor core takes at once
@@ -72,44 +69,40 @@ def _tile(op: Op) -> Tiling:
         pairs = zip(classes.of(value), value.shape, strict=True)
         return [(c, size) for c, size in pairs if c not in whole and size != 1]
 
-    state = list(loop_state(op))
+    state = [independent(value) for value in loop_state(op)]
     widest = max(
-        map(independent, state),
-        key=lambda found: math.prod(dims.estimate(n) for _, n in found),
-        default=[],
+        state, key=lambda found: dims.estimate(dims.product(n for _, n in found)), default=[]
     )
+    extents = dict(enumerate(size for _, size in widest))
+    if not defined_in(op).isdisjoint(dims.symbols(*extents.values())):
+        raise DoesNotFit("the size of its state is known only at run time")
     axes = {c: axis for axis, (c, _) in enumerate(widest)}
     # An unrelated axis of the same size can share a grid axis, unless some value has both.
-    for c, size in dict(pair for value in state for pair in independent(value)).items():
-        beside = {
-            axes.get(other)
-            for x in classes.computed
-            if c in classes.of(x)
-            for other in classes.of(x)
-        }
-        free = [
-            axis for axis, (_, extent) in enumerate(widest) if extent == size and axis not in beside
-        ]
-        if free:
-            axes[c] = free[0]
-    inside = {x for inner in walk([op]) for region in inner.regions for x in region.defined}
-    if not inside.isdisjoint(dims.symbols(*(size for _, size in widest))):
-        raise DoesNotFit("the size of its state is known only at run time")
+    together = [classes.of(value) for value in classes.computed]
+    for c, size in dict(pair for found in state for pair in found).items():
+        taken = {axes.get(other) for own in together if c in own for other in own}
+        if free := [axis for axis in extents.keys() - taken if extents[axis] == size]:
+            axes[c] = min(free)
 
-    stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
-    in_scratch = stacks | {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
-    arrays = own_arrays(op)
-    in_scratch |= {*arrays, *(carry.final for carry in arrays.values())}
-    per_row = 1
-    for value in classes.computed.keys() - in_scratch:
-        local = [
-            size for c, size in zip(classes.of(value), value.shape, strict=True) if c not in axes
-        ]
-        per_row = max(per_row, math.prod(power_of_two(dims.estimate(size)) for size in local))
+    per_row = _widest_row(op, classes, axes)
     if per_row > _MAX_WORK:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
     lanes = max(_TILE_TARGET // per_row, _DOT_ROWS if dots else 1)
-    return Tiling(classes, axes, choose_blocks(dict(enumerate(size for _, size in widest)), lanes))
+    return Tiling(classes, axes, choose_blocks(extents, lanes))
+
+
+def _widest_row(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) -> int:
+    """The most lanes that a value in registers has for one point of the grid."""
+    stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
+    views = {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
+    arrays = own_arrays(op)
+    in_memory = {*stacks, *views, *arrays, *(carry.final for carry in arrays.values())}
+
+    def lanes(value: Value) -> int:
+        pairs = zip(classes.of(value), value.shape, strict=True)
+        return math.prod(power_of_two(dims.estimate(size)) for c, size in pairs if c not in on_grid)
+
+    return max(map(lanes, classes.computed.keys() - in_memory), default=1)
 
 
 def _check_resources(body: Sequence[kernel.Statement], architecture: Architecture) -> None:
@@ -132,44 +125,3 @@ def _check_resources(body: Sequence[kernel.Statement], architecture: Architectur
     )
     if largest_tile(body) > 2 * TILE_LIMIT or state > _MAX_STATE_BYTES:
         raise DoesNotFit("its state does not fit in one program's registers")
-
-
-def decouple_outputs(function: Function, architecture: Architecture) -> Function:
-    """Where a per-trip output sums over a loop's rows, and that alone keeps it from being one
-    kernel, stack the rows and reduce them after the loop."""
-    return simplify(_Decoupler(architecture).function(function))
-
-
-class _Decoupler(Rewriter):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op, Loop):
-            return self.copy(op)
-        recurrent = set(flow.producers(op.body.ops, [carry.next for carry in op.carries]))
-        reduced = [
-            x
-            for inner in op.body.ops
-            if inner.name == "reduce" and inner not in recurrent
-            for x in inner.results
-        ]
-        if not reduced or not isinstance(schedule(op, self.architecture), str):
-            return self.copy(op)
-        after = flow.dependents(op.body.ops, reduced)
-        with build.block() as copied:
-            clone = Rewriter()
-            clone.run([op])
-        (loop,) = copied
-        assert isinstance(loop, Loop)
-        moved = set(clone.values(after))
-        stack = AllTrips(loop, lambda inner: inner.name in BATCHABLE and inner.result in moved)
-        with build.block() as epilogue:
-            stacks = {y.whole: stack(y.item) for y in loop.ys}
-        kept = [*(carry.next for carry in loop.carries), *(y.item for y in stack.ys)]
-        loop = loop.replace(ys=stack.ys, ops=flow.producers(loop.body.ops, kept))
-        if isinstance(schedule(loop, self.architecture), str):
-            return self.copy(op)
-        self.run([loop, *epilogue])
-        return self.values(stacks.get(x, x) for x in clone.values(op.results))

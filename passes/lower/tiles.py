@@ -40,6 +40,7 @@ class TileBuilder:
         self.scalars: dict[Variable, Dim] = {}
         self._homes: dict[Variable, Block] = {}
         self._made: dict[Hashable, tuple[Variable, list[int]]] = {}
+        self.from_narrow_loads: set[Variable] = set()  # elementwise in a load of under 64 bits
         self._ranks: dict[int, int] = {}  # by the id of a statement
         self._orders = itertools.count()
 
@@ -89,6 +90,14 @@ class TileBuilder:
         if key not in self._made or not self._homes[self._made[key][0]].is_open:
             self._homes[result.variable] = self.place(statement, *within)
             self._made[key] = result.variable, [axes.index(axis) for axis in result.axes]
+            if isinstance(statement, kernel.Load):
+                is_narrow = result.dtype.itemsize < 8
+            else:
+                is_narrow = statement.op != "dot" and any(
+                    x.variable in self.from_narrow_loads for x in operands
+                )
+            if is_narrow:
+                self.from_narrow_loads.add(result.variable)
         variable, positions = self._made[key]
         return Tile(variable, tuple(axes[position] for position in positions))
 

@@ -48,9 +48,7 @@ class _Hoister(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if not isinstance(op, Loop) and op.name != "cond":
             return self.copy(op)
-        with build.block() as copied:
-            results = self.copy(op)
-        (new,) = copied
+        new, results = self.draft(op)
         if isinstance(new, Loop):
             moved, kept = split_invariant(
                 new.body.ops,

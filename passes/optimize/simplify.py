@@ -24,9 +24,7 @@ class _Simplifier(Rewriter):
         if op.name == "cond" and (pred := self[op.operands[0]].constant) is not None:
             return self.inline(op.regions[0 if pred else 1])
         if not op.regions:
-            with build.block() as copied:
-                self.copy(op)
-            return self.settle(copied[0])
+            return self.settle(self.draft(op)[0])
         outer = self.computed
         # What is marked for recomputation must not find its twin from the forward pass.
         self.computed = ChainMap() if op.name == "recompute" else outer.new_child()

@@ -101,9 +101,7 @@ class _Sinker(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if not isinstance(op, Loop) and op.name != "cond":
             return self.copy(op)
-        with build.block() as copied:
-            results = self.copy(op)
-        (new,) = copied
+        new, results = self.draft(op)
         if isinstance(new, Loop):
             sunk = _LoopSums(new).sink()
             return [sunk.get(result, result) for result in results]
@@ -197,37 +195,14 @@ def _lift_from_branches(cond: Op, accumulated: Sequence[bool]) -> list[Value]:
     Each branch yields their operands, and zeros for those of the other branch.
     """
     tails = [_Tail(branch, accumulated) for branch in cond.regions]
-    lifted = [
-        any(
-            branch.results[i] in tail.values
-            for branch, tail in zip(cond.regions, tails, strict=True)
-        )
-        for i in range(len(accumulated))
-    ]
-    branches = []
-    for branch, own in zip(cond.regions, tails, strict=True):
-        with build.block(list(branch.ops)) as ops:
-            results = [
-                build.zeros(x.type) if x in own.values and a else x
-                for x, a in zip(branch.results, accumulated, strict=True)
-            ]
-            for tail in tails:
-                results += [x if tail is own else build.zeros(x.type) for x in tail.operands]
-        branches.append(Region((), ops, results))
+    branches = [tail.branch_without(tails) for tail in tails]
     outputs = iter(build.cond(cond.operands[0], *branches))
     results = [next(outputs) for _ in accumulated]
-    sums: list[list[Value]] = [[] for _ in accumulated]
-    for branch, tail in zip(cond.regions, tails, strict=True):
-        redone = Rewriter({x: _outside(x) for x in tail.zeros})
-        redone.bind(tail.operands, [next(outputs) for _ in tail.operands])
-        redone.run(tail.ops)
-        for i, x in enumerate(branch.results):
-            if accumulated[i] and x in tail.values:
-                sums[i].append(redone[x])
-    for i, parts in enumerate(sums):
-        if lifted[i] and parts:
-            rest = any(b.results[i].constant != 0 for b in branches)
-            results[i] = sum(parts, results[i]) if rest else sum(parts[1:], parts[0])
+    redone = [tail.redo([next(outputs) for _ in tail.operands]) for tail in tails]
+    for i, result in enumerate(results):
+        if parts := [found[i] for found in redone if i in found]:
+            parts += [result] * any(branch.results[i].constant != 0 for branch in branches)
+            results[i] = sum(parts[1:], parts[0])
     return results
 
 
@@ -242,7 +217,28 @@ class _Tail:
             if not pending.isdisjoint(op.results) and op.name != "div":
                 self.ops.insert(0, op)
                 pending.update(x for x in _summands(op, branch) if x in sinkable)
-        self.values = {op.result for op in self.ops}
-        inputs = dict.fromkeys(x for op in self.ops for x in op.operands if x not in self.values)
+        values = {op.result for op in self.ops}
+        inputs = dict.fromkeys(x for op in self.ops for x in op.operands if x not in values)
         self.zeros = [x for x in inputs if x.constant == 0]
         self.operands = [x for x in inputs if x.constant != 0]
+        self.branch = branch
+        self.lifted = {i: x for i, x in enumerate(branch.results) if accumulated[i] and x in values}
+
+    def branch_without(self, tails: Sequence[_Tail]) -> Region:
+        """The branch, yielding zeros for its lifted results, and then every tail's operands."""
+        with build.block(list(self.branch.ops)) as ops:
+            results = [
+                build.zeros(x.type) if i in self.lifted else x
+                for i, x in enumerate(self.branch.results)
+            ]
+            results += [
+                x if tail is self else build.zeros(x.type) for tail in tails for x in tail.operands
+            ]
+        return Region((), ops, results)
+
+    def redo(self, operands: Sequence[Value]) -> dict[int, Value]:
+        """Emit the tail on `operands`. Returns the lifted results, by position."""
+        copy = Rewriter({x: _outside(x) for x in self.zeros})
+        copy.bind(self.operands, operands)
+        copy.run(self.ops)
+        return {i: copy[x] for i, x in self.lifted.items()}

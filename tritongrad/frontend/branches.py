@@ -92,9 +92,7 @@ def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) ->
 def _stand_ins(a: Any, b: Any) -> tuple[Any, Any]:
     """A Python number stands for a 0-d tensor, unless both branches return that same number."""
     if isinstance(a, NUMBER) and isinstance(b, NUMBER) and not same_value(a, b):
-        dtype = torch.promote_types(
-            *(agreement.number_dtype(x, torch.empty((), dtype=torch.float64)) for x in (a, b))
-        )
+        dtype = torch.float64 if isinstance(a + b, float) else torch.result_type(a, b)
         return torch.empty((), dtype=dtype), torch.empty((), dtype=dtype)
     if isinstance(a, Tensor) and isinstance(b, NUMBER):
         return a, torch.empty((), dtype=torch.result_type(a, b))

@@ -94,6 +94,13 @@ def capture(
         if tracer.refusal:
             raise tracer.refusal
         state.refuse_changes("the function")
+    except RuntimeError as error:
+        if "don't yet support saved tensor hooks" not in str(error):  # ours, from `recording`
+            raise
+        cause = "torch.func is not supported inside a compiled function"
+        raise CaptureError(
+            cause, "Use tritongrad.gradients, or transform the compiled function."
+        ) from None
     finally:
         state.undo_changes()
         drew = pickle.dumps(generators) != pickle.dumps(_generator_states())

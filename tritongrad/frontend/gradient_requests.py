@@ -11,7 +11,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Loop, Op, Value, build, flow
 from tritongrad.ir.derivatives import Request, gradient_edges
-from tritongrad.ir.nodes import walk
+from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.types import is_differentiable
 
 
@@ -27,6 +27,11 @@ def capture(
     if tracer.custom_functions and not all(x.requires_grad for x in xs):
         cause = "an autograd.Function's backward is known only for inputs that require grad"
         raise CaptureError(cause, "Call .requires_grad_() on xs before computing ys.")
+
+    for alias in map(tracer.alias, (*xs, *stops)):
+        if alias.current_chain() is not alias.chain:
+            cause = "gradients cannot name a view of a tensor that has since been written in place"
+            raise CaptureError(cause, "Take the view after the write.")
 
     def held(tensors: Sequence[Tensor]) -> list[Value]:
         return [tracer.alias(x).read() for x in tensors]
@@ -49,10 +54,7 @@ def refuse_across_trips(ops: Sequence[Op]) -> None:
     for loop in (op for op in walk(ops) if isinstance(op, Loop)):
         for op in (op for op in walk(loop.body.ops) if op.name == "gradients"):
             request = Request.of(op)
-            inside = {
-                x for inner in walk([loop]) for region in inner.regions for x in region.defined
-            }
-            varying = flow.dependents(ops, set(request.wrt) - inside, gradient_edges)
+            varying = flow.dependents(ops, set(request.wrt) - defined_in(loop), gradient_edges)
             if varying & request.reached() & set(loop.body.params) - set(request.stops):
                 raise CaptureError(
                     "in a loop, gradients cannot follow an outer tensor through the carries or xs",

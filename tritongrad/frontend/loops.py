@@ -52,10 +52,11 @@ def step_result(result: Any) -> tuple[Any, Any]:
 
 def next_carries(result: Any, carries: Sequence[Any]) -> tuple[Any, ...]:
     """What a while_loop's body returned, as a tuple. A single carry may come back bare."""
-    is_bare = len(carries) == 1 and pytree.tree_structure(result) == pytree.tree_structure(
-        carries[0]
-    )
-    return (result,) if is_bare or not isinstance(result, tuple | list) else tuple(result)
+    if not isinstance(result, tuple | list):
+        return (result,)
+    is_nested = len(carries) == 1 and isinstance(carries[0], tuple | list)
+    is_bare = is_nested and pytree.tree_structure(result) == pytree.tree_structure(carries[0])
+    return (result,) if is_bare else tuple(result)
 
 
 def while_loop(

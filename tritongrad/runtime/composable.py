@@ -20,7 +20,7 @@ from tritongrad.runtime.executable import Compiler, Executable, compiling
 
 class Composable:
     def __init__(self, function: Function, compiler: Compiler) -> None:
-        self.compiler = compiler
+        self.compiler, self.captured = compiler, function
         self.function = compiler.passes.prepare(function)
         self.executable = Executable(self.function, compiler)
         self.reverse_mode = functools.cache(self._reverse_mode)
@@ -42,7 +42,7 @@ class Composable:
 
     def _forward_mode(self, wrt: tuple[int, ...]) -> tuple[Composable, list[int]]:
         with compiling():
-            function, active = self.compiler.passes.forward_mode(self.function, wrt)
+            function, active = self.compiler.passes.forward_mode(self.captured, wrt)
             return Composable(function, self.compiler), active
 
 

@@ -30,14 +30,15 @@ class Differentiable:
     def __init__(self, function: Function, wrt: Sequence[int], compiler: Compiler) -> None:
         self.compiler, self.wrt = compiler, wrt
         self.sparse = sparse_tables(function)
-        self.function = function = compiler.passes.prepare(function)
+        # Which results require grad is read from the function as captured, as eager would see it.
+        self.function, prepared = function, compiler.passes.prepare(function)
         tracked = flow.dependents(function.ops, [function.params[i] for i in wrt], gradient_edges)
         self.tracked = [result in tracked for result in function.results]
         self.linearized = None
         if any(self.tracked):
-            self.linearized = compiler.passes.differentiate(function, wrt)
+            self.linearized = compiler.passes.differentiate(prepared, wrt)
         self.forward = Executable(
-            self.linearized.forward if self.linearized else function, compiler
+            self.linearized.forward if self.linearized else prepared, compiler
         )
         self.backward = functools.cache(self._compile_backward)
         self.higher_order = functools.cache(self._compile_higher_order)
@@ -143,6 +144,7 @@ class TritongradFunction(torch.autograd.Function):
         for i in backward.zero:
             param: Any = owner.function.params[i]
             gradients[i] = torch.zeros(param.shape, dtype=param.dtype, device=owner.compiler.device)
+            gradients[i] = gradients[i].to_sparse(1) if i in owner.sparse else gradients[i]
         return None, *map(gradients.get, range(len(owner.function.params)))
 
 
