@@ -298,3 +298,9 @@ def test_the_callers_autograd_settings_stay_out_of_compilation(target):
     with torch.autograd.set_detect_anomaly(True):
         wrapped = lambda x: torch.utils.checkpoint.checkpoint(compiled, x, use_reentrant=False)  # noqa: E731
         oracle.agree(lambda _: wrapped, fn, (rand(3),))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_torchs_recurrent_layers_unroll(target, layer):
+    target.agree(layer(3, 4), (torch.randn(2, 2, 3),))
+    assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
