@@ -193,3 +193,11 @@ def test_other_architectures(arch):
     compiled = tritongrad.compile(programs.norm_gru, target=f"triton:{arch}")
     audit = training_step(compiled, arguments(programs.norm_gru, 2, 20, 16, torch.float32))
     assert len(audit.compile_for(arch)) == len(audit.launches)
+
+
+@pytest.mark.parametrize("size", [3, 32])
+def test_a_carry_that_is_transposed_on_every_trip(target, size):
+    def fn(covariance, noise):
+        return tritongrad.scan(lambda c, q: ((c + c.T.sin()) / 2 + q, None), covariance, noise)[0]
+
+    target.agree(fn, (rand(size, size), rand(3, size, size)))

@@ -14,6 +14,9 @@ from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
+# Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
+_MOST_THREADS = 512
+
 
 class DoesNotFit(Exception):
     """A loop cannot be one kernel. The message says why, for the user."""
@@ -77,7 +80,8 @@ class Registers:
                 names += [own] if own else []
             elif own:
                 whole = builder.whole.get(coordinate.bare)
-                if whole is None or whole.block != own.block or whole in names:
+                is_swap = whole is not own and whole in self.axes[piece] and tile.size < _MOST_THREADS
+                if whole is None or whole.block != own.block or whole in names or is_swap:
                     whole = builder.axis(own.block)
                     picks.append((whole, coordinate))
                 names.append(whole)
