@@ -80,7 +80,9 @@ class Registers:
                 names += [own] if own else []
             elif own:
                 whole = builder.whole.get(coordinate.bare)
-                is_swap = whole is not own and whole in self.axes[piece] and tile.size < _MOST_THREADS
+                is_swap = (
+                    whole is not own and whole in self.axes[piece] and tile.size < _MOST_THREADS
+                )
                 if whole is None or whole.block != own.block or whole in names or is_swap:
                     whole = builder.axis(own.block)
                     picks.append((whole, coordinate))
