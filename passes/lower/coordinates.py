@@ -89,9 +89,9 @@ class Span:
 class Coordinates(TileBuilder):
     """Adds index arithmetic, with known ranges to keep it simple, to the tile builder."""
 
-    def __init__(self, tile_limit: int) -> None:
+    def __init__(self, tile_limit: int, span_block: int) -> None:
         super().__init__()
-        self.tile_limit = tile_limit
+        self.tile_limit, self.span_block = tile_limit, span_block
         self.ranges: dict[Tile, tuple[int, int]] = {}  # inclusive, and true of unmasked lanes
         self.whole: dict[Coordinate, Axis] = {}  # the coordinates that are all of one axis
         self._origins: dict[Tile, Coordinate] = {}
@@ -251,7 +251,7 @@ class Coordinates(TileBuilder):
             yield (span := Span(coordinate, axis))
             span.result = span.total and span.total[1]
             return
-        block = min(room, 1024)
+        block = min(room, self.span_block)
         count = self.count_blocks(extent, block)
         length = self.tile(count)
         with self.block() as body:

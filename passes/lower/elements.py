@@ -31,8 +31,6 @@ from tritongrad.passes.lower.coordinates import (
 )
 from tritongrad.passes.lower.tiles import COMBINE, Block, identity
 
-_MIN_DOT_DEPTH = 16
-
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -53,7 +51,7 @@ class Elements:
     ) -> None:
         """`fused` values are computed here, even though some will have a buffer."""
         self.host, self.classes, self.fused = host, classes, fused
-        self.tiles = Coordinates(tile_limit)
+        self.tiles = Coordinates(tile_limit, host.architecture.span_block)
         self.sources: dict[Value, Callable[[Index], Tile]] = {}  # what loops and branches define
         self.regions: dict[Op, tuple[Block, Block]] = {}  # an op's block, and its nearest branch
         self._known: dict[tuple[Value, Index], Tile] = {}
@@ -233,19 +231,10 @@ class Elements:
         tiles, dtype, gpu = self.tiles, compute_dtype(x.dtype), self.host.architecture
         rows, columns = ([a for a in p.axes if a not in q.axes] for p, q in ((x, y), (y, x)))
         is_matrices = len(x.axes) == len(y.axes) == 2 and len(rows) == len(columns) == 1
-        # Triton lays a dot's operand out for the narrowest load behind it, which float64 rejects.
-        is_mixed = not tiles.from_narrow_loads.isdisjoint([x.variable, y.variable])
-        lacks_float64 = dtype == torch.float64 and (gpu.is_amd or is_mixed)
-        has_instruction = dtype.is_floating_point and not lacks_float64
-        if (
-            k
-            and is_matrices
-            and has_instruction
-            and k.block >= _MIN_DOT_DEPTH
-            and k not in rows + columns
-        ):
+        has_narrow_load = not tiles.from_narrow_loads.isdisjoint([x.variable, y.variable])
+        precision = k and gpu.dot_precision(x.dtype, k.block, has_narrow_load)
+        if k and precision and is_matrices and k not in rows + columns:
             operands = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
-            precision = "tf32" if gpu.allows_tf32 and not gpu.is_amd else "ieee"
             return tiles.let("dot", operands, dtype, rows + columns, precision=precision)
         product = tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype))
         return tiles.reduce("sum", product, k) if k else product

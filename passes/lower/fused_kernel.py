@@ -7,14 +7,10 @@ from collections.abc import Iterable
 from tritongrad.ir import Op, Value
 from tritongrad.ir.kernel import Kernel, Tile
 from tritongrad.passes.lower.axes import INLINED, AxisClasses
-from tritongrad.passes.lower.coordinates import Index, axes_of, masks_of, power_of_two
+from tritongrad.passes.lower.coordinates import Index, axes_of, masks_of
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fusion import Step
-from tritongrad.passes.lower.program import GridMap, Program, choose_blocks
-
-_TILE_LIMIT = 8192  # a longer row is looped over
-_TILE_TARGET = 2048
-_COALESCED = 32
+from tritongrad.passes.lower.program import GridMap, Program
 
 
 def with_views(ops: Iterable[Op]) -> list[Op]:
@@ -35,13 +31,13 @@ def with_views(ops: Iterable[Op]) -> list[Op]:
 def fused_kernel(name: str, step: Step, host: Surroundings) -> Kernel:
     assert step.shape is not None
     ops = [op for op in reversed(step.ops) if op.name != "scatter"]
-    lanes = max(_TILE_TARGET // power_of_two(step.peak // step.programs(step.grid)), 1)
-    if any(op.name == "reduce" and op.operands[0].rank - 1 not in op.attrs["axes"] for op in ops):
-        lanes = max(lanes, _COALESCED)  # a sum down columns still reads along rows
-    grid = choose_blocks({axis: step.shape[axis] for axis in step.grid}, lanes)
-    program = Program(
-        host, AxisClasses(with_views(ops)), {op.result for op in ops}, _TILE_LIMIT, grid
+    grid = host.architecture.fused_grid(
+        {axis: step.shape[axis] for axis in step.grid},
+        step.peak // step.programs(step.grid),
+        any(op.name == "reduce" and op.operands[0].rank - 1 not in op.attrs["axes"] for op in ops),
     )
+    limit = host.architecture.fused_tile_limit
+    program = Program(host, AxisClasses(with_views(ops)), {op.result for op in ops}, limit, grid)
     for value, axes in reversed(step.stores.items()):
         assert value.op
         program.tiles.location = value.op.location

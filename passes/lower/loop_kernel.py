@@ -22,8 +22,6 @@ from tritongrad.passes.lower.program import GridMap, Program
 from tritongrad.passes.lower.registers import DoesNotFit, Registers
 from tritongrad.passes.lower.tiles import Block
 
-TILE_LIMIT = 16384
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -77,7 +75,9 @@ class _LoopProgram(Program):
         fused: Collection[Value],
         capacity: Value | None,
     ) -> None:
-        super().__init__(host, tiling.classes, fused, TILE_LIMIT, tiling.grid)
+        super().__init__(
+            host, tiling.classes, fused, host.architecture.loop_tile_limit, tiling.grid
+        )
         self.outermost, self.tiling, self.capacity = op, tiling, capacity
         self.inside = defined_in(op)
         self.scratch: list[Value] = []

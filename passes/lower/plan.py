@@ -127,6 +127,9 @@ class _Planner:
         reads_array = op.name == "gather" and op.operands[0] in self.arrays
         return "here" if reads_array or op.name in ("scatter", "fence") else "fused"
 
+    def is_call(self, op: Op) -> bool:
+        return op.name == "extern" or (op.name == "dot" and self.architecture.is_library_dot(op))
+
     def copy(self, value: Value, destination: Layout | None = None) -> Value:
         with build.at(value.op.location if value.op else None):
             if value.dtype.is_complex:
@@ -177,7 +180,7 @@ class _Planner:
             table = op.operands[0]
             table = table if table in disposable or op.result in self.arrays else self.copy(table)
             op = Op(op.name, [table, *op.operands[1:]], op.results, op.attrs, (), op.location)
-        elif op.name == "extern" or isinstance(self.tilings.get(op), str) or _is_library_dot(op):
+        elif self.is_call(op) or isinstance(self.tilings.get(op), str):
             carries = op.carries if isinstance(op, Loop) else ()
             operands = [self.start(carry) for carry in carries]
             operands += map(self.stored, op.operands[len(carries) :])
@@ -306,7 +309,3 @@ class _Planner:
             )
         finals = [carry.final for carry in loop.carries]
         self.statements.append(host.Bind(finals, [self.layouts[current] for current in currents]))
-
-
-def _is_library_dot(op: Op) -> bool:
-    return op.name == "dot" and op.result.dtype.is_floating_point

@@ -7,25 +7,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
-from tritongrad.ir import Dim, Value, dims, kernel
+from tritongrad.ir import Dim, Value, dims
 from tritongrad.ir.kernel import Axis, Kernel, Tile
 from tritongrad.passes.lower.axes import AxisClasses
-from tritongrad.passes.lower.coordinates import Coordinate, Index, power_of_two
+from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import Elements, Surroundings, replaced
 
 GridMap = Mapping[int, int]  # from the axes of a value to those of the grid
-
-
-def choose_blocks(extents: Mapping[int, Dim], lanes: int) -> dict[int, tuple[Dim, int]]:
-    """Share out `lanes` from the last, contiguous axis. An axis that fits leaves the grid."""
-    grid = {}
-    for axis in sorted(extents, reverse=True):
-        extent = extents[axis]
-        block = min(power_of_two(extent), lanes) if isinstance(extent, int) else lanes
-        lanes //= block
-        if not isinstance(extent, int) or block < extent:
-            grid[axis] = extent, block
-    return grid
 
 
 class Program(Elements):
@@ -110,20 +98,8 @@ class Program(Elements):
     def finish(self, name: str, scratch: Sequence[Value] = ()) -> Kernel:
         body, buffers = self.tiles.finish()
         grid = [self.grid[axis] for axis in sorted(self.grid)]
-        return Kernel(name, buffers, self.tiles.scalars, grid, body, _warps(body), scratch)
-
-
-def _warps(body: Sequence[kernel.Statement]) -> int:
-    """Two lanes a thread up to four warps, and then about 32, or 16 beside a dot: that one needs
-    registers for its operands too."""
-    lanes = largest_tile(body)
-    has_dot = any(isinstance(s, kernel.Let) and s.op == "dot" for s in kernel.walk(body))
-    return min(max(lanes // (512 if has_dot else 1024), min(lanes // 64, 4), 1), 16)
-
-
-def largest_tile(body: Sequence[kernel.Statement]) -> int:
-    results = (s.result for s in kernel.walk(body) if isinstance(s, kernel.Let | kernel.Load))
-    return max((tile.size for tile in results), default=1)
+        warps = self.host.architecture.warps(body)
+        return Kernel(name, buffers, self.tiles.scalars, grid, body, warps, scratch)
 
 
 def count_programs(grid: Sequence[tuple[Dim, int]]) -> int:

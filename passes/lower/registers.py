@@ -14,9 +14,6 @@ from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
-# Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
-_MOST_THREADS = 512
-
 
 class DoesNotFit(Exception):
     """A loop cannot be one kernel. The message says why, for the user."""
@@ -73,6 +70,7 @@ class Registers:
         builder = self.program.tiles
         names: list[Axis] = []
         picks = []
+        is_small = tile.size < self.program.host.architecture.min_transposed_carry
         for axis, (own, coordinate) in enumerate(zip(self.axes[piece], index, strict=True)):
             if axis in self.on_grid:
                 if coordinate.bare != self.program.positions[self.on_grid[axis]][1].bare:
@@ -80,9 +78,7 @@ class Registers:
                 names += [own] if own else []
             elif own:
                 whole = builder.whole.get(coordinate.bare)
-                is_swap = (
-                    whole is not own and whole in self.axes[piece] and tile.size < _MOST_THREADS
-                )
+                is_swap = whole is not own and whole in self.axes[piece] and is_small
                 if whole is None or whole.block != own.block or whole in names or is_swap:
                     whole = builder.axis(own.block)
                     picks.append((whole, coordinate))

@@ -8,9 +8,9 @@ stepped    anything else: a host loop over fused kernels
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from tritongrad.ir import Loop, Op, Value, dims, flow, kernel
+from tritongrad.ir import Loop, Op, Value, dims, flow
 from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
@@ -19,21 +19,15 @@ from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, loop_s
 from tritongrad.passes.lower.coordinates import power_of_two
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import with_views
-from tritongrad.passes.lower.loop_kernel import TILE_LIMIT, Tiling, loop_kernel, own_arrays
-from tritongrad.passes.lower.program import choose_blocks, largest_tile
+from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
 from tritongrad.passes.lower.registers import DoesNotFit
-
-_TILE_TARGET = 512  # a trip waits for its loads, so many small programs beat a few large ones
-_DOT_ROWS = 16  # what a tensor core takes at once
-_MAX_STATE_BYTES = 128 * 1024  # half of a multiprocessor's registers
-_MAX_WORK = 4 * TILE_LIMIT  # elements of one value that one program may compute per trip
 
 
 def schedule(op: Op, architecture: Architecture) -> Tiling | str:
     """The tiling of `op` as one kernel, or the reason why it must be stepped."""
     try:
         _check_ops(op)
-        tiling = _tile(op)
+        tiling = _tile(op, architecture)
         # Only a kernel shows how large its tiles are, so build one, with every input in memory.
         inputs = {x for inner in with_views([op]) for x in inner.reads if not x.made_by(*INLINED)}
         capacity = Value(INDEX)
@@ -41,10 +35,9 @@ def schedule(op: Op, architecture: Architecture) -> Tiling | str:
         trial = loop_kernel(
             "", op, tiling, Surroundings(architecture, memory, {capacity}), op.results, (), capacity
         )
-        _check_resources(trial.body, architecture)
     except DoesNotFit as reason:
         return str(reason)
-    return tiling
+    return architecture.shortfall(trial.body) or tiling
 
 
 def _check_ops(op: Op) -> None:
@@ -59,7 +52,7 @@ def _check_ops(op: Op) -> None:
             raise DoesNotFit(f"it holds complex numbers{where}")
 
 
-def _tile(op: Op) -> Tiling:
+def _tile(op: Op, architecture: Architecture) -> Tiling:
     classes = AxisClasses([op])
     dots = [inner.result for inner in walk([op]) if inner.name == "dot"]
     # Programs that shared out a matmul's columns would each repeat all that leads up to it.
@@ -85,10 +78,9 @@ def _tile(op: Op) -> Tiling:
             axes[c] = min(free)
 
     per_row = _widest_row(op, classes, axes)
-    if per_row > _MAX_WORK:
+    if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
-    lanes = max(_TILE_TARGET // per_row, _DOT_ROWS if dots else 1)
-    return Tiling(classes, axes, choose_blocks(extents, lanes))
+    return Tiling(classes, axes, architecture.loop_grid(extents, per_row, bool(dots)))
 
 
 def _widest_row(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) -> int:
@@ -103,25 +95,3 @@ def _widest_row(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) ->
         return math.prod(power_of_two(dims.estimate(size)) for c, size in pairs if c not in on_grid)
 
     return max(map(lanes, classes.computed.keys() - in_memory), default=1)
-
-
-def _check_resources(body: Sequence[kernel.Statement], architecture: Architecture) -> None:
-    statements = list(kernel.walk(body))
-    dots = [s for s in statements if isinstance(s, kernel.Let) and s.op == "dot"]
-    # Each dot's larger operand stays in shared memory. The smaller ones take turns.
-    pairs = [sorted(dot.operands, key=lambda tile: tile.nbytes) for dot in dots]
-    staying = {large.variable: large.nbytes for _, large in pairs}
-    needed = sum(staying.values()) + 4 * max((small.nbytes for small, _ in pairs), default=0)
-    room = architecture.shared_bytes * 7 // 8
-    if needed > room:
-        raise DoesNotFit(
-            f"its matmuls need {needed:,} bytes on chip, and {architecture.name} spares {room:,}"
-        )
-    state = sum(
-        s.current.nbytes
-        for loop in statements
-        if isinstance(loop, kernel.Repeat)
-        for s in loop.state
-    )
-    if largest_tile(body) > 2 * TILE_LIMIT or state > _MAX_STATE_BYTES:
-        raise DoesNotFit("its state does not fit in one program's registers")
