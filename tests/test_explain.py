@@ -50,11 +50,11 @@ def test_the_stages_are_in_order():
 
 def test_library_calls_externs_and_host_loops():
     def fn(x, conv):
-        return tritongrad.scan(lambda h, row: ((h + row).cumsum(0), None), x[0], conv(x))[0]
+        return tritongrad.scan(lambda h, row: ((h + row).i0(), None), x[0], conv(x))[0]
 
     report = tritongrad.explain(fn, torch.randn(2, 5), conv=nn.Conv1d(2, 2, 1))
     assert report.library_calls == ["aten.convolution.default", "aten.convolution_backward.default"]
-    assert "aten.cumsum.default" in report.externs
+    assert "aten.i0.default" in report.externs
     assert report.launches[0].in_host_loop and report.host_reads == 0
 
 

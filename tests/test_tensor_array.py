@@ -81,7 +81,7 @@ def with_an_extern(array):
     def fn(initial, slots, w):
         def step(a, slot):
             first = a.read(0)
-            return a.write(slot, (a.read(slot - 1) * w).cumsum(-1)), first
+            return a.write(slot, (a.read(slot - 1) * w).sin().i0()), first
 
         a, seen = scan(step, array.unstack(initial), slots)
         return a.stack(), seen
