@@ -5,12 +5,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
-from tritongrad.ir import Dim, Op, kernel
-from tritongrad.passes.lower.coordinates import power_of_two
+from tritongrad.ir import Dim, Op, dims, kernel
 
 # Bytes of shared memory that one block may have. Any other GPU is given the least.
 _SHARED_BYTES = {
@@ -27,6 +26,19 @@ _COALESCED = 32
 _MAX_STATE_BYTES = 128 * 1024  # half of a multiprocessor's registers
 
 Grid = dict[int, tuple[Dim, int]]  # for each axis that is shared out, its extent and block
+
+
+class LoopTiles(NamedTuple):
+    """One way to run a loop as a kernel."""
+
+    grid: Grid
+    # If set, the matmuls' weights are read again on every trip, in pieces with sides this long.
+    streamed: int | None = None
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
 
 
 def share_out(extents: Mapping[int, Dim], lanes: int) -> Grid:
@@ -53,8 +65,7 @@ class Architecture:
     span_block: ClassVar[int] = 1024
     # The most elements of one value that one program of a loop may compute per trip.
     max_row_work: ClassVar[int] = 65536
-    # Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
-    min_transposed_carry: ClassVar[int] = 512
+    avoids_triton_faults: ClassVar[bool] = True
 
     @property
     def is_amd(self) -> bool:
@@ -64,19 +75,35 @@ class Architecture:
     def shared_bytes(self) -> int:
         return _SHARED_BYTES.get(self.name, 65_536)
 
+    def padded(self, extent: int) -> int:
+        """The lanes of a tile that covers `extent`."""
+        return power_of_two(extent)
+
     def fused_grid(self, extents: Mapping[int, Dim], per_point: int, sums_columns: bool) -> Grid:
         """The grid of a straight-line kernel, with `per_point` elements of work at each point."""
         lanes = max(2048 // power_of_two(per_point), 1)
         # A sum down columns still reads along rows.
         return share_out(extents, max(lanes, _COALESCED) if sums_columns else lanes)
 
-    def loop_grid(self, extents: Mapping[int, Dim], per_point: int, has_dots: bool) -> Grid:
-        """A trip waits for its loads, so many small programs beat a few large ones."""
-        return share_out(extents, max(512 // per_point, _DOT_ROWS if has_dots else 1))
+    def loop_tiles(
+        self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
+    ) -> Sequence[LoopTiles]:
+        """The ways to try, best first, for a loop with `per_point` lanes at each point."""
+        # A trip waits for its loads, so many small programs beat a few large ones.
+        return [LoopTiles(share_out(extents, max(512 // per_point, _DOT_ROWS if dots else 1)))]
 
     def is_library_dot(self, op: Op) -> bool:
         """Whether a `dot` outside any loop kernel is left to the vendor's library."""
         return op.result.dtype.is_floating_point
+
+    def batches(self, dot: Op) -> bool:
+        """Whether a matmul that is no part of a resident loop's recurrence should leave the loop,
+        to be done for all trips at once. A thin one is cheaper than its trip through memory."""
+        return min(map(dims.estimate, dot.operands[1].shape[-2:])) >= _MIN_DOT_DEPTH
+
+    def dot_operand(self, dtype: torch.dtype) -> torch.dtype:
+        """What the kernel IR's `dot` takes operands of `dtype` as."""
+        return dtype
 
     def dot_precision(self, dtype: torch.dtype, depth: int, has_narrow_load: bool) -> str | None:
         """That of the kernel IR's `dot` over `depth` lanes, or None to multiply and sum."""

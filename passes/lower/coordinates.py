@@ -13,6 +13,7 @@ import torch
 
 from tritongrad.ir import kernel
 from tritongrad.ir.kernel import Axis, Tile, joint_axes
+from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.tiles import COMBINE, Block, TileBuilder, identity
 
 _INT32_LIMIT = 2**31 - 1
@@ -70,11 +71,6 @@ def lanes_of(index: Sequence[Coordinate]) -> int:
     return math.prod(axis.block for axis in axes_of(index))
 
 
-def power_of_two(n: int) -> int:
-    """The least one that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 @dataclass
 class Span:
     """A pass over one axis: a single tile, or a loop over blocks of it."""
@@ -89,9 +85,9 @@ class Span:
 class Coordinates(TileBuilder):
     """Adds index arithmetic, with known ranges to keep it simple, to the tile builder."""
 
-    def __init__(self, tile_limit: int, span_block: int) -> None:
-        super().__init__()
-        self.tile_limit, self.span_block = tile_limit, span_block
+    def __init__(self, architecture: Architecture, tile_limit: int) -> None:
+        super().__init__(architecture)
+        self.tile_limit = tile_limit
         self.ranges: dict[Tile, tuple[int, int]] = {}  # inclusive, and true of unmasked lanes
         self.whole: dict[Coordinate, Axis] = {}  # the coordinates that are all of one axis
         self._origins: dict[Tile, Coordinate] = {}
@@ -212,7 +208,11 @@ class Coordinates(TileBuilder):
         while (extent, number) in self._pool and self._pool[extent, number][0] in taken:
             number += 1
         if (extent, number) not in self._pool:
-            axis, floor, self.floor = self.axis(power_of_two(extent)), self.floor, self.root
+            axis, floor, self.floor = (
+                self.axis(self.architecture.padded(extent)),
+                self.floor,
+                self.root,
+            )
             lanes = self.within(self.lanes(axis), Coordinate(offset=extent))
             masks = [self.apply("lt", lanes, extent, name=f"below{extent}")] * (extent < axis.block)
             self.floor = floor
@@ -242,7 +242,7 @@ class Coordinates(TileBuilder):
     def span(self, extent: Coordinate, around: Sequence[Coordinate], lanes: int) -> Iterator[Span]:
         """Pass over a new axis beside those `around`, in tiles that have `lanes` on other axes."""
         taken, room = axes_of(around), max(self.tile_limit // lanes, 1)
-        if not extent.terms and power_of_two(extent.offset) <= room:
+        if not extent.terms and self.architecture.padded(extent.offset) <= room:
             axis, coordinate = (
                 (None, Coordinate())
                 if extent.offset == 1
@@ -251,7 +251,7 @@ class Coordinates(TileBuilder):
             yield (span := Span(coordinate, axis))
             span.result = span.total and span.total[1]
             return
-        block = min(room, self.span_block)
+        block = min(room, self.architecture.span_block)
         count = self.count_blocks(extent, block)
         length = self.tile(count)
         with self.block() as body:

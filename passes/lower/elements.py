@@ -27,7 +27,6 @@ from tritongrad.passes.lower.coordinates import (
     Index,
     lanes_of,
     masks_of,
-    power_of_two,
 )
 from tritongrad.passes.lower.tiles import COMBINE, Block, identity
 
@@ -51,7 +50,7 @@ class Elements:
     ) -> None:
         """`fused` values are computed here, even though some will have a buffer."""
         self.host, self.classes, self.fused = host, classes, fused
-        self.tiles = Coordinates(tile_limit, host.architecture.span_block)
+        self.tiles = Coordinates(host.architecture, tile_limit)
         self.sources: dict[Value, Callable[[Index], Tile]] = {}  # what loops and branches define
         self.regions: dict[Op, tuple[Block, Block]] = {}  # an op's block, and its nearest branch
         self._known: dict[tuple[Value, Index], Tile] = {}
@@ -192,7 +191,7 @@ class Elements:
         sizes = [
             max(dims.estimate(size) for _, size in self.classes.pieces(value, a)) for a in axes
         ]
-        return lanes_of(index) * math.prod(map(power_of_two, sizes))
+        return lanes_of(index) * math.prod(map(self.host.architecture.padded, sizes))
 
     def reduce(self, kind: str, x: Value, axes: Sequence[int], index: Index) -> Tile:
         tiles, dtype = self.tiles, compute_dtype(x.dtype)
@@ -234,6 +233,7 @@ class Elements:
         has_narrow_load = not tiles.from_narrow_loads.isdisjoint([x.variable, y.variable])
         precision = k and gpu.dot_precision(x.dtype, k.block, has_narrow_load)
         if k and precision and is_matrices and k not in rows + columns:
+            x, y = (tiles.cast(operand, gpu.dot_operand(operand.dtype)) for operand in (x, y))
             operands = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
             return tiles.let("dot", operands, dtype, rows + columns, precision=precision)
         product = tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype))

@@ -28,6 +28,7 @@ class Tiling:
     classes: AxisClasses
     axes: Mapping[AxisClass, int]  # the independent classes, and the grid axis of each
     grid: Mapping[int, tuple[Dim, int]]
+    streamed: int | None  # see LoopTiles
 
     def of(self, value: Value) -> GridMap:
         return {i: self.axes[c] for i, c in enumerate(self.classes.of(value)) if c in self.axes}

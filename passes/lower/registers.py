@@ -14,6 +14,9 @@ from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
+# Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
+_MOST_THREADS = 512
+
 
 class DoesNotFit(Exception):
     """A loop cannot be one kernel. The message says why, for the user."""
@@ -70,7 +73,7 @@ class Registers:
         builder = self.program.tiles
         names: list[Axis] = []
         picks = []
-        is_small = tile.size < self.program.host.architecture.min_transposed_carry
+        is_small = tile.size < _MOST_THREADS and builder.architecture.avoids_triton_faults
         for axis, (own, coordinate) in enumerate(zip(self.axes[piece], index, strict=True)):
             if axis in self.on_grid:
                 if coordinate.bare != self.program.positions[self.on_grid[axis]][1].bare:

@@ -7,6 +7,7 @@ stepped    anything else: a host loop over fused kernels
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Collection
 
@@ -16,7 +17,6 @@ from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, loop_state
-from tritongrad.passes.lower.coordinates import power_of_two
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import with_views
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
@@ -27,17 +27,25 @@ def schedule(op: Op, architecture: Architecture) -> Tiling | str:
     """The tiling of `op` as one kernel, or the reason why it must be stepped."""
     try:
         _check_ops(op)
-        tiling = _tile(op, architecture)
-        # Only a kernel shows how large its tiles are, so build one, with every input in memory.
-        inputs = {x for inner in with_views([op]) for x in inner.reads if not x.made_by(*INLINED)}
-        capacity = Value(INDEX)
-        memory = {x: layouts.dense(x) for x in (*inputs, *op.results)}
-        trial = loop_kernel(
-            "", op, tiling, Surroundings(architecture, memory, {capacity}), op.results, (), capacity
-        )
+        *preferred, last = _tilings(op, architecture)
+        for tiling in preferred:
+            with contextlib.suppress(DoesNotFit):
+                return _tried(op, tiling, architecture)
+        return _tried(op, last, architecture)
     except DoesNotFit as reason:
         return str(reason)
-    return architecture.shortfall(trial.body) or tiling
+
+
+def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
+    """Only a kernel shows how large its tiles are, so build one, with every input in memory."""
+    inputs = {x for inner in with_views([op]) for x in inner.reads if not x.made_by(*INLINED)}
+    capacity = Value(INDEX)
+    memory = {x: layouts.dense(x) for x in (*inputs, *op.results)}
+    host = Surroundings(architecture, memory, {capacity})
+    trial = loop_kernel("", op, tiling, host, op.results, (), capacity)
+    if reason := architecture.shortfall(trial.body):
+        raise DoesNotFit(reason)
+    return tiling
 
 
 def _check_ops(op: Op) -> None:
@@ -52,11 +60,11 @@ def _check_ops(op: Op) -> None:
             raise DoesNotFit(f"it holds complex numbers{where}")
 
 
-def _tile(op: Op, architecture: Architecture) -> Tiling:
+def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     classes = AxisClasses([op])
-    dots = [inner.result for inner in walk([op]) if inner.name == "dot"]
+    dots = [inner for inner in walk([op]) if inner.name == "dot"]
     # Programs that shared out a matmul's columns would each repeat all that leads up to it.
-    whole = classes.coupled | {classes.of(dot)[-1] for dot in dots}
+    whole = classes.coupled | {classes.of(dot.result)[-1] for dot in dots}
 
     def independent(value: Value) -> list[tuple[AxisClass, dims.Dim]]:
         pairs = zip(classes.of(value), value.shape, strict=True)
@@ -77,13 +85,15 @@ def _tile(op: Op, architecture: Architecture) -> Tiling:
         if free := [axis for axis in extents.keys() - taken if extents[axis] == size]:
             axes[c] = min(free)
 
-    per_row = _widest_row(op, classes, axes)
+    per_row = _widest_row(op, classes, axes, architecture)
     if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
-    return Tiling(classes, axes, architecture.loop_grid(extents, per_row, bool(dots)))
+    return [Tiling(classes, axes, *way) for way in architecture.loop_tiles(extents, per_row, dots)]
 
 
-def _widest_row(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) -> int:
+def _widest_row(
+    op: Op, classes: AxisClasses, on_grid: Collection[AxisClass], architecture: Architecture
+) -> int:
     """The most lanes that a value in registers has for one point of the grid."""
     stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
     views = {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
@@ -92,6 +102,8 @@ def _widest_row(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) ->
 
     def lanes(value: Value) -> int:
         pairs = zip(classes.of(value), value.shape, strict=True)
-        return math.prod(power_of_two(dims.estimate(size)) for c, size in pairs if c not in on_grid)
+        return math.prod(
+            architecture.padded(dims.estimate(size)) for c, size in pairs if c not in on_grid
+        )
 
     return max(map(lanes, classes.computed.keys() - in_memory), default=1)

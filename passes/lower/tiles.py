@@ -16,6 +16,7 @@ from tritongrad.ir.kernel import Address, Axis, Statement, Tile, Variable, joint
 from tritongrad.ir.nodes import Scalar
 from tritongrad.ir.ops import COMPARISONS
 from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.lower.architecture import Architecture
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -31,7 +32,8 @@ class Block:
 
 
 class TileBuilder:
-    def __init__(self) -> None:
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
         self.root = Block(0)
         self.open = [self.root]
         self.floor = self.root  # nothing is hoisted past this block
@@ -177,7 +179,8 @@ class TileBuilder:
     def reduce(self, kind: str, x: Tile, axis: Axis) -> Tile:
         if axis not in x.axes:
             x = self.expand(x, (*x.axes, axis))
-        if len(x.axes) == 3 and x.axes[1] is axis:  # Triton would take this for a TF32 matmul
+        # Triton would take this for a TF32 matmul.
+        if len(x.axes) == 3 and x.axes[1] is axis and self.architecture.avoids_triton_faults:
             x = self.expand(x, (x.axes[0], x.axes[2], axis))
         kept = [other for other in x.axes if other is not axis]
         return self.let("reduce", [x], x.dtype, kept, kind=kind, position=x.axes.index(axis))

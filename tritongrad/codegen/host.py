@@ -19,7 +19,7 @@ _PROVIDED = ("torch", "device", "empty", "view", "grow", "cdiv", "invoke", "seed
 
 
 def print_host(program: host.Program) -> str:
-    return "\n".join(_Printer(program).lines) + "\n"
+    return "\n".join(HostPrinter(program).lines) + "\n"
 
 
 class _Code(str):
@@ -36,7 +36,7 @@ def _literal(value: Any) -> str:
     return str(value) if isinstance(value, _Code | torch.dtype) else repr(value)
 
 
-class _Printer(Writer):
+class HostPrinter(Writer):
     def __init__(self, program: host.Program) -> None:
         super().__init__([*_PROVIDED, "run", *(kernel.name for kernel in program.kernels)])
         self.whole = {x.buffer: x for x in program.params if isinstance(x, Layout)}
@@ -112,11 +112,7 @@ class _Printer(Writer):
                 sources = ", ".join(map(self.view, s.sources))
                 self.line(f"{', '.join(map(self.tensor, s.targets))} = {sources}")
             case host.For():
-                self.cite(s.location)
-                steps = f"range({self.size(s.length)})"
-                steps = f"reversed({steps})" if s.reverse else steps
-                with self.indented(f"for {self.integer(s.index)} in {steps}:"):
-                    self.block(s.body)
+                self.stepped_for(s)
             case host.While():
                 self.stepped_while(s)
             case host.If():
@@ -147,6 +143,13 @@ class _Printer(Writer):
             with self.indented(f"if {count} <= {capacity}:"):
                 self.line("break")
         self.trim(s.tapes, count)
+
+    def stepped_for(self, s: host.For) -> None:
+        self.cite(s.location)
+        steps = f"range({self.size(s.length)})"
+        steps = f"reversed({steps})" if s.reverse else steps
+        with self.indented(f"for {self.integer(s.index)} in {steps}:"):
+            self.block(s.body)
 
     def stepped_while(self, s: host.While) -> None:
         index = self.integer(s.index)
