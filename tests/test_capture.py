@@ -183,13 +183,11 @@ def test_a_once_differentiable_backward_refuses_a_second_derivative(target):
 
 
 EXTERNS = {
-    "cumsum": lambda x: x.cumsum(1) * x,
     "lgamma": lambda x: (x * x + 1).lgamma(),
-    "sort": lambda x: x.sort(1, descending=True),
+    "median": lambda x: x.median(1),
     "solve": lambda x: torch.linalg.solve(x @ x.T + torch.eye(3), x),
     "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x.sin()).conj(), 3),
-    "conv": lambda x: F.max_pool1d(F.conv1d(x[None], x.reshape(1, 3, 3), padding=1), 2),
-    "unfold": lambda x: x.unfold(1, 2, 1) ** 2,
+    "conv": lambda x: F.conv1d(x[None], x.reshape(1, 3, 3), padding=1).sin().i0(),
 }
 
 
@@ -292,7 +290,7 @@ def test_results_keep_the_order_of_eagers_strides(target):
 
 def test_the_callers_autograd_settings_stay_out_of_compilation(target):
     def fn(x):
-        return x.exp().sort().values
+        return x.exp().median(0).values
 
     compiled = target.compile(fn)
     with torch.autograd.set_detect_anomaly(True):

@@ -262,16 +262,16 @@ def test_a_body_that_writes_to_its_carry(target, replace):
 
 def test_an_extern_inside_a_loop(target):
     def fn(h, xs):
-        return scan(lambda h, x: ((h * x).cumsum(0).sin(), h.sort().values), h, xs)
+        return scan(lambda h, x: ((h * x).i0().sin(), h.median()), h, xs)
 
     target.agree(fn, (rand(3), rand(4, 3)), order=2)
     report = tritongrad.explain(fn, rand(3), rand(4, 3))
-    assert report.schedules[0].schedule == "stepped" and "cumsum" in report.schedules[0].reason
+    assert report.schedules[0].schedule == "stepped" and "i0" in report.schedules[0].reason
 
 
 def test_an_extern_inside_a_while(target):
     def fn(h, n):
-        return while_loop(lambda i, h: i < n, lambda i, h: (i + 1, h.cumsum(0).sin()), (0, h))
+        return while_loop(lambda i, h: i < n, lambda i, h: (i + 1, h.i0().sin()), (0, h))
 
     target.agree(fn, *[(rand(3), torch.tensor(n)) for n in (9, 0, 1)])
 

@@ -16,7 +16,7 @@ def mixed(x):
     """A while, a scan, a branch, a recomputed region and an extern."""
 
     def step(h, v):
-        return tritongrad.cond(v > 1, lambda: (h * v).sin(), lambda: h.cumsum(0) * v), None
+        return tritongrad.cond(v > 1, lambda: (h * v).sin(), lambda: h.i0() * v), None
 
     root = tritongrad.recompute(programs.newton)(x, STEPS)
     return tritongrad.scan(step, root, x.square() + torch.arange(3) - 1)[0]

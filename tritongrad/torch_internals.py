@@ -64,6 +64,17 @@ def without_autocast() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_vendor_libraries() -> Iterator[None]:
+    """Switch oneDNN and cuDNN off. Importing torch's test utilities locks the public flags."""
+    with contextlib.ExitStack() as stack:
+        for library in ("mkldnn", "cudnn"):
+            switch = getattr(torch._C, f"_set_{library}_enabled")
+            stack.callback(switch, getattr(torch.backends, library).enabled)
+            switch(False)
+        yield
+
+
+@contextlib.contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """Fake tensors log a traceback for each error that they then raise."""
     logger = logging.getLogger(fake_tensor.__name__)

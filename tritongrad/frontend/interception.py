@@ -48,9 +48,7 @@ def recording(tracer: Tracer) -> Iterator[None]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         # These would make a recurrent layer one opaque op, with a workspace that fakes lack.
-        for library in (torch.backends.mkldnn, torch.backends.cudnn):
-            stack.callback(setattr, library, "enabled", library.enabled)
-            setattr(library, "enabled", False)  # noqa: B010
+        stack.enter_context(torch_internals.without_vendor_libraries())
         stack.enter_context(torch_internals.own_autograd(pack=id))  # no backward runs on it
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
