@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _CHECKPOINTS = ("auto", "state", "sqrt")
-_TARGETS = ("auto", "triton", "reference", "triton:sm_90", "triton:gfx942")
+_TARGETS = ("auto", "cpu", "triton", "reference", "triton:sm_90", "triton:gfx942")
 
 
 def unknown(what: str, given: Any, known: Iterable[Any]) -> OptionError:
@@ -58,7 +58,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(
-            r"auto|reference|triton(:(sm_\d{2,3}|gfx[0-9a-f]{3,4}))?", str(self.target)
+            r"auto|cpu|reference|triton(:(sm_\d{2,3}|gfx[0-9a-f]{3,4}))?", str(self.target)
         ):
             raise unknown("target", self.target, _TARGETS)
         if not isinstance(self.fullgraph, bool):

@@ -1,15 +1,17 @@
-"""Generated source, in files named by their content.
+"""Generated source, and the libraries built from it, in files named by their content.
 
-Triton keeps the binaries that it compiles from them in its own cache, under the same source.
+Triton keeps the binaries that it compiles in its own cache, under the same source.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import linecache
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,28 @@ def execute(source: str, names: dict[str, Any]) -> dict[str, Any]:
     scope = {**names, "__name__": f"tritongrad_{digest}"}
     exec(compile(source, str(path), "exec", dont_inherit=True), scope)
     return scope
+
+
+def library(key: str, build: Callable[[], bytes]) -> ctypes.PyDLL:
+    """Load the shared library that `build` makes. `key` holds all that it depends on.
+
+    Loading a damaged one could crash, so each file ends in its checksum.
+    """
+    path = folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
+    with contextlib.suppress(OSError):
+        if (content := path.read_bytes()) == _sealed(content[:-32]):
+            return ctypes.PyDLL(str(path.absolute()))
+    content = _sealed(build())
+    with contextlib.suppress(OSError):
+        _write(path, content)
+        return ctypes.PyDLL(str(path.absolute()))
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, path.name)).write_bytes(content)
+        return ctypes.PyDLL(str(path))
+
+
+def _sealed(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from tritongrad import torch_internals, triton_internals
+from tritongrad.codegen.c.module import Module
 from tritongrad.codegen.host import print_host
 from tritongrad.codegen.triton import print_kernel
+from tritongrad.errors import OptionError
 from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, host, interpret, to_text
 from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.cpu import Cpu
 from tritongrad.passes.lower.plan import ArgumentKind, plan
 from tritongrad.passes.optimize.sparse import split_rows
 from tritongrad.passes.pipeline import PassManager
-from tritongrad.runtime import launch
+from tritongrad.runtime import launch, native, toolchain
 from tritongrad.runtime.dump import Dump
 
 # Lowering a kernel recurses along its longest chain of ops.
@@ -47,20 +50,48 @@ def _deep_recursion() -> Iterator[None]:
         sys.setrecursionlimit(before)
 
 
+def _architecture(target: str, device: torch.device) -> Architecture | None:
+    kind, _, name = target.partition(":")
+    if kind == "auto":
+        kind = {"cpu": "triton", "cuda": "triton"}.get(device.type, "reference")
+    if kind == "cpu" and device.type != "cpu":
+        raise OptionError(f"target='cpu' was given tensors on {device}", "Use target='auto'.")
+    if kind == "triton":
+        return Architecture(
+            name or launch.architecture_of(device),
+            torch_internals.allows_tf32(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+    return toolchain.this_cpu() if kind == "cpu" else None
+
+
 class Compiler:
     """What the forward and backward functions of one graph are compiled for, and with."""
 
     def __init__(self, target: str, device: torch.device, dump: Dump | None) -> None:
         self.device, self.dump = device, dump
         self.passes = PassManager(pullback, self._observe)
-        kind, _, name = target.partition(":")
-        self.architecture: Architecture | None = None  # None on the reference target
-        if kind == "triton" or (kind == "auto" and device.type in ("cpu", "cuda")):
-            self.architecture = Architecture(
-                name or launch.architecture_of(device),
-                torch_internals.allows_tf32(),
-                torch.are_deterministic_algorithms_enabled(),
-            )
+        self.architecture = _architecture(target, device)  # None on the reference target
+
+    @property
+    def target(self) -> str:
+        if self.architecture is None or isinstance(self.architecture, Cpu):
+            return "cpu" if self.architecture else "reference"
+        return f"triton:{self.architecture.name}"
+
+    def sources(self, program: host.Program) -> tuple[str, dict[str, str]]:
+        """The host's Python, and each kernel's source by its name."""
+        if isinstance(self.architecture, Cpu):
+            with _deep_recursion():
+                module = Module(program, self.architecture)
+            return module.host, module.sources
+        return print_host(program), {k.name: print_kernel(k) for k in program.kernels}
+
+    def load(self, program: host.Program) -> Callable[..., list[Any]]:
+        if isinstance(self.architecture, Cpu):
+            with compiling(), _deep_recursion():
+                return native.load(Module(program, self.architecture))
+        return launch.load(program, self.device)
 
     def _observe(self, name: str, function: Function) -> None:
         if self.dump:
@@ -91,16 +122,25 @@ class Executable:
         with compiling(), _deep_recursion():
             program = plan(self.function, kinds, compiler.architecture, compiler.passes.after)
         if compiler.dump:
-            for kernel in program.kernels:
-                compiler.dump.add(f"{kernel.name}.py", print_kernel(kernel))
-            compiler.dump.add(f"{self.function.name}.host.py", print_host(program))
+            host_source, kernels = compiler.sources(program)
+            for name, text in kernels.items():
+                compiler.dump.add(name + (".c" if compiler.target == "cpu" else ".py"), text)
+            compiler.dump.add(f"{self.function.name}.host.py", host_source)
         return program
 
     def __call__(self, args: Sequence[Tensor | int]) -> list[Any]:
-        with torch_internals.without_autocast():  # its casts are in the IR already
-            if self.compiler.architecture is None:
-                return interpret(self.function, args, self.compiler.device)
-            kinds = tuple(map(argument_kind, args))
-            if kinds not in self._runners:
-                self._runners[kinds] = launch.load(self.plan(kinds), self.compiler.device)
-            return self._runners[kinds](*args)
+        kinds = tuple(map(argument_kind, args))
+        if (run := self._runners.get(kinds)) is None:
+            run = self._runners[kinds] = self._load(kinds)
+        return run(*args)
+
+    def _load(self, kinds: Sequence[ArgumentKind]) -> Callable[..., list[Any]]:
+        """Calls to torch run without autocast: its casts are in the IR already."""
+        compiler, function = self.compiler, self.function
+        without_autocast = torch_internals.without_autocast()
+        if compiler.architecture is None:
+            return without_autocast(lambda *args: interpret(function, args, compiler.device))
+        with torch_internals.without_autocast():
+            run = compiler.load(program := self.plan(kinds))
+        calls_torch = any(isinstance(s, host.Call) for s, _ in host.walk(program.body))
+        return without_autocast(run) if calls_torch else run

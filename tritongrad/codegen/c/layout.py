@@ -1,0 +1,103 @@
+"""Chooses the axis that each step is vectorised along. Its result is stored with that axis last.
+
+Steps that hand a tile on elementwise share one choice. Each such group then takes, in turn, the
+axis that is cheapest given the choices of the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from networkx.utils import UnionFind
+
+from tritongrad.codegen.c import steps
+from tritongrad.codegen.c.steps import Definitions, Step
+from tritongrad.ir.kernel import Assert, Axis, Load, Store, Tile, Variable
+
+# Costs, in vector operations.
+_STRIDED_ELEMENT = 1.5
+_HORIZONTAL_TOTAL = 4
+_TRIPS = 32
+_ROUNDS = 3
+
+
+def lanes_along(axis: Axis, most: int) -> int:
+    """Vectors divide their axis evenly. Two lanes of a wide vector are not worth having."""
+    lanes = math.gcd(axis.block, most)
+    return lanes if lanes >= min(4, most) else 1
+
+
+def _key(step: Step) -> Hashable:
+    return id(step) if isinstance(step, Store | Assert) else step.result.variable
+
+
+class Layouts:
+    def __init__(self, body: Sequence[Any], definitions: Definitions, lanes: int) -> None:
+        self.definitions, self.lanes = definitions, lanes
+        found = [
+            (step, _TRIPS**depth)
+            for step, depth in steps.walk(body)
+            if steps.space(step) and _key(step) not in definitions.inlined
+        ]
+        self._writers: dict[Any, Step] = {_key(step): step for step, _ in found}
+        self._groups = UnionFind()
+        for step, _ in found:
+            for x in self._arrays(step):
+                if self._flows_into(x, step):
+                    self._groups.union(x.variable, _key(step))
+        self._axis: dict[Hashable, Axis] = {}
+        candidates: dict[Hashable, Sequence[Axis]] = {}
+        affected: dict[Hashable, list[tuple[Step, int]]] = defaultdict(list)
+        for step, weight in found:
+            own = self._groups[_key(step)]
+            candidates.setdefault(own, steps.space(step)[::-1])
+            self._axis[own] = candidates[own][0]
+            for group in {own, *(self._groups[x.variable] for x in self._arrays(step))}:
+                affected[group].append((step, weight))
+        for group, axes in [*candidates.items()] * _ROUNDS:
+            if len(axes) > 1:
+                costs = [self._cost_with(group, axis, affected[group]) for axis in axes]
+                self._axis[group] = axes[costs.index(min(costs))]
+
+    def vector_axis(self, step: Step) -> Axis | None:
+        return self._axis[self._groups[_key(step)]] if steps.space(step) else None
+
+    def strides(self, tile: Tile) -> dict[Axis, int]:
+        """Those of `tile`'s array, outermost first."""
+        order = list(range(len(tile.axes)))
+        if order:
+            writer: Any = self._writers[tile.variable]
+            last = self.vector_axis(writer)
+            order.sort(key=lambda position: writer.result.axes[position] is last)
+        axes = [tile.axes[position] for position in order]
+        return {axis: steps.size(axes[i + 1 :]) for i, axis in enumerate(axes)}
+
+    def _arrays(self, step: Step) -> list[Tile]:
+        inlined: set[Variable] = self.definitions.inlined
+        return [x for x in steps.reads(step) if x.axes and x.variable not in inlined]
+
+    def _flows_into(self, x: Tile, step: Step) -> bool:
+        writer: Any = self._writers[x.variable]
+        is_same = {*steps.space(writer)} == {*x.axes} == {*steps.space(step)}
+        return is_same and writer.result == x and not steps.is_op(step, "expand")
+
+    def _cost_with(self, group: Hashable, axis: Axis, users: Sequence[tuple[Step, int]]) -> float:
+        self._axis[group] = axis
+        return sum(self._cost(step) * weight for step, weight in users)
+
+    def _cost(self, step: Step) -> float:
+        axis, size = self.vector_axis(step), steps.size(steps.space(step))
+        assert axis
+        lanes = lanes_along(axis, self.lanes)
+        strided = sum(self.strides(x).get(axis, 1) != 1 for x in self._arrays(step))
+        if isinstance(step, Load | Store):
+            strided += self.definitions.stride(step.address, axis, lanes) != 1
+        cost = size / lanes + strided * size * _STRIDED_ELEMENT
+        if steps.is_op(step, "dot"):
+            return cost * steps.reads(step)[0].axes[1].block
+        if steps.is_op(step, "reduce") and axis not in step.result.axes:  # type: ignore[union-attr]
+            cost += size / axis.block * _HORIZONTAL_TOTAL
+        return cost

@@ -1,0 +1,61 @@
+"""A host program as one C file, and the Python that calls it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tritongrad.codegen.c.kernel import KernelPrinter
+from tritongrad.codegen.c.ops import Vocabulary
+from tritongrad.codegen.c.stepped import LoopPrinter, count_programs, is_native
+from tritongrad.codegen.host import HostPrinter
+from tritongrad.ir import host
+from tritongrad.ir.kernel import Kernel
+from tritongrad.passes.lower.cpu import Cpu
+
+INCLUDE = Path(__file__).with_name("include")
+
+
+class Module:
+    def __init__(self, program: host.Program, cpu: Cpu) -> None:
+        words = Vocabulary()
+        self.sources: dict[str, str] = {}  # by the kernel's name
+        self.symbols: dict[str, str] = {}  # likewise. The layers of a model share their kernels.
+        known: dict[str, str] = {}
+        for kernel in program.kernels:
+            printer = KernelPrinter(kernel, cpu, words)
+            self.sources[kernel.name] = printer.text(kernel.name)
+            self.symbols[kernel.name] = known.setdefault(printer.text(""), kernel.name)
+        self.loops: dict[str, str] = {}  # the stepped loops that stay in C
+        self.host = "\n".join(_HostPrinter(program, self).lines) + "\n"
+        prelude = '#include "types.h"\n#include "launch.h"\n' + words.includes()
+        self.text = "\n".join(
+            [prelude, *(self.sources[x] for x in known.values()), *self.loops.values()]
+        )
+
+
+class _HostPrinter(HostPrinter):
+    def __init__(self, program: host.Program, module: Module) -> None:
+        self.module = module
+        super().__init__(program)
+
+    def launch(self, kernel: Kernel) -> None:
+        pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in kernel.buffers]
+        scalars = map(self.size, kernel.scalars.values())
+        programs = count_programs(kernel, self.size)
+        self.line(f"{kernel.name}({', '.join([programs, *pointers, *scalars])})")
+
+    def stepped_for(self, s: host.For) -> None:
+        """Python allocates the slots that the trips write to in turn, and the final state."""
+        if not is_native(s):
+            return super().stepped_for(s)
+        name, loop = self.identifier(id(s), "steps"), LoopPrinter(s, self.module.symbols)
+        self.module.loops[name] = loop.text(name)
+        self.cite(s.location)
+        own = [*loop.slots, *loop.finals.values()]
+        for buffer in own:
+            self.allocate(buffer)
+        pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in loop.buffers]
+        self.line(f"{name}({', '.join([*pointers, *map(self.integer, loop.integers)])})")
+        for carry, final in loop.finals.items():
+            self.line(f"{self.tensor(carry)} = {self.tensor(final)}")
+        return self.line(f"del {', '.join(map(self.tensor, own))}" if own else "pass")

@@ -1,0 +1,78 @@
+"""Reuses large CPU buffers.
+
+The C library hands freed ones back to the system, and faulting their pages in again takes several
+times as long as a kernel takes to fill them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_SMALL = 128 << 10  # the C library keeps these itself
+_HUGE_PAGE = 2 << 20
+_LIMIT = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 32, 1 << 30)  # bytes, used or not
+_CPU = torch.device("cpu")
+
+
+class _Block:
+    def __init__(self, nbytes: int) -> None:
+        self.storage = UntypedStorage(nbytes, device=_CPU)
+        self.address = self.storage.data_ptr()
+        self.references = sys.getrefcount(self.storage)
+        if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
+            length = ctypes.c_size_t(self.address + nbytes - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+
+    def is_free(self, nbytes: int) -> bool:
+        """Whether nothing else holds it, and it was not resized or moved to shared memory."""
+        return (
+            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            and sys.getrefcount(self.storage) == self.references
+            and (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, nbytes)
+            and self.storage.resizable()  # NumPy has not seen it
+        )
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.blocks: dict[int, list[_Block]] = {}  # by size. The least recently used come first.
+        self.nbytes = 0
+        self.lock = threading.Lock()
+
+    def take(self, nbytes: int) -> UntypedStorage:
+        with self.lock:
+            blocks = self.blocks[nbytes] = self.blocks.pop(nbytes, [])
+            block = next((x for x in reversed(blocks) if x.is_free(nbytes)), None)
+            if block:
+                blocks.remove(block)
+            else:
+                block, self.nbytes = _Block(nbytes), self.nbytes + nbytes
+            blocks.append(block)
+            while self.nbytes > _LIMIT:
+                size, oldest = next(iter(self.blocks.items()))
+                self.nbytes -= size
+                del oldest[0]
+                if not oldest:
+                    del self.blocks[size]
+            return block.storage
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _SMALL:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(_pool.take(nbytes), 0, shape, ())

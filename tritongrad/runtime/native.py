@@ -1,0 +1,59 @@
+"""Builds and loads a host program whose kernels are C."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritongrad.codegen.c.module import Module
+from tritongrad.runtime import buffers, cache, launch, toolchain
+
+
+class _Entry:
+    """A C function that takes the number of threads, and then addresses and sizes."""
+
+    def __init__(self, function: Callable[[bytes], None]) -> None:
+        self.function = function
+        self.capacity = launch._FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+
+    def __call__(self, *words: int) -> None:
+        self.function(struct.pack(f"{len(words) + 1}q", torch.get_num_threads(), *words))
+
+
+def _entries(module: Module) -> dict[str, _Entry]:
+    compiler = toolchain.find()
+    assert compiler
+    library = cache.library(compiler.key(module.text), lambda: compiler.build(module.text))
+    functions: dict[str, Any] = {name: getattr(library, name) for name in module.loops}
+    for function in (library.run_kernel, *functions.values()):
+        function.restype = None
+    for name, symbol in module.symbols.items():
+        kernel = ctypes.byref(ctypes.c_char.in_dll(library, symbol))
+        functions[name] = functools.partial(library.run_kernel, kernel)
+    return {name: _Entry(function) for name, function in functions.items()}
+
+
+def load(module: Module) -> Callable[..., list[Any]]:
+    from tritongrad.ir import extern
+
+    names = {
+        "torch": torch,
+        "device": torch.device("cpu"),
+        "cdiv": lambda n, block: -(-n // block),
+        "view": launch._view,
+        "grow": launch._grow,
+        "capacities": launch._capacities,
+        "invoke": extern.invoke,
+        "seeded": extern.seeded,
+    }
+    names |= {
+        "empty": buffers.empty,
+        **(_entries(module) if module.symbols or module.loops else {}),
+    }
+    run: Callable[..., list[Any]] = cache.execute(module.host, names)["run"]
+    return run

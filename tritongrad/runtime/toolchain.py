@@ -1,0 +1,92 @@
+"""Finds the system's C compiler, learns this CPU's vector registers from it, and runs it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tritongrad import source
+from tritongrad.codegen.c.module import INCLUDE
+from tritongrad.errors import FallbackWarning
+from tritongrad.ir.errors import TritongradError
+from tritongrad.passes.lower.cpu import Cpu
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-march=native", "-fPIC", "-shared", "-pipe", "-w"),
+    *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
+    # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
+    "-ffp-contract=off",
+)
+_INSTALL = "Install one with `apt install gcc` or `dnf install gcc`, or name one in $CC."
+
+
+class Toolchain(NamedTuple):
+    command: Sequence[str]
+    macros: str  # predefined ones: they give the compiler's version and the CPU's features
+
+    def key(self, text: str) -> str:
+        """All that the library built from `text` depends on."""
+        return "\0".join([*self.command, self.macros, _headers(), text])
+
+    def build(self, text: str) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "kernels.so")
+            command = [*self.command, "-iquote", str(INCLUDE), "-xc", "-", "-o", str(output), "-lm"]
+            done = subprocess.run(command, input=text.encode(), capture_output=True)
+            if done.returncode:
+                raise TritongradError(
+                    f"{self.command[0]} could not build the kernels:\n"
+                    f"{done.stderr.decode(errors='replace')[:2000]}\n"
+                    "Name another compiler in $CC, or use target='reference'."
+                )
+            return output.read_bytes()
+
+
+@functools.cache
+def _headers() -> str:
+    return "".join(path.read_text() for path in sorted(INCLUDE.glob("*.h")))
+
+
+def find() -> Toolchain | None:
+    return _find(os.environ.get("CC", ""))
+
+
+@functools.cache
+def _find(chosen: str) -> Toolchain | None:
+    """The flags in $CC come last, so they win."""
+    for program, *flags in (
+        [shlex.split(chosen)] if chosen.strip() else [["gcc"], ["cc"], ["clang"]]
+    ):
+        command = [program, *_FLAGS, *flags]
+        try:
+            macros = subprocess.run(
+                [*command, "-dM", "-E", "-xc", "-"], input=b"", capture_output=True, check=True
+            ).stdout.decode(errors="replace")
+        except (OSError, subprocess.CalledProcessError):
+            continue
+        return Toolchain(command, "\n".join(sorted(macros.splitlines())))
+    cause = f"the C compiler in $CC, {chosen!r}, does not run" if chosen else "found no C compiler"
+    message = f"{cause}, so CPU tensors take the slow reference target"
+    warnings.warn(
+        source.describe(source.caller(), message, _INSTALL), FallbackWarning, stacklevel=2
+    )
+    return None
+
+
+def this_cpu() -> Cpu | None:
+    """None, after one warning, if there is no compiler for it."""
+    if (toolchain := find()) is None:
+        return None
+    names = set(toolchain.macros.split())
+    lanes = 16 if "__AVX512DQ__" in names else 8 if "__AVX2__" in names else 4
+    registers = 32 if names & {"__AVX512DQ__", "__aarch64__"} else 16
+    return Cpu(lanes=lanes, vector_registers=registers, threads=torch.get_num_threads())
