@@ -54,7 +54,7 @@ def batch_norm(x, weight, bias, training):
 _ANYWHERE = (
     *("neg", "abs", "exp", "exp2", "expm1", "sigmoid", "sin", "cos", "atan", "sinh", "cosh"),
     *("tanh", "asinh", "erf", "erfc", "floor", "ceil", "trunc", "round", "sign", "frac"),
-    *("square", "deg2rad", "rad2deg", "nan_to_num", "relu"),
+    *("square", "deg2rad", "rad2deg", "nan_to_num", "relu", "sinc"),
 )
 _ACTIVATIONS = (
     *("elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "logsigmoid", "leaky_relu"),
@@ -75,6 +75,10 @@ ELEMENTWISE = {
         for n in ("add", "sub", "mul", "maximum", "minimum", "atan2", "logaddexp")
     },
     **{n: (getattr(torch, n), M, POSITIVE) for n in ("div", "fmod", "remainder", "xlogy")},
+    **{n: (getattr(torch, n), M, ROW) for n in ("fmax", "fmin", "hypot", "logaddexp2")},
+    "xlog1py": (torch.special.xlog1py, M, POSITIVE),
+    "round_decimals": (lambda x: x.round(decimals=1) + (x * 50).round(decimals=-1) + x, M),
+    "fill": (lambda x, y: (x.clone().zero_() + x, x.clone().fill_(y)), M, ()),
     "acosh": (torch.acosh, Between(1.5, 3)),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), M),
     "threshold": (lambda x: F.threshold(x, 0.25, -2.0), M),
@@ -109,8 +113,21 @@ REDUCTIONS = {
     "any_all": (lambda x: x * (x > 0).any(0) + (x > -1).all() * (x > 0).count_nonzero(), M),
     **{
         f"norm_{p}": (lambda x, p=p: torch.linalg.vector_norm(x, p, 1), M)
-        for p in (1, 2, 3, torch.inf)
+        for p in (-1, 0.5, 1, 2, 3, torch.inf)
     },
+    "norm_0": (lambda x: torch.linalg.vector_norm(x, 0) * x, M),
+    "aminmax": (lambda x: x * x.floor().long().aminmax(dim=1, keepdim=True).max, M),
+    "distances": (lambda x, y: torch.cdist(x, y) + torch.dist(x, y), M, M),
+    "backward_ops": (
+        lambda g, y: (
+            aten._softmax_backward_data(g, y, 1, y.dtype)
+            + aten._log_softmax_backward_data(g, y, 1, y.dtype)
+            + aten.native_dropout_backward(g, y > 0, 2.0)
+            + aten.diagonal_backward(g[:, 0], M, 0, 0, 1)
+        ),
+        M,
+        M,
+    ),
     "trace": (torch.trace, SQUARE),
     "softmax": (lambda x: x.softmax(0), M),
     "log_softmax": (lambda x: x.log_softmax(-1), M),
@@ -135,6 +152,14 @@ MATMULS = {
     "linear": (F.linear, M, (2, 3), (2,)),
     "addmm": (lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=2), (2,), M, (3, 2)),
     "baddbmm": (torch.baddbmm, (1,), CUBE, (2, 2, 1)),
+    "addbmm": (torch.addbmm, (1,), CUBE, (2, 2, 1)),
+    "bilinear": (F.bilinear, M, (2, 2), CUBE),
+    "cross": (torch.linalg.cross, M, M),
+    "attention": (
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True),
+        (1, 2, 3, 2),
+        *[(1, 1, 3, 2)] * 2,
+    ),
     "addr": (torch.addr, M, (2,), ROW),
     "einsum": (lambda a, b: torch.einsum("ijk,jk->ki", a, b), CUBE, (3, 2)),
 }
@@ -159,6 +184,15 @@ SHAPES = {
     "triangles": (lambda x: x.tril() + 2 * x.triu(1), SQUARE),
     "as_strided": (lambda x: x.as_strided((2, 2), (1, 2)) * 2, M),
     "diagonal": (lambda x: x.diagonal(1) * 2, SQUARE),
+    "diagonal_scatter": (lambda x, y: x.diagonal_scatter(y, -1), SQUARE, (2,)),
+    "diag_embed": (lambda x: torch.diag_embed(x, 1), (2, 2)),
+    "block_diag": (torch.block_diag, M, (1, 2)),
+    "rot90": (torch.rot90, M),
+    "copies": (lambda x: torch.t_copy(torch.narrow_copy(x, 1, 1, 2)), M),
+    "shuffles": (
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(F.channel_shuffle(x, 2), 2).flip(2), 2),
+        (1, 4, 1, 2),
+    ),
     "slice_scatter": (lambda x, y: x.slice_scatter(y, 1, 0, 3, 2), M, (2, 2)),
     "select_scatter": (lambda x, y: x.select_scatter(y, 0, 1), M, ROW),
     "factories": (
@@ -188,6 +222,20 @@ INDEXING = {
     "scatter_add": (lambda x, y, i: x.scatter_add(1, i, y), M, (2, 4), Indices(3, (2, 4))),
     "index_add": (lambda x, y, i: x.index_add(0, i, y, alpha=2), M, SQUARE, Indices(2, (3,))),
     "index_copy": (lambda x, y: x.index_copy(1, torch.arange(2).flip(0), y), M, (2, 2)),
+    "index_fill": (lambda x, y, i: x.index_fill(1, i, y), M, (), Indices(3, (1,))),
+    "take": (lambda x, i: x.take(i - 2), M, Indices(6, (2, 2))),
+    "put": (lambda x, y, i: x.put(i, y, accumulate=True), M, ROW, Indices(6, (3,))),
+    "masked_index": (
+        lambda x, i: aten._unsafe_masked_index(x, i < 3, [i], 0.5),
+        ROW,
+        Indices(5, (4,)),
+    ),
+    "scatter_mean": (
+        lambda x, y, i: x.scatter_reduce(1, i, y, "mean", include_self=False),
+        M,
+        M,
+        Indices(3, M),
+    ),
     "write_row": (write(lambda i: i), M, ROW, Indices(2, ())),
     "write_rows": (write(lambda: torch.tensor([2, 0])), SQUARE, ROW),
     "write_slice": (write(lambda: (slice(None), slice(1, 3))), M, (2,)),
@@ -210,7 +258,38 @@ LOSSES = {
     ),
     "cross_entropy_soft": (F.cross_entropy, M, UNIT),
     "cross_entropy_spatial": (F.cross_entropy, CUBE, Indices(3, (2, 2))),
+    "multi_margin_loss": (F.multi_margin_loss, M, Indices(3, (2,))),
     "nll_loss": (lambda x, y: F.nll_loss(x, y, reduction="none"), M, Indices(3, (2,))),
 }
 
-CATALOGUE = ELEMENTWISE | REDUCTIONS | MATMULS | SHAPES | INDEXING | LOSSES
+PREFIXES = {
+    **{
+        name: (lambda x, name=name: getattr(torch, name)(x, 1), CUBE)
+        for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "sort")
+    },
+    "topk": (lambda x: x.topk(2), M),
+}
+
+IMAGE, LINE = (1, 1, 3, 4), (1, 2, 5)
+
+WINDOWS = {
+    "unfold": (lambda x: (x.unfold(0, 3, 1) ** 2, x.unfold(0, 2, 2) * 2), (5,)),
+    "im2col": (lambda x: F.fold(F.unfold(x, 2, padding=(1, 0)).sin(), (5, 4), 2), IMAGE),
+    "avg_pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGE),
+    "avg_pool_wide": (lambda x: F.avg_pool1d(x, 5, 1, 2, count_include_pad=False), LINE),
+    "avg_pool_tiles": (lambda x: F.avg_pool1d(x, 2), LINE),
+    "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), IMAGE),
+    "max_pool_tiles": (lambda x: F.max_pool2d(x, 2), IMAGE),
+    "adaptive_avg_pool": (lambda x: F.adaptive_avg_pool2d(x, 2), IMAGE),
+    "adaptive_max_pool": (lambda x: F.adaptive_max_pool1d(x, 3), LINE),
+    **{
+        f"pad_{mode}": (lambda x, mode=mode: F.pad(x, (2, 1, 0, 1), mode), IMAGE)
+        for mode in ("reflect", "replicate", "circular")
+    },
+    **{
+        f"interpolate_{mode}": (lambda x, mode=mode: F.interpolate(x, (4, 3), mode=mode), IMAGE)
+        for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+    },
+}
+
+CATALOGUE = ELEMENTWISE | REDUCTIONS | MATMULS | SHAPES | INDEXING | LOSSES | PREFIXES | WINDOWS

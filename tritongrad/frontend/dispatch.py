@@ -42,6 +42,7 @@ class DispatchCapture(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
+        self.generator = _generator_state()  # drawing fake numbers does not advance it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self.tracer, kwargs or {}
@@ -118,11 +119,19 @@ class DispatchCapture(TorchDispatchMode):
         if kwargs.get("generator") is not None:
             cause = "draws from an explicit torch.Generator cannot be compiled"
             raise CaptureError(cause, "Seed with torch.manual_seed, or pass the draws in.")
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and not decomposition_for(func) and _generator_state() != self.generator:
+            cause = f"{_name(func)} draws from a generator that the function has seeded"
+            raise CaptureError(cause, "Seed outside the function.")
         is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
         values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, (args, kwargs))
         name = _name(func)
-        if name in RULES and (is_real or func in (aten.clone.default, aten.alias.default)):
-            results = RULES[name](type_of(outputs[0]), *values, **keywords)
+        # A `_copy` op differs from its view only in memory, which rules know nothing of.
+        rule = RULES.get(name) or (
+            torch.Tag.view_copy in func.tags and RULES.get(name.removesuffix("_copy"))
+        )
+        if rule and (is_real or func in (aten.clone.default, aten.alias.default)):
+            results = rule(type_of(outputs[0]), *values, **keywords)
             if results is not NotImplemented:
                 given = [x for x in pytree.tree_leaves(values) if isinstance(x, Value)]
                 found = results if isinstance(results, list) else [results]
@@ -135,7 +144,7 @@ class DispatchCapture(TorchDispatchMode):
             raise _NoLowering(name)
         if name.startswith("aten.as_strided") or (name.endswith(_HIDDEN_WRITERS) and outputs):
             raise CaptureError(f"{name} works on raw memory", "Use views such as slices, or clone.")
-        seed = self.tracer.random_bits() if torch.Tag.nondeterministic_seeded in func.tags else None
+        seed = self.tracer.random_bits() if is_random else None
         try:
             return extern.emit(str(func), values, keywords, [*map(type_of, outputs)], seed)
         except TypeError as error:
@@ -154,11 +163,11 @@ class DispatchCapture(TorchDispatchMode):
             return []
         if results is NotImplemented:
             return []
-        # Side results that only torch's own backward reads may differ in type. Nothing reads them.
+        # Side results that only torch's own backward reads may differ in type, or be left out.
         values = [self.tracer.read(x) for x in extern.tensors(results)]
         return [
             build.cast(value, tensor.dtype) if value.shape == tensor.shape else None
-            for value, tensor in zip(values, outputs, strict=True)
+            for value, tensor in zip(values, outputs, strict=False)
         ]
 
     def mutation(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -185,6 +194,11 @@ class DispatchCapture(TorchDispatchMode):
             else:
                 tracer.write(target, build.cast(tracer.read(result), target.dtype))
         return self.run_fake(func, args, kwargs)
+
+
+def _generator_state() -> bytes:
+    with torch_internals.without_modes(), torch_internals.plain_calls():
+        return torch.get_rng_state().numpy().tobytes()
 
 
 def _name(func: OpOverload) -> str:

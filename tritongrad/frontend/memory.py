@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tritongrad.errors import CaptureError
-from tritongrad.ir import Op, Value, build, extern
+from tritongrad.ir import Dim, Op, Value, build, extern
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import is_differentiable
 
@@ -104,7 +104,7 @@ def _write_through(view: Op, new: Value) -> Value:
             return build.untranspose(new, attrs["order"])
         case "stop_gradient":
             return unrecorded_write(old, new, **attrs)
-        case "gather":
+        case "gather" if "overlaps" not in attrs:
             return build.scatter("set", old, new, view.operands[1:])
         case "slice":
             return replace_slice(old, new, attrs["axis"], attrs["start"], attrs["step"])
@@ -114,12 +114,12 @@ def _write_through(view: Op, new: Value) -> Value:
             args = old, new, *attrs["args"][1:]
             return extern.emit(_COMPLEX_VIEWS[attrs["target"]], args, {}, [old.type])[0]
     raise CaptureError(
-        f"cannot write in place through a view made by {attrs.get('target', 'expand')}",
+        f"cannot write in place through a view made by {attrs.get('target', 'expand or unfold')}",
         "Clone the view before writing to it.",
     )
 
 
-def replace_slice(old: Value, new: Value, axis: int, start: int, step: int) -> Value:
+def replace_slice(old: Value, new: Value, axis: int, start: Dim, step: int) -> Value:
     length = old.shape[axis]
     if step > 1:
         inside = build.constant(True, new.type.with_dtype(torch.bool))

@@ -4,9 +4,11 @@ from tritongrad.frontend.lowering import (  # noqa: F401  (importing them fills 
     activations,
     elementwise,
     indexing,
+    prefixes,
     random,
     reductions,
     shapes,
+    windows,
 )
 from tritongrad.frontend.lowering.decompositions import REPLACEMENTS, decomposition_for
 from tritongrad.frontend.lowering.table import RULES

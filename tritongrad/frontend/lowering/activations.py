@@ -48,11 +48,22 @@ def _log_sigmoid(out: TensorType, x: Value) -> list[Value | None]:
     return [build.cast(result, out.dtype), None]
 
 
-@pointwise("logaddexp", operands=2)
-def _logaddexp(x: Value, y: Value) -> Value:
+def _high_and_gap(x: Value, y: Value) -> tuple[Value, Value]:
     high, low = select(x < y, y, x), select(x < y, x, y)
     same_infinity = build.equal(x, y) & build.equal(apply("abs", x), math.inf)
-    return high + _log1p_exp(select(same_infinity, 0, low - high))
+    return high, select(same_infinity, 0, low - high)
+
+
+@pointwise("logaddexp", operands=2)
+def _logaddexp(x: Value, y: Value) -> Value:
+    high, gap = _high_and_gap(x, y)
+    return high + _log1p_exp(gap)
+
+
+@pointwise("logaddexp2", operands=2)
+def _logaddexp2(x: Value, y: Value) -> Value:
+    high, gap = _high_and_gap(x, y)
+    return high + apply("log1p", apply("exp2", gap)) / math.log(2)
 
 
 @pointwise("hardtanh")

@@ -14,18 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritongrad.frontend.lowering.attention import ATTENTION
 from tritongrad.ir.types import compute_dtype
 from tritongrad.torch_internals import OpOverload, decomposition_table
 
 _DECOMPOSED = {
     *("addcmul", "addcdiv", "lerp", "frac", "isinf", "isposinf", "isneginf", "nan_to_num"),
     *("leaky_relu", "threshold", "gelu", "silu", "mish", "glu", "hardshrink", "softshrink"),
-    *("_prelu_kernel", "_safe_softmax", "native_dropout", "logit", "deg2rad", "rad2deg"),
+    *("_prelu_kernel", "native_dropout", "logit", "deg2rad", "rad2deg"),
     "_weight_norm_interface",
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
     *("tril", "triu", "eye", "linspace", "trace", "nansum", "count_nonzero", "addr"),
-    *("slice_backward", "select_backward"),
+    *("slice_backward", "select_backward", "diagonal_backward", "native_dropout_backward"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "multi_margin_loss"),
+    *("block_diag", "diag_embed", "rot90", "linalg_cross", "dist", "_unsafe_masked_index"),
+    *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "im2col", "col2im"),
+    *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 }
 _NORMS = {
     "native_layer_norm",
@@ -68,8 +74,9 @@ def _group_norm(
 ) -> Any:
     """Torch's decomposition goes through `as_strided`, which would be a gather."""
     rows = x.reshape(batch, groups, channels // groups * pixels).to(compute_dtype(x.dtype))
-    y, mean, inverse_std = torch.native_layer_norm(rows, rows.shape[-1:], None, None, eps)
-    y = y.reshape(batch, channels, pixels)
+    variance, mean = torch.var_mean(rows, -1, correction=0, keepdim=True)
+    inverse_std = (variance + eps).rsqrt()  # unlike other norms', these statistics have gradients
+    y = ((rows - mean) * inverse_std).reshape(batch, channels, pixels)
     y = y if weight is None else y * weight[:, None]
     y = y if bias is None else y + bias[:, None]
     return y.reshape(x.shape), mean[..., 0], inverse_std[..., 0]
@@ -87,6 +94,22 @@ def _as_strided(x: Tensor, shape: list[int], strides: list[int], offset: int | N
     for size, stride in zip(shape, strides, strict=True):
         index = index[..., None] + torch.arange(size, device=x.device) * stride
     return x.view(-1)[index][0]
+
+
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+def _bilinear(x: Tensor, weight: Tensor, y: Tensor, *layout: Any) -> Any:
+    if layout[:4] != ([1, 3], [0], [1, 2], [2, 3]):  # that of `F.bilinear`
+        return NotImplemented
+    return (torch.einsum("bi,oij->boj", x, weight) * y[:, None]).sum(-1)
+
+
+def _distances(x: Tensor, y: Tensor, order: float, _: int | None) -> Any:
+    if not x.numel() or not y.numel():
+        return NotImplemented
+    return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
 def _lstm_cell(
@@ -111,6 +134,10 @@ def _gru_cell(
 _OURS: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "as_strided": _as_strided,
+    "addbmm": _addbmm,
+    "_trilinear": _bilinear,
+    "_cdist_forward": _distances,
+    **ATTENTION,
     "copy": lambda target, source, *_: source.to(target.dtype).expand(target.shape),  # if complex
 }
 

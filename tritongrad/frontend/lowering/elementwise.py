@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 
-from tritongrad.frontend.lowering.table import arithmetic_dtype, conform, lowers, pointwise
+from tritongrad.frontend.lowering.table import (
+    arithmetic_dtype,
+    conform,
+    lowers,
+    overwritten,
+    pointwise,
+)
 from tritongrad.ir import TensorType, Value, build
 from tritongrad.ir.build import apply, equal, select
 from tritongrad.ir.nodes import Operand, Scalar
@@ -18,9 +24,12 @@ from tritongrad.torch_internals import passes_gradient
 
 
 def _float_function(name: str, x: Value, decimals: int = 0) -> Any:
+    if not x.dtype.is_floating_point:
+        return NotImplemented if decimals else x  # integers are round already
+    scale = 10.0 ** abs(decimals)
     if decimals:
-        return NotImplemented
-    return apply(name, x) if x.dtype.is_floating_point else x  # integers are round already
+        return apply(name, x * scale) / scale if decimals > 0 else apply(name, x / scale) * scale
+    return apply(name, x)
 
 
 for _name in FLOAT_FUNCTIONS:
@@ -212,11 +221,47 @@ def _xlogy(x: Value, y: Value) -> Value:
     return x * apply("log", select(equal(x, 0) & (y <= 0), 1, y))
 
 
+@pointwise("special_xlog1py", operands=2)
+def _xlog1py(x: Value, y: Value) -> Value:
+    return x * apply("log1p", select(equal(x, 0) & (y <= -1), 0, y))
+
+
+@pointwise("sinc")
+def _sinc(x: Value) -> Value:
+    angle = select(equal(x, 0), 1, x) * math.pi
+    return select(equal(x, 0), 1 - x * x * (math.pi**2 / 6), apply("sin", angle) / angle)
+
+
+@pointwise("hypot", operands=2)
+def _hypot(x: Value, y: Value) -> Value:
+    """Scaled, so that the squares do not overflow. The scale cancels out."""
+    sizes = [apply("abs", build.stop_gradient(side)) for side in (x, y)]
+    scale = apply("max", *sizes)
+    scale = select(equal(scale, 0), 1, scale)
+    x, y = x / scale, y / scale
+    is_infinite = equal(sizes[0], math.inf) | equal(sizes[1], math.inf)
+    return select(is_infinite, math.inf, apply("sqrt", x * x + y * y) * scale)
+
+
+def _ignoring_nan(name: str, x: Value, y: Value) -> Value:
+    only_one = build.is_nan(x) ^ build.is_nan(y)
+    return select(only_one, select(build.is_nan(y), x, y), apply(name, x, y))
+
+
+for _name in ("max", "min"):
+    pointwise(f"f{_name}", operands=2)(functools.partial(_ignoring_nan, _name))
+
+
 @lowers("_to_copy", "clone", "prims.clone", "prims.convert_element_type", "alias", "lift_fresh")
 def _convert(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
     return build.cast(x, out.dtype)
 
 
-@lowers("copy", "fill")
-def _overwrite(out: TensorType, _: Value, x: Operand, *__: Any) -> Value:
+@lowers("copy")
+def _copy(out: TensorType, _: Value, x: Value, *__: Any) -> Value:
     return conform(x, out)
+
+
+@lowers("fill", "zero")
+def _fill(out: TensorType, old: Value, x: Operand = 0) -> Value:
+    return overwritten(old, conform(x, out))

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers
-from tritongrad.ir import Shape, TensorType, Value, build
+from tritongrad.frontend.lowering.table import axis_of, conform, lowers
+from tritongrad.ir import Dim, Shape, TensorType, Value, build
 from tritongrad.ir.nodes import Operand, Scalar
 from tritongrad.ir.ops import without
+from tritongrad.ir.types import INDEX
 
 _MASKS = (torch.bool, torch.uint8)
 
 
-def checked(index: Value, size: int, *, wrap: bool = False) -> Value:
+def checked(index: Value, size: Dim, *, wrap: bool = False) -> Value:
     index = build.cast(index, torch.int64)
     if wrap:
-        index = build.select(index < 0, index + size, index)
+        index = build.select(index < 0, index + conform(size, index.type), index)
     return build.check_index(index, size)
+
+
+def _broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
 class Positions:
@@ -28,8 +35,7 @@ class Positions:
 
     def __init__(self, table: Value, indices: Mapping[int, Value]) -> None:
         axes = list(indices)
-        shapes: list[Any] = [index.shape for index in indices.values()]
-        shape = tuple(torch.broadcast_shapes(*shapes))
+        shape = _broadcast_shapes([index.shape for index in indices.values()])
         self.indices = [build.expand(index, shape) for index in indices.values()]
         self.table_order = axes + [axis for axis in range(table.rank) if axis not in indices]
         self.table = build.transpose(table, self.table_order)
@@ -40,8 +46,12 @@ class Positions:
         others = list(range(len(shape), len(self.shape)))
         self.row_order = [*others[:place], *range(len(shape)), *others[place:]]
 
-    def read(self) -> Value:
-        return build.transpose(build.gather(self.table, self.indices), self.row_order)
+    def read(self, **marks: bool) -> Value:
+        type = self.table.type.with_shape(
+            (*self.indices[0].shape, *self.table.shape[len(self.indices) :])
+        )
+        rows = build.one("gather", [self.table, *self.indices], type, **marks)
+        return build.transpose(rows, self.row_order)
 
     def write(self, mode: str, rows: Operand) -> Value:
         rows = conform(rows, self.table.type.with_shape(self.shape))
@@ -52,16 +62,16 @@ class Positions:
 
 
 def take(x: Value, axis: int, index: Value, *, wrap: bool = False) -> Positions:
-    return Positions(x, {axis: checked(index, length(x, axis), wrap=wrap)})
+    return Positions(x, {axis: checked(index, x.shape[axis], wrap=wrap)})
 
 
-def _at_least_1d(x: Value) -> Value:
+def at_least_1d(x: Value) -> Value:
     return x if x.rank else build.reshape(x, [1])
 
 
 def _advanced(x: Value, indices: Sequence[Value | None]) -> Positions:
     given = {axis: index for axis, index in enumerate(indices) if index}
-    return Positions(x, {a: checked(i, length(x, a), wrap=True) for a, i in given.items()})
+    return Positions(x, {a: checked(i, x.shape[a], wrap=True) for a, i in given.items()})
 
 
 @lowers("index", "_unsafe_index")
@@ -93,7 +103,7 @@ def _index_put(
 
 
 def _along(x: Value, dim: int, index: Value) -> Positions:
-    return take(_at_least_1d(x), axis_of(x, dim), _at_least_1d(index))
+    return take(at_least_1d(x), axis_of(x, dim), at_least_1d(index))
 
 
 @lowers("index_select")
@@ -114,6 +124,30 @@ def _index_copy(out: TensorType, x: Value, dim: int, index: Value, rows: Value) 
     return build.reshape(_along(x, dim, index).write("set", rows), out.shape)
 
 
+@lowers("index_fill")
+def _index_fill(out: TensorType, x: Value, dim: int, index: Value, fill: Operand) -> Value:
+    x, axis = at_least_1d(x), axis_of(x, dim)
+    marks = build.zeros(INDEX.stacked(x.shape[axis]))
+    marks = take(marks, 0, at_least_1d(index), wrap=True).write("set", 1)
+    is_filled = build.broadcast(marks > 0, x.shape, [axis])
+    return build.reshape(build.select(is_filled, conform(fill, x.type), x), out.shape)
+
+
+def _flat(x: Value, index: Value) -> Positions:
+    return take(build.reshape(x, [x.type.numel]), 0, index, wrap=True)
+
+
+@lowers("take")
+def _take(out: TensorType, x: Value, index: Value) -> Value:
+    return _flat(x, index).read()
+
+
+@lowers("put")
+def _put(out: TensorType, x: Value, index: Value, rows: Value, accumulate: bool = False) -> Value:
+    rows = build.reshape(rows, index.shape)
+    return build.reshape(_flat(x, index).write("add" if accumulate else "set", rows), out.shape)
+
+
 @lowers("embedding")
 def _embedding(
     out: TensorType,
@@ -126,7 +160,7 @@ def _embedding(
     if scale_grad_by_freq:
         return NotImplemented
     marks = {"sparse": padding_idx} if sparse else {}
-    rows = build.one("gather", [table, checked(index, length(table, 0))], out, **marks)
+    rows = build.one("gather", [table, checked(index, table.shape[0])], out, **marks)
     if padding_idx < 0:
         return rows
     is_padding = build.broadcast(build.equal(index, padding_idx), rows.shape, range(index.rank))
@@ -148,10 +182,8 @@ def take_along(x: Value, axis: int, index: Value) -> Value:
 def _gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Any:
     if sparse_grad or 0 in index.shape:
         return NotImplemented
-    x, axis = _at_least_1d(x), axis_of(x, dim)
-    return build.reshape(
-        take_along(x, axis, checked(_at_least_1d(index), length(x, axis))), out.shape
-    )
+    x, axis = at_least_1d(x), axis_of(x, dim)
+    return build.reshape(take_along(x, axis, checked(at_least_1d(index), x.shape[axis])), out.shape)
 
 
 def _scatter(
@@ -165,12 +197,12 @@ def _scatter(
 ) -> Any:
     if reduce or 0 in index.shape:
         return NotImplemented
-    x, axis, index = _at_least_1d(x), axis_of(x, dim), _at_least_1d(index)
+    x, axis, index = at_least_1d(x), axis_of(x, dim), at_least_1d(index)
     if isinstance(rows, Value):
-        rows = _at_least_1d(rows)
+        rows = at_least_1d(rows)
         for other, size in enumerate(index.shape):
             rows = build.narrow(rows, other, 0, size)
-    positions = _elementwise_positions(x, axis, checked(index, length(x, axis)))
+    positions = _elementwise_positions(x, axis, checked(index, x.shape[axis]))
     return build.reshape(positions.write(mode, rows), out.shape)
 
 
@@ -178,7 +210,39 @@ lowers("scatter")(functools.partial(_scatter, "set"))
 lowers("scatter_add")(functools.partial(_scatter, "add"))
 
 
-@lowers("diagonal", "diagonal_copy")
+@lowers("scatter_reduce")
+def _scatter_reduce(
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    rows: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Any:
+    if reduce not in ("sum", "mean") or not x.dtype.is_floating_point or 0 in index.shape:
+        return NotImplemented
+    integers = out.with_dtype(torch.int32)
+    counts = _scatter("add", integers, build.zeros(integers), dim, index, 1)
+    start = x if include_self else build.select(counts > 0, 0, x)
+    total = _scatter("add", out, start, dim, index, rows)
+    if reduce == "sum":
+        return total
+    return total / build.cast(build.apply("max", counts + int(include_self), 1), out.dtype)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    out: TensorType, x: Value, new: Value, offset: int = 0, first: int = 0, second: int = 1
+) -> Value:
+    axes, steps = [axis_of(x, first), axis_of(x, second)], build.iota(new.shape[-1:])
+    order = axes + [axis for axis in range(x.rank) if axis not in axes]
+    rows = build.move_axis(build.cast(new, x.dtype), new.rank - 1, 0)
+    indices = [steps + max(-offset, 0), steps + max(offset, 0)]
+    return build.untranspose(build.scatter("set", build.transpose(x, order), rows, indices), order)
+
+
+@lowers("diagonal")
 def _diagonal(out: TensorType, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     axes, steps = [axis_of(x, first), axis_of(x, second)], build.iota(out.shape[-1:])
     table = build.transpose(x, axes + [axis for axis in range(x.rank) if axis not in axes])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tritongrad.frontend import tracer
-from tritongrad.frontend.lowering.table import conform, lowers
+from tritongrad.frontend.lowering.table import conform, lowers, overwritten
 from tritongrad.ir import TensorType, Value, build
 from tritongrad.ir.build import apply
 from tritongrad.ir.nodes import Operand
@@ -50,7 +50,14 @@ def _normal(out: TensorType, _: Value, mean: float = 0, std: float = 1) -> Value
     return build.cast(_randn(_wide(out)) * std + mean, out.dtype)
 
 
+@lowers("exponential")
+def _exponential(out: TensorType, _: Value, rate: float = 1) -> Value:
+    """Never zero: the Gumbel trick takes its logarithm."""
+    draw = apply("log1p", -_uniform(_wide(out))) / -rate
+    return build.cast(apply("max", draw, torch.finfo(out.dtype).tiny), out.dtype)
+
+
 @lowers("bernoulli")
 def _bernoulli(out: TensorType, x: Value, p: Operand | None = None) -> Value:
     chance = conform(x if p is None else p, _wide(out))
-    return build.cast(_uniform(_wide(out)) < chance, out.dtype)
+    return overwritten(x, build.cast(_uniform(_wide(out)) < chance, out.dtype))

@@ -15,12 +15,12 @@ from tritongrad.frontend.lowering.table import (
     arithmetic_dtype,
     axis_of,
     conform,
-    length,
     lowers,
     widened,
 )
-from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.build import apply, equal, reduce, select
+from tritongrad.ir.dims import product
 
 Dims = int | Sequence[int] | None
 
@@ -30,11 +30,11 @@ def _axes(x: Value, dims: Dims) -> list[int]:
     return sorted(axis_of(x, dim) for dim in chosen) if x.rank else []
 
 
-def _count(x: Value, axes: Sequence[int]) -> int:
-    return math.prod(length(x, axis) for axis in axes)
+def _count(x: Value, axes: Sequence[int]) -> Dim:
+    return product(x.shape[axis] for axis in axes)
 
 
-def _finish(result: Value, out: TensorType) -> Value:
+def finish(result: Value, out: TensorType) -> Value:
     return build.reshape(build.cast(result, out.dtype), out.shape)
 
 
@@ -44,7 +44,7 @@ def _reduction(*names: str) -> Callable[[Callable[[Value, list[int]], Value]], A
     def register(formula: Callable[[Value, list[int]], Value]) -> Any:
         @lowers(*names)
         def rule(out: TensorType, x: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
-            return _finish(formula(widened(x, out.dtype), _axes(x, dim)), out)
+            return finish(formula(widened(x, out.dtype), _axes(x, dim)), out)
 
         return formula
 
@@ -57,13 +57,14 @@ for _name, _kind in {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 
 @_reduction("mean")
 def _mean(x: Value, axes: list[int]) -> Value:
-    return reduce("sum", x, axes) / _count(x, axes)
+    total = reduce("sum", x, axes)
+    return total / conform(_count(x, axes), total.type)
 
 
 @lowers("any")
 def _any(out: TensorType, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     axes = [] if dim == [] else _axes(x, dim)
-    return _finish(reduce("sum", widened(x, torch.bool), axes) > 0, out)
+    return finish(reduce("sum", widened(x, torch.bool), axes) > 0, out)
 
 
 @lowers("all")
@@ -79,7 +80,7 @@ def _shift(x: Value, axes: list[int]) -> Value:
 
 
 @_reduction("logsumexp")
-def _logsumexp(x: Value, axes: list[int]) -> Value:
+def logsumexp(x: Value, axes: list[int]) -> Value:
     shift = _shift(x, axes)
     shift = select(equal(apply("abs", shift), math.inf), 0, shift)
     total = reduce("sum", apply("exp", x - build.spread(shift, x.shape, axes)), axes)
@@ -99,6 +100,14 @@ def _softmax_parts(
 def _softmax(out: TensorType, x: Value, dim: int, _: bool) -> Value:
     shifted, total, spread = _softmax_parts(out, x, dim)
     return build.cast(apply("exp", shifted) / spread(total), out.dtype)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(out: TensorType, x: Value, dim: int, *_: Any, **__: Any) -> Value:
+    """A row that is all -inf gives zeros, and no NaN in its gradient."""
+    x, axes = widened(x, out.dtype), _axes(x, dim)
+    is_masked = build.spread(equal(_shift(x, axes), -math.inf), x.shape, axes)
+    return select(is_masked, 0, _softmax(out, select(is_masked, 0, x), dim, False))
 
 
 @lowers("_log_softmax")
@@ -126,9 +135,10 @@ def _moments(
     x, axes = widened(x, out.dtype), _axes(x, dim)
     mean = _mean(x, axes)
     centred = x - build.spread(mean, x.shape, axes)
-    freedom = max(_count(x, axes) - (1 if correction is None else correction), 0)
+    count = conform(_count(x, axes), mean.type)
+    freedom = apply("max", count - (1 if correction is None else correction), 0)
     variance = reduce("sum", centred * centred, axes) / freedom
-    return [_finish(_root(variance, 2) if is_std else variance, out), _finish(mean, out)]
+    return [finish(_root(variance, 2) if is_std else variance, out), finish(mean, out)]
 
 
 lowers("var", "var_mean")(functools.partial(_moments, False))
@@ -141,27 +151,37 @@ def _norm(
 ) -> Any:
     x, axes, order = widened(x, out.dtype), _axes(x, dim), 2 if order is None else order
     if order == 2:
-        return _finish(_root(reduce("sum", x * x, axes), 2), out)
+        return finish(_root(reduce("sum", x * x, axes), 2), out)
     magnitude = apply("abs", x)
     if order == 1 or (math.isinf(order) and 0 not in x.shape):
         kind = "sum" if order == 1 else "max" if order > 0 else "min"
-        return _finish(reduce(kind, magnitude, axes), out)
+        return finish(reduce(kind, magnitude, axes), out)
     if 1 < order < math.inf:
-        return _finish(_root(reduce("sum", apply("pow", magnitude, order), axes), order), out)
-    return NotImplemented
+        return finish(_root(reduce("sum", apply("pow", magnitude, order), axes), order), out)
+    if order == 0:  # flat, so through `trunc`: the gradient is zeros, as in torch, and not None
+        return finish(reduce("sum", select(equal(x, 0), apply("trunc", magnitude), 1), axes), out)
+    if math.isinf(order):
+        return NotImplemented
+    is_zero = equal(x, 0)  # where the slope is infinite, torch takes it to be zero
+    powers = apply("pow", select(is_zero, 1, magnitude), order)
+    if order > 0:
+        return finish(_root(reduce("sum", select(is_zero, 0, powers), axes), order), out)
+    has_zero = reduce("sum", build.cast(is_zero, torch.int32), axes) > 0
+    return finish(select(has_zero, 0, apply("pow", reduce("sum", powers, axes), 1 / order)), out)
 
 
 def _first_extreme(kind: str, x: Value, axis: int) -> Value:
     """The position of the first maximum or minimum. NaN beats every number."""
     x = build.cast(build.stop_gradient(x), arithmetic_dtype(x.dtype))
     wins = equal(x, build.spread(reduce(kind, x, [axis]), x.shape, [axis])) | build.is_nan(x)
-    return reduce("min", select(wins, build.iota(x.shape, axis), length(x, axis) - 1), [axis])
+    position = build.iota(x.shape, axis)
+    return reduce("min", select(wins, position, conform(x.shape[axis] - 1, position.type)), [axis])
 
 
 def _arg_extreme(kind: str, out: TensorType, x: Value, dim: int | None = None, *_: Any) -> Value:
     if dim is None or not x.rank:
         x, dim = build.reshape(x, [x.type.numel]), 0
-    return _finish(_first_extreme(kind, x, axis_of(x, dim)), out)
+    return finish(_first_extreme(kind, x, axis_of(x, dim)), out)
 
 
 def _extreme(kind: str, out: TensorType, x: Value, dim: int | None = None, *_: Any) -> Any:
@@ -172,12 +192,17 @@ def _extreme(kind: str, out: TensorType, x: Value, dim: int | None = None, *_: A
     axis = axis_of(x, dim)
     index = _first_extreme(kind, x, axis)
     values = take_along(x, axis, build.reshape(index, build.resized(x.type, axis, 1).shape))
-    return [_finish(values, out), build.reshape(index, out.shape)]
+    return [finish(values, out), build.reshape(index, out.shape)]
 
 
 for _kind in ("max", "min"):
     lowers(f"arg{_kind}")(functools.partial(_arg_extreme, _kind))
     lowers(_kind)(functools.partial(_extreme, _kind))
+
+
+@lowers("aminmax")
+def _aminmax(out: TensorType, x: Value, dim: int | None = None, **_: Any) -> list[Value]:
+    return [RULES[f"aten.a{kind}"](out, x, dim) for kind in ("min", "max")]
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")

@@ -10,7 +10,7 @@ import torch
 
 from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers
 from tritongrad.frontend.memory import replace_slice
-from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.nodes import Operand, Scalar
 
 
@@ -56,10 +56,20 @@ def _slice(
     return build.narrow(x, axis, span.start if span else 0, len(span), step)
 
 
+def _from_start(x: Value, axis: int, index: Dim) -> Dim:
+    return index + x.shape[axis] if isinstance(index, int) and index < 0 else index
+
+
+@lowers("narrow_copy")
+def _narrow(out: TensorType, x: Value, dim: int, start: int, size: Dim) -> Value:
+    axis = axis_of(x, dim)
+    return build.narrow(x, axis, _from_start(x, axis, start), size)
+
+
 @lowers("select")
 def _select(out: TensorType, x: Value, dim: int, index: int) -> Value:
     axis = axis_of(x, dim)
-    return build.reshape(build.narrow(x, axis, index % length(x, axis), 1), out.shape)
+    return build.reshape(build.narrow(x, axis, _from_start(x, axis, index), 1), out.shape)
 
 
 @lowers("unbind")
@@ -95,7 +105,7 @@ def _slice_scatter(
 def _select_scatter(out: TensorType, x: Value, new: Value, dim: int, index: int) -> Value:
     axis = axis_of(x, dim)
     row = build.reshape(build.cast(new, x.dtype), build.resized(out, axis, 1).shape)
-    return replace_slice(x, row, axis, index % length(x, axis), 1)
+    return replace_slice(x, row, axis, _from_start(x, axis, index), 1)
 
 
 @lowers("cat", "prims.cat")
@@ -151,9 +161,7 @@ def _filled(value: Scalar, out: TensorType, *_: Any, **__: Any) -> Value:
 
 for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
     lowers(_name, f"{_name}_like", f"new_{_name}")(functools.partial(_filled, _value))
-lowers("zero", "empty_strided", "new_empty_strided", "empty_permuted")(
-    functools.partial(_filled, 0)
-)
+lowers("empty_strided", "new_empty_strided", "empty_permuted")(functools.partial(_filled, 0))
 
 
 @lowers("full", "full_like", "new_full", "scalar_tensor")

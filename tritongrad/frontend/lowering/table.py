@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir import Dim, Size, TensorType, Value, build
 from tritongrad.ir.nodes import Operand
 from tritongrad.ir.types import compute_dtype
 
@@ -35,8 +35,9 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype == torch.bool else compute_dtype(dtype)
 
 
-def conform(x: Operand, type: TensorType) -> Value:
-    """A tensor or number, cast and broadcast to `type`."""
+def conform(x: Operand | Dim, type: TensorType) -> Value:
+    """A tensor, number or size, cast and broadcast to `type`."""
+    x = build.size(x) if isinstance(x, Size) else x
     if isinstance(x, Value):
         return build.expand(build.cast(x, type.dtype), type.shape)
     return build.constant(x, type)
@@ -45,6 +46,11 @@ def conform(x: Operand, type: TensorType) -> Value:
 def widened(x: Value, dtype: torch.dtype) -> Value:
     """`x` as an operator with results of `dtype` computes on it."""
     return build.cast(build.cast(x, dtype), arithmetic_dtype(dtype))
+
+
+def overwritten(old: Value, new: Value) -> Value:
+    """`new`, through which `old` gets a gradient of zeros, as in torch, and not None."""
+    return build.select(build.constant(True, new.type.with_dtype(torch.bool)), new, old)
 
 
 def pointwise(*names: str, operands: int = 1) -> Callable[[F], F]:
