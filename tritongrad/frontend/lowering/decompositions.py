@@ -55,10 +55,11 @@ def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
 
 def _norm(name: str, decomposition: Callable[..., Any], *args: Any) -> Any:
     """Autograd sees neither the statistics that a norm returns, nor those that it updates."""
-    result, *statistics = decomposition(*args)
-    if "batch" in name and isinstance(args[3], Tensor) and args[5]:
-        for running in args[3:5]:
-            running.copy_(running.detach())
+    is_updating = "batch" in name and isinstance(args[3], Tensor) and args[5]
+    updated = [running.clone() for running in args[3:5] if is_updating]
+    result, *statistics = decomposition(*args[:3], *updated, *args[3 + len(updated) :])
+    for running, new in zip(args[3:], updated, strict=False):
+        running.copy_(new.detach())
     return result, *(x.detach() for x in statistics)
 
 

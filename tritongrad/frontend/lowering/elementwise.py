@@ -257,11 +257,6 @@ def _convert(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
     return build.cast(x, out.dtype)
 
 
-@lowers("copy")
-def _copy(out: TensorType, _: Value, x: Value, *__: Any) -> Value:
-    return conform(x, out)
-
-
-@lowers("fill", "zero")
-def _fill(out: TensorType, old: Value, x: Operand = 0) -> Value:
+@lowers("copy", "fill", "zero")
+def _overwrite(out: TensorType, old: Value, x: Operand = 0, *_: Any) -> Value:
     return overwritten(old, conform(x, out))

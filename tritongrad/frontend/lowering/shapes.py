@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers
+from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers, overwritten
 from tritongrad.frontend.memory import replace_slice
 from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.nodes import Operand, Scalar
@@ -110,8 +110,18 @@ def _select_scatter(out: TensorType, x: Value, new: Value, dim: int, index: int)
 
 @lowers("cat", "prims.cat")
 def _cat(out: TensorType, parts: Sequence[Value], dim: int = 0) -> Value:
-    parts = [build.cast(part, out.dtype) for part in parts if part.rank == out.rank]
-    return build.concat(parts, dim % out.rank)
+    parts = [build.cast(part, out.dtype) for part in parts]
+    joined = build.concat([part for part in parts if part.rank == out.rank], dim % out.rank)
+    return _despite_empty(joined, parts)
+
+
+def _despite_empty(joined: Value, parts: Sequence[Value]) -> Value:
+    """A join leaves its empty parts out, but torch gives them a gradient all the same."""
+    for part in parts:
+        if 0 in part.shape and part.dtype.is_floating_point:
+            nothing = build.reduce("sum", part, range(part.rank))
+            joined = overwritten(conform(nothing, joined.type), joined)
+    return joined
 
 
 @lowers("stack")
@@ -151,7 +161,7 @@ def _pad(out: TensorType, x: Value, widths: Sequence[int], value: Scalar = 0) ->
         reversed(range(x.rank)), widths[::2], widths[1::2], strict=False
     ):
         padded = build.pad(x, axis, max(before, 0), max(after, 0), value)
-        x = build.narrow(padded, axis, max(-before, 0), out.shape[axis])
+        x = _despite_empty(build.narrow(padded, axis, max(-before, 0), out.shape[axis]), [x])
     return x
 
 
