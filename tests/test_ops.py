@@ -41,7 +41,6 @@ CHOICES = {
     "adaptive_max_pool": lambda x: F.adaptive_max_pool2d(x[None], 2, return_indices=True),
     "cumsum": lambda x: x.cumsum(-1),
     "avg_pool": lambda x: F.avg_pool1d(x, 2, padding=1, count_include_pad=False),
-    "fmax": lambda x: torch.fmax(x, x.flip(1)),
 }
 
 

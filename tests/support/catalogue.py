@@ -75,7 +75,7 @@ ELEMENTWISE = {
         for n in ("add", "sub", "mul", "maximum", "minimum", "atan2", "logaddexp")
     },
     **{n: (getattr(torch, n), M, POSITIVE) for n in ("div", "fmod", "remainder", "xlogy")},
-    **{n: (getattr(torch, n), M, ROW) for n in ("fmax", "fmin", "hypot", "logaddexp2")},
+    **{n: (getattr(torch, n), M, ROW) for n in ("hypot", "logaddexp2")},
     "xlog1py": (torch.special.xlog1py, M, POSITIVE),
     "round_decimals": (lambda x: x.round(decimals=1) + (x * 50).round(decimals=-1) + x, M),
     "fill": (lambda x, y: (x.clone().zero_() + x, x.clone().fill_(y)), M, ()),

@@ -243,15 +243,6 @@ def _hypot(x: Value, y: Value) -> Value:
     return select(is_infinite, math.inf, apply("sqrt", x * x + y * y) * scale)
 
 
-def _ignoring_nan(name: str, x: Value, y: Value) -> Value:
-    only_one = build.is_nan(x) ^ build.is_nan(y)
-    return select(only_one, select(build.is_nan(y), x, y), apply(name, x, y))
-
-
-for _name in ("max", "min"):
-    pointwise(f"f{_name}", operands=2)(functools.partial(_ignoring_nan, _name))
-
-
 @lowers("_to_copy", "clone", "prims.clone", "prims.convert_element_type", "alias", "lift_fresh")
 def _convert(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
     return build.cast(x, out.dtype)
