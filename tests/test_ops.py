@@ -39,6 +39,7 @@ CHOICES = {
     "sort": lambda x: (x.sort(stable=True), x.sort(stable=True, descending=True)),
     "max_pool": lambda x: F.max_pool2d(x[None], 3, 2, 1, return_indices=True),
     "adaptive_max_pool": lambda x: F.adaptive_max_pool2d(x[None], 2, return_indices=True),
+    "bucketize": lambda x: torch.bucketize(x, x.new_tensor([0, 1, 1, INF])),
     "cumsum": lambda x: x.cumsum(-1),
     "avg_pool": lambda x: F.avg_pool1d(x, 2, padding=1, count_include_pad=False),
 }
@@ -103,6 +104,11 @@ def test_writes_through_windows(target):
 def test_exponential_draws(target):
     draws = target.compile(lambda x: torch.empty_like(x).exponential_(2))(torch.zeros(4000))
     assert draws.min() > 0 and abs(draws.mean() - 0.5) < 0.03 and abs(draws.std() - 0.5) < 0.04
+
+
+def test_integer_draws(target):
+    draws = target.compile(lambda: torch.randint(-1, 3, (4000,)))()
+    assert ((draws + 1).bincount() - 1000).abs().max() < 100
 
 
 def test_a_draw_under_a_seed_that_is_then_undone_is_refused():

@@ -267,6 +267,8 @@ PREFIXES = {
         name: (lambda x, name=name: getattr(torch, name)(x, 1), CUBE)
         for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "sort")
     },
+    "searchsorted": (lambda x, y: x * torch.searchsorted(y.sort().values, x), M, (2, 4)),
+    "bucketize": (lambda x: x * torch.bucketize(x.round(), x.new_tensor([0, 1]), right=True), M),
     "topk": (lambda x: x.topk(2), M),
 }
 

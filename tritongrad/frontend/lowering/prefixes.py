@@ -1,4 +1,4 @@
-"""Running totals and sorting, on short axes.
+"""Running totals, sorting and searching, on short axes.
 
 Each compares every position with every other. That is quadratic, but made only of reductions, so
 it fuses, and keeps a loop in one kernel. A long axis is left to torch.
@@ -17,6 +17,7 @@ from tritongrad.frontend.lowering.reductions import finish, logsumexp
 from tritongrad.frontend.lowering.table import arithmetic_dtype, axis_of, lowers, widened
 from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.build import equal, is_nan, reduce, select
+from tritongrad.ir.nodes import Operand
 
 SHORT = 64
 
@@ -118,3 +119,28 @@ def _topk(
     out: TensorType, x: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     return _first_sorted(out, x, dim, largest) if sorted and k != 0 else NotImplemented
+
+
+@lowers("searchsorted")
+def _searchsorted(
+    out: TensorType,
+    edges: Value,
+    x: Operand,
+    *,
+    right: bool = False,
+    side: str | None = None,
+    **_: Any,
+) -> Any:
+    """The number of edges before each element, in whatever order they are."""
+    if not _is_short(edges, -1) or not isinstance(x, Value) or x.dtype != edges.dtype:
+        return NotImplemented
+    shape, last = (*x.shape, edges.shape[-1]), [x.rank]
+    key = build.spread(widened(x, x.dtype), shape, last)
+    edge = build.broadcast(widened(edges, x.dtype), shape, [*range(edges.rank - 1), *last])
+    is_after = edge > key if right or side == "right" else edge >= key
+    return build.cast(reduce("sum", build.cast(~is_after, torch.int32), last), out.dtype)
+
+
+@lowers("bucketize")
+def _bucketize(out: TensorType, x: Operand, edges: Value, **options: Any) -> Any:
+    return _searchsorted(out, edges, x, **options)

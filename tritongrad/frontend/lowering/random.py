@@ -15,12 +15,16 @@ from tritongrad.ir.nodes import Operand
 from tritongrad.ir.types import compute_dtype
 
 
-def _uniform(type: TensorType) -> Value:
-    """In [0, 1), with as many random bits as the type holds exactly."""
+def _bits(type: TensorType, count: int) -> Value:
     active = tracer.current()
     assert active
+    return active.random_bits(type.shape) & int(2**count - 1)
+
+
+def _uniform(type: TensorType) -> Value:
+    """In [0, 1), with as many random bits as the type holds exactly."""
     bits = 1 - round(math.log2(torch.finfo(type.dtype).eps))
-    mantissa = active.random_bits(type.shape) & (2**bits - 1)
+    mantissa = _bits(type, bits)
     return build.cast(build.cast(mantissa, compute_dtype(type.dtype)) * 2.0**-bits, type.dtype)
 
 
@@ -48,6 +52,14 @@ def _randn(out: TensorType, *_: Any, **__: Any) -> Value:
 @lowers("normal_functional")
 def _normal(out: TensorType, _: Value, mean: float = 0, std: float = 1) -> Value:
     return build.cast(_randn(_wide(out)) * std + mean, out.dtype)
+
+
+@lowers("randint")
+def _randint(out: TensorType, *args: Any, **_: Any) -> Any:
+    low, high = args[:-1] if len(args) == 3 else (0, args[0])
+    if not isinstance(high - low, int) or high - low > 2**32:  # the remainder would be biased
+        return NotImplemented
+    return build.cast(apply("rem", _bits(out, 63), high - low) + low, out.dtype)
 
 
 @lowers("exponential")
