@@ -111,10 +111,10 @@ def test_unknown_options(call, phrase):
 @pytest.mark.parametrize(
     "case",
     [
-        (lambda x: x if x.sum() > 0 else -x, "tritongrad.cond"),
-        (lambda x: x * x.sum().item(), "not known while compiling"),
+        (lambda x: x if x.sum() > 0 else None, "None if not"),
+        (lambda x: x[: int(x.sum())], "Python needs a number"),
         (lambda x: x[x > 0], "not known while compiling"),
-        (lambda x: print(x), "printing"),
+        (lambda x: repr(x), "printing"),
         (lambda x: x.tolist(), ".tolist()"),
         (lambda x: (x * 2).register_hook(print), "a gradient hook"),
         (lambda x: scan(lambda c, row: (c, row.add_(1)), x, x), "writes in place to its xs"),
@@ -128,7 +128,7 @@ def test_what_cannot_be_captured(case):
 def test_a_refusal_that_the_user_swallows_still_counts():
     def fn(x):
         try:
-            return x * float(x[0])
+            return x * x.tolist()[0]
         except RuntimeError:
             return x
 

@@ -7,6 +7,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -48,6 +49,13 @@ def location_of(frame: FrameType) -> Location:
 
 def caller() -> Location | None:
     return next(map(location_of, user_frames()), None)
+
+
+def location_in(error: BaseException) -> Location | None:
+    """The user's line that raised `error`."""
+    steps = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = ((f, line) for f, line in steps if not is_library(f.f_globals.get("__name__")))
+    return next((Location(frame.f_code.co_filename, line) for frame, line in own), None)
 
 
 def quote(location: Location) -> str:

@@ -19,6 +19,8 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.function import FunctionMeta
 from torch.autograd.function import _SingleLevelFunction as FunctionBase
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -37,6 +39,7 @@ __all__ = [
 F = TypeVar("F", bound=Callable[..., Any])
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+UNDECIDABLE = symbolic_shapes.GuardOnDataDependentSymNode
 NO_FAKE_KERNEL = (
     fake_tensor.UnsupportedOperatorException,
     fake_tensor.UnsupportedFakeTensorException,
@@ -210,3 +213,30 @@ def allows_tf32() -> bool:
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are not simply those in its memory."""
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def shape_environment() -> Any:
+    """Where torch keeps symbolic sizes, and the guards that its comparisons of them add."""
+    return symbolic_shapes.ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+
+
+def data_dependent_symbols(expression: Any) -> Any:
+    return symbolic_shapes.free_unbacked_symbols(expression)
+
+
+def data_dependent_int(env: Any) -> torch.SymInt:
+    with env.ignore_fresh_unbacked_symbols():
+        size: torch.SymInt = env.create_unbacked_symint()
+    symbolic_shapes.constrain_range(size, min=0)
+    return size
+
+
+def symbolic_int(env: Any, expression: Any) -> Any:
+    hint = None if data_dependent_symbols(expression) else int(expression.xreplace(_hints(env)))
+    return torch.SymInt(SymNode(expression, env, int, hint))
+
+
+def _hints(env: Any) -> Any:
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ def call_body(tracer: Tracer, what: str, fn: Callable[..., Any], *args: Any, **k
     before = Snapshot([(what, fn)])
     args, kwargs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))  # its own lists and dicts
     try:
-        result = fn(*args, **kwargs)
+        result = tracer.callee(fn)(*args, **kwargs)
     except BaseException:
         before.undo_changes()
         raise
@@ -37,27 +39,49 @@ def as_predicate(tracer: Tracer, pred: Any, owner: str) -> Tensor:
     return torch.full((), bool(pred))
 
 
+def sharers(storage: Storage) -> set[Storage]:
+    return {storage, *storage.maybe_same}
+
+
 def may_alias(tracer: Tracer, result: Tensor, others: Sequence[Storage]) -> None:
     """Note that, run eagerly, `result` could share its memory with any of `others`."""
-    storage = tracer.alias(result).storage
-    for other in {x for first in others for x in (first, *first.maybe_same)} - {storage}:
+    storage = tracer.storage(result)
+    for other in {x for first in others for x in sharers(first)} - {storage}:
         if other.scope.is_open:
             other.maybe_same.add(storage)
             if not other.is_read_only:
                 storage.maybe_same.add(other)
 
 
-class _Branch:
-    def __init__(
-        self, tracer: Tracer, what: str, fn: Callable[..., Any], args: Any, kwargs: Any
-    ) -> None:
+def link_results(tracer: Tracer, results: Sequence[tuple[Tensor, Sequence[Storage]]]) -> None:
+    """Each result may be any of its sources, and so any other result that shares a source."""
+    earlier: dict[Storage, list[Storage]] = defaultdict(list)
+    for result, sources in results:
+        inner = {x for source in sources for x in sharers(source) if not x.scope.is_open}
+        may_alias(tracer, result, [*sources, *(other for x in inner for other in earlier[x])])
+        for source in inner:
+            earlier[source].append(tracer.storage(result))
+
+
+class Branch:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.scope = tracer, Scope(tracer.scope)
         self.ops: list[Op] = []
-        with tracer.region(self.ops) as scope:
-            self.scope: Scope = scope
-            self.result = call_body(tracer, what, fn, *args, **kwargs)
-            tensors = [x for x in pytree.tree_leaves(self.result) if isinstance(x, Tensor)]
-            self.values = {id(x): tracer.read(x) for x in tensors}
-            self.storages = {id(x): tracer.alias(x).storage for x in tensors}
+
+    def open(self) -> AbstractContextManager[Scope]:
+        return self.tracer.region(self.ops, scope=self.scope)
+
+    def close(self, result: Any) -> None:
+        """Say what the branch returns, while it is open."""
+        tracer = self.tracer
+        self.result = tracer.fakes(result)
+        tensors = [x for x in pytree.tree_leaves(self.result) if isinstance(x, Tensor)]
+        self.values = {id(x): tracer.read(x) for x in tensors}
+
+    def trace(self, what: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Branch:
+        with self.open():
+            self.close(call_body(self.tracer, what, fn, *args, **kwargs))
+        return self
 
     def value(self, leaf: Any, like: Tensor) -> Value:
         if isinstance(leaf, Tensor):
@@ -74,7 +98,9 @@ def cond(
     operands: Sequence[Any],
 ) -> Any:
     condition = tracer.read(as_predicate(tracer, pred, "cond"))
-    first, second = (_Branch(tracer, "a branch", fn, operands, {}) for fn in (true_fn, false_fn))
+    first, second = (
+        Branch(tracer).trace("a branch", fn, operands, {}) for fn in (true_fn, false_fn)
+    )
     others = agreement.matching_leaves(BRANCHES, first.result, second.result)
     pairs = list(zip(pytree.tree_leaves(first.result), others, strict=True))
     with tracer.paused():
@@ -83,8 +109,15 @@ def cond(
     return _finish(tracer, "cond", [condition], [first, second], pairs, [a for a, _ in likes])
 
 
+def join(tracer: Tracer, condition: Value, branches: Sequence[Branch]) -> list[Tensor]:
+    """The `cond` of two branches that return lists of tensors, of the same types."""
+    pairs = list(zip(*(branch.result for branch in branches), strict=True))
+    likes = [b if a.device.type == "cpu" else a for a, b in pairs]
+    return _finish(tracer, "cond", [condition], branches, pairs, likes)  # type: ignore[no-any-return]
+
+
 def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    body = _Branch(tracer, "a recomputed function", fn, args, kwargs)
+    body = Branch(tracer).trace("a recomputed function", fn, args, kwargs)
     leaves = pytree.tree_leaves(body.result)
     return _finish(tracer, "recompute", [], [body], [(leaf,) for leaf in leaves], leaves)
 
@@ -105,7 +138,7 @@ def _finish(
     tracer: Tracer,
     name: str,
     operands: list[Value],
-    branches: Sequence[_Branch],
+    branches: Sequence[Branch],
     leaves: Sequence[Sequence[Any]],
     likes: list[Any],
 ) -> Any:
@@ -129,8 +162,6 @@ def _finish(
     outputs = list(likes)
     for i, value in zip(staged, values, strict=False):
         outputs[i] = tracer.wrap(value, likes[i].device)
-        pairs = zip(branches, leaves[i], strict=True)
-        may_alias(
-            tracer, outputs[i], [b.storages[id(x)] for b, x in pairs if isinstance(x, Tensor)]
-        )
+    sources = {i: [tracer.storage(x) for x in leaves[i] if isinstance(x, Tensor)] for i in staged}
+    link_results(tracer, [(outputs[i], sources[i]) for i in staged])
     return pytree.tree_unflatten(outputs, pytree.tree_structure(branches[0].result))

@@ -7,21 +7,27 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritongrad import torch_internals
+from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.interception import recording
 from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.python_state import PLAIN, Snapshot
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.sizes import depends_on_data
+from tritongrad.frontend.staging import lists
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.tracer import Site, Tracer
 from tritongrad.ir import Function, Value, build
 from tritongrad.torch_internals import pytree
+
+_RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
 
 
 class View(NamedTuple):
@@ -41,6 +47,13 @@ class Returned(NamedTuple):
     position: int
     view: View | tuple[int, ...] | None  # a tuple permutes the axes
     device: torch.device
+
+
+class Unwrapped(NamedTuple):
+    """A Python value that the call returns, and the tensors that it is made from."""
+
+    parts: Sequence[Returned]
+    make: Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,34 @@ def capture(
             f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
-    tracer, is_grad_enabled = Tracer(checkpoint, is_transformed), torch.is_grad_enabled()
+    unrolled: set[Site] = set()
+    while True:
+        tracer = Tracer(checkpoint, is_transformed)
+        tracer.staging.unrolled = unrolled
+        try:
+            return _attempt(tracer, fn, args, kwargs, state)
+        except Exception as error:
+            if not (suspects := _suspects(tracer, error) - unrolled):
+                raise
+            unrolled |= suspects
+
+
+def _suspects(tracer: Tracer, error: Exception) -> set[Site]:
+    """The loops that were staged by choice, and that `error` may be due to."""
+    if sites := tracer.staging.blamed.get(error):
+        return set(sites)
+    staged = tracer.staging.speculated.items()
+    return {site for site, trips in staged if type(trips) is not int or trips <= _RETRIED_TRIPS}
+
+
+def _attempt(
+    tracer: Tracer,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    state: Snapshot,
+) -> Captured:
+    is_grad_enabled = torch.is_grad_enabled()
     generators = _generator_states()
     try:
         with (
@@ -84,7 +124,7 @@ def capture(
                 if isinstance(leaf, Tensor):
                     tracer.fake(leaf)
             modes = _modes()
-            result = tracer.fakes(fn(*args, **kwargs))
+            result = tracer.fakes(tracer.callee(fn)(*args, **kwargs))
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
                 raise CaptureError(cause, "Switch it in a `with` block.")
@@ -94,6 +134,8 @@ def capture(
         if tracer.refusal:
             raise tracer.refusal
         state.refuse_changes("the function")
+    except torch_internals.UNDECIDABLE as error:
+        raise depends_on_data("what torch does here", source.location_in(error)) from None
     except RuntimeError as error:
         if "don't yet support saved tensor hooks" not in str(error):  # ours, from `recording`
             raise
@@ -131,7 +173,7 @@ def capture(
         outputs.structure,
         outputs.written,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
-        is_transformed,
+        tracer.tracks_all,
     )
 
 
@@ -165,20 +207,31 @@ class _Outputs:
         self.inputs = {
             tracer.alias(x.fake).storage: i for i, x in enumerate(tracer.inputs.values())
         }
-        leaves, self.structure = pytree.tree_flatten(result)
+        leaves, self.structure = pytree.tree_flatten(result, lists.has_runs)
+        leaves = [*map(self.unwrapped, leaves)]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
         self.sharers = Counter(tracer.alias(x).storage for x in tensors.values())
         self.bases: dict[Storage, int] = {}
         returned = {key: self.returned(x) for key, x in tensors.items()}
         self.leaves = [returned.get(id(x), x) for x in leaves]
         for leaf in self.leaves:
-            if not isinstance(leaf, (Returned, *PLAIN)):
+            if not isinstance(leaf, (Returned, Unwrapped, *PLAIN)):
                 raise CaptureError(
                     f"the function returns a {type(leaf).__name__}, which cannot be rebuilt",
                     "Return tensors in tuples, lists or dicts, or register the class as a pytree.",
                 )
         self.written = [i for storage, i in self.inputs.items() if storage.is_written]
         self.values += [storage.value for storage in self.inputs if storage.is_written]
+
+    def unwrapped(self, leaf: Any) -> Any:
+        if isinstance(leaf, Number):
+            return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
+        if not lists.has_runs(leaf):
+            return leaf
+        run = lists.dense(leaf)
+        return Unwrapped(
+            [*map(self.laid_out, run.rows)], partial(lists.unpack, type(leaf), run.form)
+        )
 
     def add(self, value: Value) -> int:
         self.values.append(value)
@@ -191,7 +244,13 @@ class _Outputs:
             cause = "the function returns a tensor that it made require grad"
             raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
         is_shared = storage.is_input or self.sharers[storage] > 1
-        if not is_shared or steps & {"gather", "extern"}:
+        is_known = all(
+            map(
+                self.tracer.sizes.is_known,
+                (*tensor.shape, *storage.strides, tensor.storage_offset()),
+            )
+        )
+        if not is_shared or not is_known or steps & {"gather", "extern"}:
             return self.laid_out(tensor)
         if not storage.is_input and storage not in self.bases:
             self.bases[storage] = self.add(storage.value)
@@ -205,8 +264,9 @@ class _Outputs:
     def laid_out(self, tensor: Tensor) -> Returned:
         """A result of its own, computed in the order that it has in memory when run eagerly."""
         value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
-        by_stride = sorted(order, key=lambda axis: -tensor.stride()[axis])
-        if tensor.is_contiguous() or 0 in tensor.stride():
+        is_known = all(map(self.tracer.sizes.is_known, (*tensor.shape, *tensor.stride())))
+        if not is_known or tensor.is_contiguous() or 0 in tensor.stride():
             return Returned(False, self.add(value), None, tensor.device)
+        by_stride = sorted(order, key=lambda axis: -tensor.stride()[axis])
         position = self.add(build.transpose(value, by_stride))
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)

@@ -74,9 +74,9 @@ def _capture(tracer: Tracer, cls: Any, ctx: _Context, args: Sequence[Any]) -> An
     inputs = {i: tracer.read(x) for i, x in enumerate(args) if ctx.needs_input_grad[i]}
     with torch.no_grad():
         if cls.setup_context is FunctionBase.setup_context:
-            returned = cls.forward(ctx, *args)
+            returned = tracer.callee(cls.forward)(ctx, *args)
         else:
-            returned = cls.forward(*args)
+            returned = tracer.callee(cls.forward)(*args)
             cls.setup_context(ctx, tuple(args), returned)
     if not inputs or not torch.is_grad_enabled():
         return returned
@@ -131,7 +131,7 @@ def _trace_backward(
             else None
             for i, y in enumerate(outputs)
         ]
-        returned = rule(ctx, *incoming)
+        returned = tracer.callee(rule)(ctx, *incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
         expected = len(ctx.needs_input_grad)
         if len(returned) < expected or any(extra is not None for extra in returned[expected:]):
@@ -167,7 +167,7 @@ def _trace_jvp(
             tracer.wrap(tangents[i], x.device) if i in tangents else None
             for i, x in enumerate(args)
         ]
-        returned = cls.jvp(ctx, *incoming)
+        returned = tracer.callee(cls.jvp)(ctx, *incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
         found = [_fit(tracer, cls, returned[i], result) for i, result in results.items()]
     return Region([*results.values(), *tangents.values()], ops, found)
@@ -197,9 +197,8 @@ def _fit(tracer: Tracer, cls: Any, gradient: Tensor | None, x: Value) -> Value:
     """Bring a gradient to its input's type, as autograd does."""
     if gradient is None:
         return build.zeros(x.type)
-    shape: Any = x.shape
     try:
-        return tracer.read(gradient.sum_to_size(shape).to(x.dtype))
+        return tracer.read(gradient.sum_to_size(tracer.sizes.shape(x.shape)).to(x.dtype))
     except RuntimeError:
         cause = f"{cls.__name__}.backward returned {type_of(gradient)} for an input of {x.type}"
         raise CaptureError(cause, "Return a gradient of the input's shape.") from None

@@ -15,6 +15,9 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, custom_function
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.lowering.indexing import take
+from tritongrad.frontend.recurrent_layers import LAYERS
+from tritongrad.frontend.staging import arguments, calls
+from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.ir.ops import kind
 
@@ -43,6 +46,7 @@ _AUTOGRAD_API = {
 @contextlib.contextmanager
 def recording(tracer: Tracer) -> Iterator[None]:
     """Record every torch call that this thread makes."""
+    tracer.callee = calls.callee
     with contextlib.ExitStack() as stack:
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -78,6 +82,15 @@ class _FunctionCapture(TorchFunctionMode):
             _refuse_unsupported(func)
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
+            self.tracer.staging.torch_calls += 1
+            if func is Tensor.__bool__ and args[0].numel() == 1:
+                return _known_truth(args[0])
+            if func is Tensor.item and args[0].numel() == 1:
+                return Number.of(args[0])
+            if func in LAYERS and (layers := LAYERS[func](*fake_args)) is not NotImplemented:
+                return layers
+            if func in (torch.select, Tensor.select) and args[2:] and _is_position(args[2]):
+                return self.select(fake_args[0], range(args[0].ndim)[args[1]], fake_args[2])
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*self.select_by_tensors(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
@@ -85,7 +98,7 @@ class _FunctionCapture(TorchFunctionMode):
             if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
                 self.note_leaf(*fake_args, **fake_kwargs)
             try:
-                result = func(*fake_args, **fake_kwargs)
+                result = arguments.call(func, fake_args, fake_kwargs)
             except RuntimeError as error:
                 if "its data is not allocated" in str(error):  # native code read a fake's memory
                     raise reads_values(getattr(func, "__name__", "this call")) from None
@@ -117,17 +130,27 @@ class _FunctionCapture(TorchFunctionMode):
                 axis += hidden if item is Ellipsis else span
         return x, tuple(rest)
 
-    def select(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+    def select(self, x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
         tracer = self.tracer
         with tracer.paused():
             view = x.select(axis, 0)
-        tracer.bind_view(
-            view, x, take(tracer.read(x), axis, tracer.read(position), wrap=True).read()
-        )
+        index = position.value if isinstance(position, Number) else tracer.read(position)
+        tracer.bind_view(view, x, take(tracer.read(x), axis, index, wrap=True).read())
         return view
 
 
+def _known_truth(x: Tensor) -> bool:
+    if isinstance(truth := Number.of(x, bool), Number):
+        raise CaptureError(
+            "Python needs a tensor's truth here: in an `assert`, a generator, or with no source",
+            "Use an `if` in a function from a file or notebook, or tritongrad.cond.",
+        )
+    return bool(truth)
+
+
 def _is_position(item: Any) -> bool:
+    if isinstance(item, Number):
+        return item.value.dtype == torch.int64
     return (
         isinstance(item, Tensor)
         and not item.ndim

@@ -16,7 +16,7 @@ from torch import Tensor
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend import agreement, branches
 from tritongrad.frontend.agreement import CARRIES, NUMBER
-from tritongrad.frontend.branches import as_predicate, call_body, may_alias
+from tritongrad.frontend.branches import as_predicate, call_body
 from tritongrad.frontend.memory import Scope, Storage
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
@@ -40,7 +40,7 @@ def scan(
     def checked_step(carry: Any, x: Any) -> tuple[Any, Any]:
         return step_result(call_body(tracer, "the loop's body", step, carry, x))
 
-    return _LoopCapture(tracer, checked_step, init, xs, length, reverse, policy).run()
+    return LoopCapture(tracer, checked_step, init, xs, length, reverse, policy).run()
 
 
 def step_result(result: Any) -> tuple[Any, Any]:
@@ -83,10 +83,10 @@ def while_loop(
     def step(state: Any, _: None) -> tuple[Any, None]:
         return next_carries(call_body(tracer, "the loop's body", body_fn, *state), state), None
 
-    return _LoopCapture(tracer, step, carries, None, None, False, policy, holds).run()[0]
+    return LoopCapture(tracer, step, carries, None, None, False, policy, holds).run()[0]
 
 
-class _LoopCapture:
+class LoopCapture:
     def __init__(
         self,
         tracer: Tracer,
@@ -121,7 +121,9 @@ class _LoopCapture:
 
     def attempt(self, go: Value | None) -> tuple[Any, Any] | None:
         """Trace the body. Emit the loop, or return None if it has to be traced again."""
-        tracer, loop = self.tracer, build.LoopBuilder(self.length, self.reverse)
+        tracer = self.tracer
+        length = None if self.length is None else tracer.sizes.dim(self.length)
+        loop = build.LoopBuilder(length, self.reverse)
         guard = go and loop.carry(go, "go")
         free = [i for i in range(len(self.starts)) if i not in self.pinned]
         inits = {i: tracer.read(self.starts[i]) for i in free}
@@ -178,15 +180,15 @@ class _LoopCapture:
             tracer.assign(storage, after[value])
         for i, value in first_writes.items():
             tracer.write(self.starts[i], after[value])
-        results = list(self.starts)
+        loop_runs = bool(self.length) if go is None else go.constant is True
+        results, sources = list(self.starts), []
         for i in free:
             results[i] = tracer.wrap(after[finals[i]], nexts[i].device)
-            passed_on = [j for j in free if own[j] is returned[i] or (j == i and not self.length)]
-            may_alias(
-                tracer,
-                results[i],
-                [returned[i], *(tracer.alias(self.starts[j]).storage for j in passed_on)],
-            )
+            passed_on = [j for j in free if own[j] in branches.sharers(returned[i])]
+            passed_on += [] if loop_runs else [i]
+            starts = (tracer.storage(self.starts[j]) for j in passed_on)
+            sources.append((results[i], [returned[i], *starts]))
+        branches.link_results(tracer, sources)
         ys = pytree.tree_map_only(
             Tensor, lambda item: tracer.wrap(after[stacks[id(item)]], item.device), y
         )
@@ -256,7 +258,7 @@ class _LoopCapture:
     def keep_first(self, loop: build.LoopBuilder, init: Value, value: Value) -> Value:
         kept = loop.carry(init)
         with build.block(loop.ops):
-            first = build.equal(loop.index, self.length - 1 if self.length and self.reverse else 0)
+            first = build.equal(loop.index, build.size(loop.trips - 1 if self.reverse else 0))
             return loop.advance(
                 kept, build.select(build.broadcast(first, kept.shape, ()), value, kept)
             )

@@ -22,6 +22,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from inspect import ismodule
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ _READ_WHOLE = (
 _EXTENSIBLE = torch.Tensor, dict, list, tuple, set, frozenset, collections.deque
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _INTERNALS_VISITED = 2000  # nearest first: one call into sympy can name tens of thousands
-_EMPTY = object()
+EMPTY = object()
 # Clearing a cache resets its count of misses, which an enclosing snapshot has noted.
 _times_cleared: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -74,12 +75,25 @@ class Fact(NamedTuple):
     expected: Any
 
 
-class _Container(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Container:
+    """Something mutable, seen as a dict."""
+
     label: str
+    owner: Any  # a cell, list, dict or other collection, or None for a namespace
     contents: Callable[[], dict[Any, Any]]
     before: dict[Any, Any]
     restore: Callable[[dict[Any, Any]], Any]
     is_cache: Callable[[Any], bool]  # whether a change at a key is undone without complaint
+
+    @property
+    def is_keyed(self) -> bool:
+        return not isinstance(self.owner, set | np.ndarray)
+
+    def changes(self) -> tuple[dict[Any, Any], list[Any]]:
+        """The contents, and the keys at which they have changed."""
+        now, before = self.contents(), self.before
+        return now, [k for k in before | now if _differ(now.get(k, EMPTY), before.get(k, EMPTY))]
 
 
 class _Step(NamedTuple):
@@ -105,7 +119,7 @@ def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _EMPTY
+        return EMPTY
 
 
 class Snapshot:
@@ -124,7 +138,7 @@ class Snapshot:
     def _walk(self, roots: Sequence[tuple[str, Any]]) -> None:
         self.facts: list[Fact] = []
         self.hidden_state: str | None = None
-        self._containers: list[_Container] = []
+        self.containers: list[Container] = []
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = collections.deque(
             _Step(-1, "{parent}[{key}]", i, label, root) for i, (label, root) in enumerate(roots)
@@ -142,17 +156,12 @@ class Snapshot:
     def undo_changes(self) -> str | None:
         """Put back whatever has been changed since. Returns the name of one such thing."""
         changed = None
-        for label, contents, before, restore, is_cache in self._containers:
-            now = contents()
-            keys = [
-                key
-                for key in now.keys() | before.keys()
-                if _differ(now.get(key, _EMPTY), before.get(key, _EMPTY))
-            ]
+        for container in self.containers:
+            label, (_, keys) = container.label, container.changes()
             if keys:
-                restore(before)
+                container.restore(container.before)
             for key in keys:
-                if not changed and not is_cache(key):
+                if not changed and not container.is_cache(key):
                     changed = f"{label}.{key}".lstrip(".") if isinstance(key, str) else label
         return changed
 
@@ -166,11 +175,12 @@ class Snapshot:
     def _watch(
         self,
         label: str,
+        owner: Any,
         contents: Callable[[], dict[Any, Any]],
         restore: Callable[..., Any],
         is_cache: Callable[[Any], bool] = lambda key: False,
     ) -> None:
-        self._containers.append(_Container(label, contents, contents(), restore, is_cache))
+        self.containers.append(Container(label, owner, contents, contents(), restore, is_cache))
 
     def _follow(self, parent: int, access: str, key: Any, label: str, value: Any) -> None:
         queue = self._pending_internals if self._in_internals else self._pending
@@ -185,7 +195,7 @@ class Snapshot:
         def note(test: str, expected: Any) -> None:
             self.facts.append(Fact(parent, access, key, label, test, expected))
 
-        follow = functools.partial(self._follow, here)
+        follow, refill = functools.partial(self._follow, here), functools.partial(_refill, value)
 
         def attributes(*names: str) -> None:
             for name in names:
@@ -211,21 +221,26 @@ class Snapshot:
         elif isinstance(value, np.ndarray | set | frozenset):
             note("equal", value.copy())
             if isinstance(value, set):
-                self._watch(label, lambda: dict.fromkeys(value), lambda old: _refill(value, old))
+                self._watch(label, value, lambda: dict.fromkeys(value), refill)
+            elif isinstance(value, np.ndarray) and value.flags.writeable:
+                saved = self.facts[-1].expected
+                self._watch(
+                    label, value, lambda: {0: value.tobytes()}, lambda _: np.copyto(value, saved)
+                )
         elif isinstance(value, tuple | list | collections.deque):
             note("length", (type(value), len(value)))
             for i, item in enumerate(value):
                 follow("{parent}[{key}]", i, f"{label}[{i}]", item)
             if not isinstance(value, tuple):
                 self._watch(
-                    label, lambda: dict(enumerate(value)), lambda old: _refill(value, old.values())
+                    label, value, lambda: dict(enumerate(value)), lambda old: refill(old.values())
                 )
         elif isinstance(value, dict | types.MappingProxyType):
             note("keys", (type(value), list(value)))
             for name, item in value.items():
                 follow("{parent}[{key}]", name, f"{label}[{name!r}]", item)
             if isinstance(value, dict):
-                self._watch(label, lambda: dict(value), lambda old: _refill(value, old))
+                self._watch(label, value, lambda: dict(value), refill)
         elif isinstance(value, weakref.ref):
             note("type", type(value))
             follow("{parent}()", None, f"{label}()", value())
@@ -282,7 +297,7 @@ class Snapshot:
             function.cache_clear()
             _times_cleared[function] = _times_cleared.get(function, 0) + 1
 
-        self._watch(label, contents, clear, is_cache=lambda key: True)
+        self._watch(label, function, contents, clear, is_cache=lambda key: True)
 
     def _function(self, here: int, function: types.FunctionType) -> None:
         code, module = function.__code__, function.__globals__.get("__name__")
@@ -292,9 +307,10 @@ class Snapshot:
         ):
             access = "cell_contents({parent}.__closure__[{key}])"
             self._follow(here, access, i, name, cell_contents(cell))
-            if not self._in_internals:
+            if not self._in_internals and id(cell) not in self._seen:
+                self._seen[id(cell)] = here, cell
                 refill = functools.partial(_refill_cell, cell)
-                self._watch(name, functools.partial(_cell_as_dict, cell), refill)
+                self._watch(name, cell, functools.partial(_cell_as_dict, cell), refill)
         if is_library(module):
             return
         for name in ("__defaults__", "__kwdefaults__"):
@@ -406,10 +422,10 @@ class Snapshot:
             for name in now.keys() - old.keys():
                 delattr(owner, name) if owner else members.pop(name)
             for name, value in old.items():
-                if now.get(name, _EMPTY) is not value:
+                if now.get(name, EMPTY) is not value:
                     setattr(owner, name, value) if owner else members.update({name: value})
 
-        self._watch(label, contents, restore, functools.partial(_is_lazy, instance))
+        self._watch(label, None, contents, restore, functools.partial(_is_lazy, instance))
 
 
 def _differ(a: Any, b: Any) -> bool:
@@ -424,7 +440,7 @@ def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
     try:
         return variable.get()
     except LookupError:
-        return _EMPTY
+        return EMPTY
 
 
 def _is_lazy(instance: Any, name: str) -> bool:
@@ -462,7 +478,7 @@ def _cell_as_dict(cell: types.CellType) -> dict[int, Any]:
 
 
 def _refill_cell(cell: types.CellType, old: dict[int, Any]) -> None:
-    if old[0] is _EMPTY:
+    if old[0] is EMPTY:
         del cell.cell_contents
     else:
         cell.cell_contents = old[0]

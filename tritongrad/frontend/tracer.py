@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import threading
-from collections.abc import Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
-from tritongrad.ir import Location, Op, TensorType, Value, build
+from tritongrad.frontend.sizes import Sizes
+from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
 from tritongrad.torch_internals import (
     FakeTensor,
@@ -24,7 +25,10 @@ from tritongrad.torch_internals import (
     custom_function_of,
     plain_calls,
     pytree,
+    shape_environment,
 )
+
+Site: TypeAlias = CodeType  # a loop in the user's source, by the code of its body
 
 _thread = threading.local()
 
@@ -34,11 +38,17 @@ def current() -> Tracer | None:
     return getattr(_thread, "tracer", None)
 
 
+def active() -> Tracer:
+    tracer = current()
+    assert tracer, "only capture runs this"
+    return tracer
+
+
 def type_of(tensor: Tensor) -> TensorType:
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or tensor.is_nested:
         kind = tensor.dtype if tensor.dtype not in DTYPE_NAMES else "sparse or nested"
         raise CaptureError(f"{kind} tensors are not supported", "Keep them outside the function.")
-    return TensorType(tensor.dtype, tuple(tensor.shape))
+    return TensorType(tensor.dtype, tuple(map(active().sizes.dim, tensor.shape)))
 
 
 class Input(NamedTuple):
@@ -47,11 +57,28 @@ class Input(NamedTuple):
     param: Value
 
 
+@dataclass
+class Staging:
+    """How Python's control flow has fared so far."""
+
+    unrolled: Collection[Site] = ()  # loops that an earlier attempt showed cannot be staged
+    speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
+    blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
+    depth: int = 0  # of staged statements around this point
+    torch_calls: int = 0
+    has_runs: bool = False  # whether any list holds a `Run`
+
+
 class Tracer:
-    def __init__(self, checkpoint: str | int = "auto", tracks_all: bool = False) -> None:
+    def __init__(
+        self, checkpoint: str | int = "auto", tracks_all: bool = False, env: Any = None
+    ) -> None:
         """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.sizes = Sizes(env or shape_environment(), lambda: self.scope)
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)
+        self.staging = Staging()
+        self.callee: Callable[[Any], Any] = lambda fn: fn  # what to run for a user's function
         self.root = self.scope = Scope()
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
         self.seed: Value | None = None
@@ -119,10 +146,18 @@ class Tracer:
             value.name = value.name or name
 
     @contextlib.contextmanager
-    def region(self, ops: list[Op], index: Value | None = None) -> Iterator[Scope]:
-        """Trace into `ops`. Writes to outer tensors are noted in the scope, then undone."""
+    def region(
+        self, ops: list[Op], index: Value | None = None, scope: Scope | None = None
+    ) -> Iterator[Scope]:
+        """Trace into `ops`. Writes to outer tensors are noted in the scope, then undone.
+
+        Given a `scope`, this goes on where that one ended.
+        """
         outer = self.scope
-        self.scope = scope = Scope(outer, index)
+        self.scope = scope = scope or Scope(outer, index)
+        scope.is_open = True
+        for storage, value in scope.after.items():
+            storage.value = value
         try:
             with build.block(ops):
                 yield scope
@@ -161,8 +196,7 @@ class Tracer:
     def wrap(self, value: Value, device: torch.device) -> Tensor:
         """A new fake tensor for a value that no torch op made, such as a carry."""
         with self.paused():
-            shape: Sequence[Any] = value.shape
-            tensor = torch.empty(shape, dtype=value.dtype, device=device)
+            tensor = torch.empty(self.sizes.shape(value.shape), dtype=value.dtype, device=device)
             # Whether it needs a gradient is known only from the whole IR, so assume that it does.
             if torch.is_grad_enabled() and is_differentiable(value.dtype):
                 tensor = _with_history(tensor)
@@ -197,6 +231,10 @@ class Tracer:
 
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
+
+    def storage(self, tensor: Tensor) -> Storage:
+        """Unlike `alias`, this does not count as a use."""
+        return self._aliases[id(self.fake(tensor))][1].storage
 
     def alias(self, tensor: Tensor) -> Alias:
         alias = self._aliases[id(self.fake(tensor))][1]
@@ -247,7 +285,7 @@ class Tracer:
             if other.is_input:
                 raise other.unknown_since
 
-    def random_bits(self, shape: Sequence[Any] = ()) -> Value:
+    def random_bits(self, shape: Shape = ()) -> Value:
         """Fresh random i64s: a pure function of the call's seed, the site and the loop indices."""
         self.seed = self.seed or Value(INDEX, "seed")
         key = build.apply("hash", self.seed, next(self._random_sites))
@@ -255,7 +293,7 @@ class Tracer:
         while scope:
             key = build.apply("hash", key, scope.index) if scope.index else key
             scope = scope.parent
-        counter = build.reshape(build.iota((math.prod(shape),)), shape)
+        counter = build.reshape(build.iota((dims.product(shape),)), shape)
         return build.apply("hash", build.broadcast(key, shape, ()), counter)
 
 

@@ -70,8 +70,8 @@ class CompiledFunction:
 
     @torch_internals.outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if tracer.current():  # inside another compiled function, which takes this one in
-            return self.__wrapped__(*args, **kwargs)
+        if outer := tracer.current():  # another compiled function takes this one in
+            return outer.callee(self.__wrapped__)(*args, **kwargs)
         try:
             graph, inputs = self._select(args, kwargs)
             if graph:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.capture import Captured, Returned, View
+from tritongrad.frontend.capture import Captured, Returned, Unwrapped, View
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
@@ -64,9 +64,7 @@ class Graph:
                 results[leaf.position] = _with_strides(
                     results[leaf.position], leaf.view.base_strides
                 )
-        leaves = [
-            _fetch(x, inputs, results) if isinstance(x, Returned) else x for x in captured.leaves
-        ]
+        leaves = [_fetch(leaf, inputs, results) for leaf in captured.leaves]
         return pytree.tree_unflatten(leaves, captured.structure)
 
 
@@ -74,7 +72,11 @@ def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
-def _fetch(leaf: Returned, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
+def _fetch(leaf: Any, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
+    if isinstance(leaf, Unwrapped):
+        return leaf.make(*(_fetch(part, inputs, results) for part in leaf.parts))
+    if not isinstance(leaf, Returned):
+        return leaf
     x = (inputs if leaf.is_input else results)[leaf.position]
     x = _view(x, leaf.view) if leaf.view else x
     return x if x.device == leaf.device else x.to(leaf.device)

@@ -1,0 +1,162 @@
+"""Sizes that are not constants: torch's symbolic integers on one side, and the IR's on the other.
+
+A size that follows from the inputs' shapes is an integer parameter of the function, which the host
+computes. One that the data decides, such as a `while`'s trip count, is a value inside it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tritongrad import torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.memory import Scope
+from tritongrad.ir import Dim, Location, Size, TensorType, Value, build, dims
+from tritongrad.ir.nodes import Operand
+from tritongrad.ir.types import INDEX
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+class StartOver(BaseException):
+    """Torch has learned that a symbol equals another size, so the types made so far are stale.
+
+    It is no Exception, so that the user's code lets it through.
+    """
+
+
+def same_size(a: Any, b: Any) -> bool:
+    is_symbolic = isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)
+    return is_symbolic and bool(a.node.expr == b.node.expr)
+
+
+def depends_on_data(what: str, location: Location | None = None) -> CaptureError:
+    return CaptureError(
+        f"{what} depends on the length of a list or loop, which the data decides",
+        "Reduce over that axis, or return the tensor and do this outside.",
+        location,
+    )
+
+
+class Sizes:
+    def __init__(self, env: Any, scope: Callable[[], Scope]) -> None:
+        """`env` is torch's store of symbols and guards. `scope` gives the region being traced."""
+        self.env, self.scope = env, scope
+        self.params: dict[Any, Value] = {}  # by sympy expression
+        self._locals: dict[Any, Value] = {}
+        self._homes: dict[Value, Scope] = {}
+        self._symbolic: dict[Value, torch.SymInt] = {}
+        self._learned = len(env.replacements)
+
+    def is_known(self, x: Any) -> bool:
+        """Whether a number is known before the function runs."""
+        return not isinstance(x, SYMBOLIC) or self._is_known(x.node.expr)
+
+    def _is_known(self, expression: Any) -> bool:
+        return not torch_internals.data_dependent_symbols(expression)
+
+    def are_visible(self, shape: Iterable[Dim], scope: Scope | None) -> bool:
+        around = set()
+        while scope:
+            around.add(scope)
+            scope = scope.parent
+        return all(self._homes[x] in around for x in dims.symbols(*shape) if x in self._homes)
+
+    def check(self) -> None:
+        """Call it after torch may have compared sizes."""
+        if len(self.env.replacements) != self._learned:
+            if not all(map(self._is_known, self.env.replacements)):
+                raise depends_on_data("whether these shapes fit")
+            raise StartOver
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        if not isinstance(size, torch.SymInt):
+            return size
+        self.check()
+        return self._polynomial(size.node.expr)
+
+    def _polynomial(self, expression: Any) -> Dim:
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Add:
+            return sum(map(self._polynomial, expression.args))
+        if expression.is_Mul:
+            return dims.product(map(self._polynomial, expression.args))
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return dims.product([self._polynomial(expression.base)] * int(expression.exp))
+        value = self.params.get(expression) or self._locals.get(expression)
+        if value is None or not self.are_visible([Size.of(value)], self.scope()):
+            if self._is_known(expression):
+                value = self.params[expression] = Value(INDEX, "n")
+            else:
+                value = self._locals[expression] = self._emit(expression)
+                self._homes[value] = self.scope()
+            self._symbolic[value] = torch_internals.symbolic_int(self.env, expression)
+        return Size.of(value)
+
+    def size(self, dim: Dim) -> Any:
+        """The inverse of `dim`: an int or a SymInt."""
+        for value in dims.symbols(dim):
+            if value not in self._symbolic:
+                self._symbolic[value] = size = torch_internals.data_dependent_int(self.env)
+                self._locals[size.node.expr], self._homes[value] = value, self.scope()
+        return dims.evaluate(dim, self._symbolic.__getitem__)  # type: ignore[arg-type]
+
+    def shape(self, shape: Iterable[Dim]) -> list[Any]:
+        return [self.size(dim) for dim in shape]
+
+    def scalar(self, x: Any) -> Operand:
+        """A number as an operand."""
+        if not isinstance(x, SYMBOLIC):
+            return x  # type: ignore[no-any-return]
+        try:
+            return self._value(x.node.expr)
+        except CaptureError:
+            if not self.is_known(x):
+                raise
+        return bool(x) if isinstance(x, torch.SymBool) else float(x)  # guards on the value
+
+    def _value(self, expression: Any) -> Value:
+        if expression.is_integer:
+            return build.size(self._polynomial(expression))
+        if expression.is_number:
+            return build.constant(float(expression), TensorType(torch.float64))
+        return self._emit(expression)
+
+    def _emit(self, expression: Any) -> Value:
+        name = type(expression).__name__
+        if name not in _FUNCTIONS:
+            raise depends_on_data("a size here")
+        operands = [self._value(x) for x in expression.args]
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in operands))
+        return _FUNCTIONS[name](*(build.cast(x, dtype) for x in operands))
+
+
+def _folded(op: str) -> Callable[..., Value]:
+    return lambda *xs: functools.reduce(functools.partial(build.apply, op), xs)
+
+
+def _real(op: str) -> Callable[..., Value]:
+    return lambda *xs: build.apply(op, *(build.cast(x, torch.float64) for x in xs))
+
+
+def _modulo(x: Value, y: Value) -> Value:
+    return build.apply("rem", build.apply("rem", x, y) + y, y)
+
+
+# By the name of sympy's class, or of torch's.
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{name: _folded(name.lower()) for name in ("Add", "Mul", "Max", "Min", "And", "Or")},
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), _real("div")),
+    **dict.fromkeys(("Mod", "PythonMod"), _modulo),
+    **{"FloatPow": _real("pow"), "OpaqueUnaryFn_sqrt": _real("sqrt")},
+    **{"Equality": _folded("eq"), "Unequality": _folded("ne")},
+    **{"StrictLessThan": _folded("lt"), "LessThan": _folded("le")},
+    **{"StrictGreaterThan": Value.__gt__, "GreaterThan": Value.__ge__},
+    "ToFloat": lambda x: build.cast(x, torch.float64),
+    "FloorDiv": lambda x, y: build.apply("quot", x - _modulo(x, y), y),
+}

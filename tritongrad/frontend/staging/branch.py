@@ -1,0 +1,117 @@
+"""A Python branch on a run-time value, as a `cond`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend import branches
+from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging.forms import ANY, Conflict, Lost
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.staging.places import Changes, Place, Places
+from tritongrad.frontend.tracer import active
+
+Arm = Callable[[], Any]
+# Whether nothing will read a place after the arm that made these changes.
+IsSpare = Callable[[Place, Changes], bool]
+
+
+def stage_branch(
+    condition: Number,
+    arms: Sequence[Arm],
+    roots: Sequence[Any] = (),
+    is_spare: IsSpare | None = None,
+) -> Any:
+    """Trace both arms, leave Python's state as either would, and return what either returns."""
+    with active().at_user_line():
+        return _StagedBranch(condition, Places("a branch on a tensor", [*arms, *roots])).run(
+            arms, is_spare
+        )
+
+
+class _StagedBranch:
+    def __init__(self, condition: Number, places: Places) -> None:
+        self.tracer, self.condition, self.places = active(), condition, places
+        self.branches = [branches.Branch(self.tracer) for _ in range(2)]
+        self.merged: list[tuple[Any, Sequence[Any]]] = []  # a form, and each arm's value
+        self.takers: list[Callable[[Any], Any]] = []
+
+    def run(self, arms: Sequence[Arm], is_spare: IsSpare | None) -> Any:
+        results, changes = [], []
+        for branch, arm in zip(self.branches, arms, strict=True):
+            with branch.open():
+                result, changed = self.places.trace(arm)
+            results.append(result)
+            changes.append(changed)
+        if not self.merge(results, lambda result: result):
+            raise CaptureError(_differs("this expression", results), forms.REMEDY)
+        for place in dict.fromkeys(place for c in changes for place in c.assigned):
+            spare = [functools.partial(is_spare, place, c) for c in changes] if is_spare else []
+            self.assigned(place, [c.assigned.get(place, place.before) for c in changes], spare)
+        for container in dict.fromkeys(container for c in changes for container in c.appended):
+            self.appended(container.owner, [c.appended.get(container, []) for c in changes])
+        return self.emit()[0]
+
+    def merge(
+        self, values: Sequence[Any], take: Callable[[Any], Any], strict: bool = False
+    ) -> bool:
+        try:
+            form = forms.join(*values)
+            forms.check(form, self.tracer.scope, strict)
+        except Conflict:
+            return False
+        self.merged.append((form, values))
+        self.takers.append(take)
+        return True
+
+    def assigned(
+        self, place: Place, values: list[Any], spare: Sequence[Callable[[], bool]]
+    ) -> None:
+        if self.merge(values, place.set, strict=not place.is_variable):
+            return
+        for side, is_spare in enumerate(spare):
+            if is_spare() and self.merge([*values[:side], ANY, *values[side + 1 :]], place.set):
+                return
+        cause = _differs(f"`{place.label}`", values)
+        if not place.is_variable:
+            raise CaptureError(cause, forms.REMEDY)
+        earlier = (x for x in values if isinstance(x, Lost))
+        place.set(next(earlier, Lost(cause, self.condition.sites)))
+
+    def appended(self, owner: list[Any], added: list[list[Any]]) -> None:
+        """Unless both arms add the same, the list gets both arms' items, and flags for them."""
+        if self.merge(added, owner.extend):
+            return
+        for side, entries in enumerate(added):
+            if not entries:
+                continue
+            with self.branches[side].open():
+                run = lists.packed(entries)
+                values: list[Any] = [ANY, ANY]
+                values[side] = list(run.rows), lists.all_valid(run.rows[0], run.valid)
+
+            def take(parts: Any, run: lists.Run = run) -> None:
+                owner.append(
+                    lists.Run(run.form, parts[0], parts[1], run.sites | self.condition.sites)
+                )
+
+            if not self.merge(values, take):
+                lists.refuse([run])
+
+    def emit(self) -> list[Any]:
+        for side, branch in enumerate(self.branches):
+            with branch.open():
+                branch.close([x for form, xs in self.merged for x in forms.lower(xs[side], form)])
+        tensors = iter(branches.join(self.tracer, self.condition.value, self.branches))
+        return [
+            take(forms.rebuild(form, tensors, self.condition.sites))
+            for (form, _), take in zip(self.merged, self.takers, strict=True)
+        ]
+
+
+def _differs(what: str, values: Sequence[Any]) -> str:
+    first, second = map(forms.describe, values)
+    return f"{what} is {first} if a condition holds, but {second} if not"

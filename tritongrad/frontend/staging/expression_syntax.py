@@ -1,0 +1,133 @@
+"""Rewrites the expressions of one function: its calls, conditions and reads of variables."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from tritongrad.frontend.staging.trees import (
+    SCOPES,
+    hook,
+    load,
+    thunk,
+    walk,
+)
+
+_BOUND_TO_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await
+
+
+def _is_literal_range(call: ast.Call) -> bool:
+    is_literal = all(isinstance(arg, ast.Constant) for arg in call.args)
+    return is_literal and getattr(call.func, "id", None) == "range"
+
+
+class Expressions(ast.NodeTransformer):
+    def __init__(self, first_parameter: str | None) -> None:
+        self.first_parameter = first_parameter
+        self.is_lazy = True  # whether `and`, `or` and the like are rewritten
+        self.merged: set[str] = set()  # the variables that a branch or loop may assign
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, (*SCOPES, ast.pattern)):
+            return node
+        return ast.copy_location(super().visit(node), node)
+
+    def can_defer(self, node: ast.expr) -> bool:
+        return self.is_lazy and not any(isinstance(x, _BOUND_TO_FRAME) for x in walk([node]))
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """Only the truth of `node` matters, so the operands of its `and` need not be alike."""
+        if isinstance(node, ast.BoolOp) and self.can_defer(node):
+            return self.chain(node, [self.test(value) for value in node.values])
+        return hook("truth", self.visit(node))
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """In a loop's header, `zip` and its kin stay transparent."""
+        if isinstance(node, ast.IfExp) and self.can_defer(node):
+            arms = (thunk(self.iterable(arm)) for arm in (node.body, node.orelse))
+            return hook("choose", self.test(node.test), *arms)
+        is_call = isinstance(node, ast.Call) and getattr(node.func, "id", None) != "super"
+        if not isinstance(node, ast.Call) or not is_call or _is_literal_range(node):
+            return self.visit(node)  # type: ignore[no-any-return]
+        args, keywords = [*map(self.iterable, node.args)], [*map(self.visit, node.keywords)]
+        header = hook("header", self.visit(node.func))
+        return ast.copy_location(ast.Call(header, args, keywords), node)
+
+    def chain(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        name = "both" if isinstance(node.op, ast.And) else "either"
+        rest = self.chain(node, values[1:]) if values[2:] else values[1]
+        return hook(name, values[0], thunk(rest))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if not self.can_defer(node):
+            return self.generic_visit(node)
+        return self.chain(node, [self.visit(value) for value in node.values])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if self.is_lazy and isinstance(node.op, ast.Not):
+            return hook("negate", self.test(node.operand))
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not self.can_defer(node):
+            return self.generic_visit(node)
+        arms = (thunk(self.visit(arm)) for arm in (node.body, node.orelse))
+        return hook("choose", self.test(node.test), *arms)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """a < b < c is a < b and b < c, with b evaluated once."""
+        if len(node.ops) == 1 or not self.can_defer(node):
+            self.generic_visit(node)
+            if not isinstance(node.ops[0], ast.Is | ast.IsNot):
+                node.left = hook("whole", node.left)
+                node.comparators = [hook("whole", x) for x in node.comparators]
+            return node
+        first = ast.Compare(load("@left"), node.ops[:1], [load("@middle")])
+        rest = ast.Compare(load("@middle"), node.ops[1:], node.comparators[1:])
+        both = ast.BoolOp(ast.And(), [ast.copy_location(x, node) for x in (first, rest)])
+        body = self.visit(ast.fix_missing_locations(ast.copy_location(both, node)))
+        operands = [self.visit(node.left), self.visit(node.comparators[0])]
+        return ast.Call(thunk(body, "@left", "@middle"), operands, [])
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if getattr(node.func, "id", None) == "super" and not node.args and self.first_parameter:
+            return ast.Call(node.func, [load("__class__"), load(self.first_parameter)], [])
+        self.generic_visit(node)
+        node.func = hook("callee", node.func)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        is_merged = node.id in self.merged and isinstance(node.ctx, ast.Load)
+        return hook("read", node, ast.Constant(node.id)) if is_merged else node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        node.value = hook("indexed", node.value)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = hook("whole", node.value)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = hook("whole", node.iter)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        """The comprehension over one item is the body of a loop."""
+        if not self.can_defer(node):
+            return self.generic_visit(node)
+        first = node.generators[0]
+        items = self.iterable(first.iter)
+        first.iter = ast.Tuple([load("@item")], ast.Load())
+        self.generic_visit(ast.fix_missing_locations(node))
+        return hook("collect", items, thunk(node, "@item"))
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        """A nonlocal name cannot be annotated."""
+        return (
+            self.generic_visit(ast.Assign([node.target], node.value)) if node.value else ast.Pass()
+        )

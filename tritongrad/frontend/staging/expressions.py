@@ -1,0 +1,75 @@
+"""What a rewritten function's conditions, `and`, `or`, `not` and variables do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend import agreement
+from tritongrad.frontend.staging import forms, lists, numbers
+from tritongrad.frontend.staging.branch import stage_branch
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.tracer import active
+from tritongrad.ir import build
+from tritongrad.torch_internals import pytree
+
+
+def truth(x: Any) -> Any:
+    """`bool(x)`, or a Number if only the device knows."""
+    if isinstance(x, Tensor):
+        agreement.check_predicate(x, "an `if`, a `while` or a `bool`")
+    elif lists.has_runs(x):
+        return any(type(entry) is not lists.Run for entry in x) or truth(lists.length(x))
+    elif not isinstance(x, Number) and (
+        type(x) not in numbers.SYMBOLIC or active().sizes.is_known(x)
+    ):
+        return bool(x)
+    return Number.of(x, bool)
+
+
+def choose(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    if isinstance(test, Number):
+        return stage_branch(test, [if_true, if_false])
+    return if_true() if test else if_false()
+
+
+def both(first: Any, second: Callable[[], Any]) -> Any:
+    return choose(truth(first), second, lambda: first)
+
+
+def either(first: Any, second: Callable[[], Any]) -> Any:
+    return choose(truth(first), lambda: first, second)
+
+
+def indexed(x: Any) -> Any:
+    return lists.Indexed(x) if lists.has_runs(x) else x
+
+
+def read(x: Any, name: str) -> Any:
+    """The value of the variable `name`, which holds `x`."""
+    if type(x) is forms.Lost:
+        numbers.refuse(x.cause, forms.REMEDY, x.sites)
+    if type(x) is not forms.Maybe:
+        return x
+    if x.is_assigned is False:
+        raise UnboundLocalError(f"cannot access local variable {name!r}, which has no value")
+    leaves = pytree.tree_leaves(x.value)
+    if not all(isinstance(leaf, Tensor) or numbers.class_of(leaf) for leaf in leaves):
+        cause = f"`{name}` is set only if a tensor says so"
+        numbers.refuse(cause, "Set it before the loop or branch too.", x.is_assigned.sites)
+    with active().at_user_line():
+        missing = build.cast(~x.is_assigned.value, torch.int64)
+        message = f"`{name}` is read before it is set"
+        check = build.one("check_index", [missing], missing.type, size=1, message=message)
+    zero = Number(check, x.is_assigned.sites)
+
+    def checked(leaf: Any) -> Any:
+        """A view of `leaf` that cannot be had without the check."""
+        if isinstance(leaf, Tensor):
+            return leaf[None][zero]
+        return numbers.select(zero == 0, leaf, False)
+
+    return pytree.tree_map(checked, x.value)

@@ -1,0 +1,197 @@
+"""What two Python values have in common, so that one run-time value can stand for either.
+
+A *form* is a Python value with a `Slot` wherever the two differ. `lower` gives the tensors that
+fill its slots for one value, and `rebuild` makes the value that holds a region's results in them.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend.agreement import outline
+from tritongrad.frontend.memory import Scope
+from tritongrad.frontend.python_state import EMPTY, PLAIN, same_value
+from tritongrad.frontend.sizes import same_size
+from tritongrad.frontend.staging import numbers
+from tritongrad.frontend.staging.numbers import Number, class_of
+from tritongrad.frontend.tracer import Site, active, type_of
+from tritongrad.ir import TensorType
+from tritongrad.torch_internals import pytree
+
+ANY = object()  # a value that is never read
+REMEDY = "Give it one structure, shape and dtype on every path, from before the loop or branch."
+_CPU = torch.device("cpu")
+
+
+class Conflict(Exception):
+    """Two values have no common form."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    type: TensorType
+    device: torch.device | None  # None for a Python number
+
+
+@dataclass(frozen=True, eq=False)
+class Maybe:
+    """What a variable holds if only some paths assign to it."""
+
+    value: Any
+    is_assigned: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Lost:
+    """What a variable holds after a conflict. It is an error only to read it."""
+
+    cause: str
+    sites: frozenset[Site]
+
+
+class Opaque:
+    """Of a class whose instances cannot leave their region."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Node:
+    kind: Any  # equal for containers that have the same parts
+    children: Sequence[Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+
+
+def _open(x: Any) -> _Node | None:
+    if isinstance(x, (_Node, Slot, Lost, Opaque, Tensor, Number, torch.nn.Module, type)):
+        return x if isinstance(x, _Node) else None
+    if type(x) is dict:  # in any order
+        keys = sorted(x, key=repr)
+        return _Node(keys, [x[k] for k in keys], lambda new: x | dict(zip(keys, new, strict=True)))
+    parts, spec = pytree.tree_flatten(x, lambda part: part is not x)
+    if not spec.is_leaf():
+        return _Node(spec, parts, spec.unflatten)
+    if not dataclasses.is_dataclass(x):
+        return None
+    names = [field.name for field in dataclasses.fields(x)]
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        new = copy.copy(x)
+        for name, value in zip(names, values, strict=True):
+            object.__setattr__(new, name, value)
+        return new
+
+    return _Node(type(x), [getattr(x, name) for name in names], rebuild)
+
+
+def _is_maybe(x: Any) -> bool:
+    return isinstance(x, Maybe) or (isinstance(x, _Node) and x.kind is Maybe)
+
+
+def _as_maybe(x: Any) -> Any:
+    return x if _is_maybe(x) or x is ANY else Maybe(ANY, False) if x is EMPTY else Maybe(x, True)
+
+
+def slot_of(x: Any) -> Slot | None:
+    if isinstance(x, Tensor):
+        if active().storage(x).unknown_since:
+            raise Conflict
+        return Slot(type_of(active().fake(x)), x.device)
+    if cls := class_of(x):
+        return Slot(TensorType(numbers.DTYPES[cls]), None)
+    return x if isinstance(x, Slot) else None
+
+
+def join(a: Any, b: Any) -> Any:
+    """The form of both. It is `a` itself if that covers `b` already."""
+    if isinstance(a, Lost | Opaque) or isinstance(b, Lost | Opaque):
+        raise Conflict
+    if a is b or (isinstance(a, PLAIN) and same_value(a, b)) or same_size(a, b):
+        return a
+    if a is ANY or b is ANY:
+        return slotted(b if a is ANY else a)
+    if any(x is EMPTY or _is_maybe(x) for x in (a, b)):
+        a, b = _as_maybe(a), _as_maybe(b)
+    if (first := slot_of(a)) and (second := slot_of(b)):
+        common = _common_slot(first, second)
+        return a if isinstance(a, Slot) and a == common else common
+    left, right = _open(a), _open(b)
+    if not left or not right or left.kind != right.kind:
+        raise Conflict
+    return _with_children(a, left, [*map(join, left.children, right.children)])
+
+
+def slotted(x: Any, constants: bool = False) -> Any:
+    """The form with a slot for everything in `x` that is known only at run time, or is a number."""
+    if isinstance(x, Tensor | Number | torch.SymInt) or (constants and class_of(x)):
+        return slot_of(x)
+    if node := _open(x):
+        return _with_children(x, node, [slotted(child, constants) for child in node.children])
+    if x is ANY or isinstance(x, (*PLAIN, Slot, torch.nn.Module, type)):
+        return x
+    raise Conflict  # each trace would make it anew, perhaps around the region's own tensors
+
+
+def check(form: Any, scope: Scope | None, strict: bool) -> None:
+    """Raise Conflict unless `form` can exist in `scope` and, if `strict`, is always assigned."""
+    if isinstance(form, Slot) and not active().sizes.are_visible(form.type.shape, scope):
+        raise Conflict
+    if strict and (form is EMPTY or _is_maybe(form)):
+        raise Conflict
+    for child in form.children if isinstance(form, _Node) else ():
+        check(child, scope, strict)
+
+
+def _with_children(x: Any, node: _Node, children: list[Any]) -> Any:
+    is_same = all(new is old for new, old in zip(children, node.children, strict=True))
+    return x if is_same else dataclasses.replace(node, children=children)
+
+
+def _common_slot(a: Slot, b: Slot) -> Slot:
+    a, b = (a, b) if a.device else (b, a)
+    if not a.device:
+        return Slot(TensorType(torch.promote_types(a.type.dtype, b.type.dtype)), None)
+    if not b.device:  # a number takes the type of the tensor that it meets
+        if torch.can_cast(b.type.dtype, a.type.dtype):
+            return a
+    elif a.type == b.type and (a.device == b.device or not a.type.rank):
+        return a if b.device == _CPU else b
+    raise Conflict
+
+
+def lower(value: Any, form: Any) -> Iterator[Tensor]:
+    if isinstance(form, _Node):
+        node = None if value is ANY else _open(_as_maybe(value) if form.kind is Maybe else value)
+        for i, child in enumerate(form.children):
+            yield from lower(node.children[i] if node else ANY, child)
+    elif isinstance(form, Slot) and isinstance(value, Tensor):
+        yield value
+    elif isinstance(form, Slot):
+        filled = numbers.value_of(0 if value is ANY else value, form.type)
+        yield active().wrap(filled, form.device or _CPU)
+
+
+def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None) -> Any:
+    """With no `sites` the tensors are real, and numbers are read from them."""
+    if isinstance(form, _Node):
+        value = form.rebuild([rebuild(child, tensors, sites) for child in form.children])
+        return value.value if form.kind is Maybe and value.is_assigned is True else value
+    if not isinstance(form, Slot):
+        return form
+    tensor = next(tensors)
+    if form.device:
+        return tensor
+    return tensor.item() if sites is None else Number(active().alias(tensor).read(), sites)
+
+
+def describe(x: Any) -> str:
+    if isinstance(x, Maybe):
+        return describe(x.value)
+    if x is EMPTY or isinstance(x, Lost):
+        return "not set" if x is EMPTY else "of no one type"
+    return outline(pytree.tree_map_only(Number, lambda n: numbers.widest(n)(), x))

@@ -1,0 +1,222 @@
+"""Python lists that a staged loop or branch appends to.
+
+The list stays the user's own object. One `Run` in it stands for all the items that a loop added.
+Rewritten code asks this module before it measures, indexes or passes on a list.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend.branches import may_alias
+from tritongrad.frontend.staging import forms, numbers
+from tritongrad.frontend.staging.forms import ANY, Conflict, Slot
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.tracer import Site, active
+from tritongrad.ir import Size, build
+from tritongrad.ir.types import INDEX
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(forms.Opaque):
+    form: Any  # of one item
+    rows: Sequence[Tensor]  # for each slot of the form, that of every item. None while it grows.
+    valid: Tensor | None  # which rows are items, if a branch decides that
+    sites: frozenset[Site]
+    last: Any = ANY  # while it grows: the list's last item so far
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name == "_fields":
+            raise AttributeError(name)
+        refuse([self])
+
+    def item(self, position: Any) -> Any:
+        return forms.rebuild(self.form, (rows[position] for rows in self.rows), self.sites)
+
+
+def has_runs(x: Any) -> bool:
+    return type(x) in (list, tuple) and active().staging.has_runs and any(type(e) is Run for e in x)
+
+
+def refuse(entries: Sequence[Any]) -> NoReturn:
+    numbers.refuse(
+        "this use of a list that a compiled loop or branch appends to is not supported",
+        "After the loop, pass it to torch.stack or torch.cat, index it, or loop over it.",
+        (site for entry in entries if type(entry) is Run for site in entry.sites),
+    )
+
+
+def whole(x: Any) -> Any:
+    """`x`, for code that would take a `Run` for an item."""
+    return refuse(x) if has_runs(x) else x
+
+
+def packed(entries: Sequence[Any]) -> Run:
+    """One run of all the `entries`."""
+    try:
+        return _pack(entries)
+    except Conflict:
+        numbers.refuse(
+            "the items that a compiled loop or branch appends to a list are not all alike",
+            "Append tensors or numbers, or tuples of them, of one shape.",
+            (site for entry in entries if type(entry) is Run for site in entry.sites),
+        )
+
+
+def _pack(entries: Sequence[Any]) -> Run:
+    tracer = active()
+    tracer.staging.has_runs = True
+    runs = [entry for entry in entries if type(entry) is Run]
+    if any(not run.rows for run in runs):
+        refuse(runs)
+    shapes = (e.form if type(e) is Run else forms.slotted(e, constants=True) for e in entries)
+    form = functools.reduce(forms.join, shapes)
+    likes = list(forms.lower(ANY, form))
+    parts, masks = [], []
+    for entry in entries:
+        is_run = type(entry) is Run
+        rows = entry.rows if is_run else [x[None] for x in forms.lower(entry, form)]
+        if not rows or [x.ndim - 1 for x in rows] != [x.ndim for x in likes]:
+            raise Conflict
+        parts.append([x.to(like.device, like.dtype) for x, like in zip(rows, likes, strict=True)])
+        masks.append(entry.valid if is_run else None)
+    joined = [xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*parts, strict=True)]
+    for rows_of_slot, xs in zip(joined, zip(*parts, strict=True), strict=True):
+        may_alias(tracer, rows_of_slot, [tracer.alias(x).storage for x in xs])
+    valid = None
+    if any(mask is not None for mask in masks):
+        valid = torch.cat([*map(all_valid, (xs[0] for xs in parts), masks)])
+    return Run(form, joined, valid, frozenset(site for run in runs for site in run.sites))
+
+
+def all_valid(rows: Tensor, valid: Tensor | None = None) -> Tensor:
+    return rows.new_ones(rows.shape[0], dtype=torch.bool) if valid is None else valid
+
+
+def dense(entries: Sequence[Any]) -> Run:
+    """Like `packed`, with a row for each item and no others."""
+    tracer = active()
+    with tracer.at_user_line():
+        run = packed(entries)
+        if run.valid is None:
+            return run
+        # Each row goes to its place among the valid ones, and the others to a spare one.
+        valid, loop = tracer.read(run.valid), build.LoopBuilder(tracer.read(run.valid).shape[0])
+        before = loop.carry(build.size(0), "count")
+        with build.block(loop.ops):
+            count = loop.advance(before, before + build.cast(loop.scan(valid), torch.int64))
+        places = loop.stack(before)
+        loop.finish()
+        places = build.select(valid, places, build.broadcast(count, valid.shape, ()))
+        blank = build.zeros(INDEX.stacked(Size.of(count) + 1))
+        origins = build.scatter("add", blank, build.iota(valid.shape), [places])
+        origins = build.narrow(origins, 0, 0, Size.of(count))
+        rows = [tracer.wrap(build.gather(tracer.read(x), [origins]), x.device) for x in run.rows]
+    return replace(run, rows=rows, valid=None)
+
+
+def unpack(cls: type, form: Any, *rows: Tensor) -> Any:
+    """The list itself, once the function has run."""
+    items = zip(*(x.unbind() for x in rows), strict=True)
+    return cls(forms.rebuild(form, iter(tensors), None) for tensors in items)
+
+
+def length(entries: Sequence[Any]) -> Any:
+    def count(run: Run) -> Any:
+        if not run.rows:
+            refuse([run])
+        return run.rows[0].shape[0] if run.valid is None else Number.of(run.valid.sum())
+
+    return sum(count(entry) if type(entry) is Run else 1 for entry in entries)
+
+
+def backwards(entries: Sequence[Any]) -> list[Any]:
+    def flip(run: Run) -> Run:
+        valid = None if run.valid is None else run.valid.flip(0)
+        return replace(run, rows=[x.flip(0) for x in run.rows or refuse([run])], valid=valid)
+
+    return [flip(entry) if type(entry) is Run else entry for entry in reversed(entries)]
+
+
+class Indexed:
+    """Stands for a list in `list[...]`."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries = entries
+
+    def __getitem__(self, index: Any) -> Any:
+        entries = self.entries
+        if isinstance(index, slice):
+            if index == slice(None, None, -1):
+                return backwards(entries)
+            run = dense(entries)
+            return [replace(run, rows=[x[index] for x in run.rows])]
+        if type(index) is int:
+            passed = entries[index:] if index < 0 else entries[: index + 1]
+            if not any(type(entry) is Run for entry in passed):
+                return entries[index]
+            if index == -1 and entries[-1].last is not ANY:
+                return entries[-1].last
+        return dense(entries).item(Number(build.size(index)) if type(index) is int else index)
+
+    def __setitem__(self, *_: Any) -> NoReturn:
+        refuse(self.entries)
+
+    __delitem__ = __setitem__
+
+
+def _tensors(entries: Sequence[Any]) -> Tensor:
+    run = dense(entries)
+    if not isinstance(run.form, Slot) or not run.form.device:
+        refuse(entries)
+    return run.rows[0]
+
+
+def _stack(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    rows = _tensors(tensors).movedim(0, dim if axis is None else axis)
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def _cat(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    def joined(run: Run) -> Tensor:
+        rows = _tensors([run])
+        along = (dim if axis is None else axis) % (rows.ndim - 1)
+        return rows.movedim(0, along).flatten(along, along + 1)
+
+    return torch.cat([joined(x) if type(x) is Run else x for x in tensors], axis or dim)
+
+
+def _tensor(data: list[Any], dtype: Any = None, device: Any = None) -> Tensor:
+    run = dense(data)
+    if not isinstance(run.form, Slot):
+        refuse(data)
+    is_float = run.form.device is None and run.rows[0].is_floating_point()
+    dtype = dtype or (torch.get_default_dtype() if is_float else None)
+    return run.rows[0].detach().to(device=device, dtype=dtype, copy=True)
+
+
+def _sum(entries: list[Any], start: Any = 0) -> Any:
+    run = dense(entries)
+    if not isinstance(run.form, Slot):
+        refuse(entries)
+    total = run.rows[0].sum(0)
+    return start + (total if run.form.device else Number.of(total))
+
+
+def _reverse(entries: list[Any]) -> None:
+    entries[:] = backwards(entries)
+
+
+# What a list with runs may be passed to, as the first argument.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{torch.stack: _stack, torch.tensor: _tensor, torch.as_tensor: _tensor},
+    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _cat),
+    **{len: length, sum: _sum, reversed: backwards, list.reverse: _reverse},
+    **{fn: fn for fn in (list, tuple, isinstance, type, list.append, list.extend, list.copy)},
+}

@@ -1,0 +1,258 @@
+"""A Python loop, as a `scan` or a `while`.
+
+The first trace runs on the state before the loop, and shows which places a trip changes. Those
+become carries, and the body is traced again, until a trace shows nothing new.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend import branches, loops
+from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.python_state import EMPTY, Container
+from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging.forms import ANY, Conflict, Lost, Maybe
+from tritongrad.frontend.staging.lists import Run
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.staging.places import Changes, Place, Places
+from tritongrad.frontend.tracer import Site, active
+from tritongrad.ir.types import PREDICATE
+
+_MOST_TRACES = 24
+_FLAG = forms.Slot(PREDICATE, None)
+
+
+class NotWorthStaging(Exception):
+    """The loop is Python's own business."""
+
+
+class _TraceAgain(Exception):
+    pass
+
+
+class StagedLoop:
+    def __init__(
+        self,
+        trip: Callable[[Number], Any],
+        roots: Sequence[Any],
+        length: Any,
+        runs: Number | bool,
+        site: Site | None,
+    ) -> None:
+        """`trip(index)` says whether to go on. `runs` says whether to start, and `length` is the
+        most trips, if that is known. A loop that has a `site` could be unrolled instead."""
+        self.tracer, self.trip, self.length, self.runs = active(), trip, length, runs
+        self.sites = frozenset([site] if site else [])
+        self.places = Places("a loop's body", roots)
+        self.is_scan, self.traces = not isinstance(length, Number | None), 0
+        self.inits: dict[Place, Any] = {}
+        self.forms: dict[Place, Any] = {}
+        self.unreadable: dict[Place, Lost] = {}  # at the start of a trip
+        self.lasts: dict[Container, Any] = {}  # of each growing list: its last item's form, or ANY
+        # From the latest trace:
+        self.after: dict[Place, Any] = {}
+        self.added: dict[Container, Run] = {}
+        self.aliases: dict[Container, tuple[list[int], list[Storage]]] = {}
+
+    def run(self) -> None:
+        for self.traces in range(1, _MOST_TRACES):
+            with contextlib.suppress(_TraceAgain), self.tracer.at_user_line():
+                return self.finish(*self.capture())
+        raise CaptureError("the types of this loop's variables change on every trip", forms.REMEDY)
+
+    def lower(self, go: Any, values: dict[Place, Any], lasts: dict[Container, Any]) -> list[Tensor]:
+        pairs = [(values[place], form) for place, form in self.forms.items()]
+        pairs += [(lasts.get(container), form) for container, form in self.lasts.items()]
+        return [x for pair in [(go, _FLAG), *pairs] for x in forms.lower(*pair)]
+
+    def capture(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        tracer = self.tracer
+        lasts = {c: c.owner[-1] for c, form in self.lasts.items() if form is not ANY}
+        init = self.lower(self.runs, self.inits, lasts)
+
+        def step(state: list[Tensor], _: None) -> Any:
+            scope = tracer.scope
+            if tracer.checkpoint == "state":
+                return branches.recompute(tracer, lambda: self.step(state, scope), (), {})
+            return self.step(state, scope)
+
+        # The other policies would have to hand out a while's length with its outputs.
+        has_policy = tracer.checkpoint not in ("auto", "state") and (self.is_scan or not self.lasts)
+        capture = loops.LoopCapture(
+            *(tracer, step, init, None, self.length if self.is_scan else None, False),
+            tracer.checkpoint if has_policy else None,
+            None if self.is_scan else lambda state, _: state[0],
+        )
+        return init, *capture.run()
+
+    def restore(self, tensors: Iterator[Tensor]) -> None:
+        next(tensors)
+        for place, form in self.forms.items():
+            place.set(forms.rebuild(form, tensors, self.sites))
+        for place, lost in self.unreadable.items():
+            if place not in self.forms:
+                place.set(lost)
+
+    def step(self, state: list[Tensor], scope: Scope) -> tuple[list[Tensor], list[Tensor]]:
+        markers, calls = {}, self.tracer.staging.torch_calls
+
+        def body() -> Any:
+            nonlocal calls
+            self.restore(tensors := iter(state))
+            for place, lost in self.unreadable.items():
+                place.set(lost)
+            for container, form in self.lasts.items():
+                last = forms.rebuild(form, tensors, self.sites)
+                markers[container] = Run(None, (), None, self.sites, last)
+                container.owner.append(markers[container])
+                self.tracer.staging.has_runs = True
+            assert scope.index
+            calls = self.tracer.staging.torch_calls
+            return self.trip(Number(scope.index, self.sites))
+
+        again, changes = self.places.trace(body)
+        if self.sites and self.traces == 1:
+            # A Python `while` would make a list whose length Python knows, and the device's not.
+            is_python = again is True and self.length is None and bool(changes.appended)
+            if is_python or again is False or calls == self.tracer.staging.torch_calls:
+                raise NotWorthStaging
+        added = {c: self.new_items(c, x, markers.get(c)) for c, x in changes.appended.items()}
+        if self.learn(again, changes, added, state, scope):
+            raise _TraceAgain
+        if self.length is not None and not self.is_scan:
+            assert scope.index
+            again = again & (Number(scope.index) + 1 < self.length)
+        elif again is True and not self.is_scan and self.sites:
+            raise NotWorthStaging
+        lasts = {c: (entries or [markers[c].last])[-1] for c, entries in added.items()}
+        nexts = self.lower(again, self.after, lasts)
+        self.added = {c: lists.packed(entries) for c, entries in added.items() if entries}
+        ys = []
+        for container, run in self.added.items():
+            self.aliases[container] = self.aliased(run, state, nexts, scope)
+            ys += [x[0] if _is_one(x) else x for x in (*run.rows, run.valid) if x is not None]
+        return nexts, ys
+
+    def new_items(self, container: Container, entries: list[Any], marker: Run | None) -> list[Any]:
+        if marker and entries[0] is not marker:
+            lists.refuse([marker])
+        return entries[1:] if marker else entries
+
+    def learn(
+        self,
+        again: Any,
+        changes: Changes,
+        added: dict[Container, list[Any]],
+        state: list[Tensor],
+        scope: Scope,
+    ) -> bool:
+        """Take in what a trace showed. Returns whether any of it is new."""
+        news = [self.is_scan and again is not True]
+        self.is_scan &= again is True
+        self.after = {place: place.before for place in self.forms} | changes.assigned
+        news += [self.widen(place, value, state, scope) for place, value in self.after.items()]
+        for container, entries in added.items():
+            known = self.lasts.get(container, container.owner[-1] if container.owner else ANY)
+            try:
+                form = known if known is ANY or not entries else forms.join(known, entries[-1])
+                forms.check(form, scope.parent, strict=True)
+            except Conflict:
+                form = ANY
+            news.append(self.lasts.get(container, EMPTY) is not form)
+            self.lasts[container] = form
+        return any(news)
+
+    def widen(self, place: Place, value: Any, state: list[Tensor], scope: Scope) -> bool:
+        if place in self.unreadable and place not in self.forms:
+            return False
+        init = self.inits.setdefault(place, place.before)
+        known = self.forms.get(place, init)
+        # A trip that does not read a variable may give it any type, if there is sure to be a trip.
+        for start in (known, init, *[ANY] * (self.runs is True and place.is_variable)):
+            try:
+                form = forms.join(start, value)
+                forms.check(form, scope.parent, strict=not place.is_variable)
+            except Conflict:
+                continue
+            if any(self.is_overwritten(x, state, scope) for x in forms.lower(value, form)):
+                break
+            if start is ANY and init is not ANY:
+                self.inits[place], self.unreadable[place] = ANY, self.lost(place, value)
+            is_new = self.forms.get(place, EMPTY) is not form
+            self.forms[place] = form
+            return is_new
+        lost = self.lost(place, value)
+        if not place.is_variable:
+            raise CaptureError(lost.cause, forms.REMEDY)
+        self.forms.pop(place, None)
+        self.unreadable.setdefault(place, lost)
+        return True
+
+    def lost(self, place: Place, value: Any) -> Lost:
+        if isinstance(value, Lost):
+            return replace(value, sites=value.sites | self.sites)
+        first, second = forms.describe(place.before), forms.describe(value)
+        cause = f"`{place.label}` is {first} before a loop, but {second} after a trip"
+        if first == second or place.before is EMPTY:
+            cause = f"`{place.label}` holds {second}, which cannot leave the trip that set it"
+        return Lost(cause, self.sites)
+
+    def is_overwritten(self, x: Tensor, state: list[Tensor], scope: Scope) -> bool:
+        """Whether `x` is a second name for memory from outside that the loop writes."""
+        storage = self.tracer.alias(x).storage
+        is_written = storage in self.tracer.scope.before and storage.scope is not scope
+        return is_written and not any(x is carry for carry in state)
+
+    def aliased(
+        self, run: Run, state: list[Tensor], nexts: list[Tensor], scope: Scope
+    ) -> tuple[list[int], list[Storage]]:
+        """The carries and outer memory that the new items may be. A list sees writes to those."""
+        tracer = self.tracer
+        shared = {s for x in run.rows for s in branches.sharers(tracer.alias(x).storage)}
+        pairs = [[tracer.alias(x).storage for x in pair] for pair in zip(state, nexts, strict=True)]
+        carries = [i for i, pair in enumerate(pairs) if not shared.isdisjoint(pair)]
+        outer = [s for s in shared if s.scope.is_open and s.scope not in (scope, tracer.scope)]
+        if any(
+            pairs[i][0].is_written for i in carries
+        ) or not tracer.scope.before.keys().isdisjoint(outer):
+            raise CaptureError(
+                "this loop appends a tensor to a list, and also writes to it in place",
+                "Append a clone, or write out of place.",
+            )
+        try:
+            forms.check(forms.slotted(list(run.rows)), scope.parent, strict=True)
+        except Conflict:
+            lists.refuse([replace(run, sites=self.sites)])
+        return carries, outer
+
+    def finish(self, init: list[Tensor], state: list[Tensor], ys: list[Tensor]) -> None:
+        tracer, stacks = self.tracer, iter(ys)
+        self.restore(iter(state))
+        for place in self.forms:
+            is_set = self.after[place] is not EMPTY and not isinstance(self.after[place], Maybe)
+            if self.runs is True and is_set and isinstance(final := place.get(), Maybe):
+                place.set(final.value)
+        for container, run in self.added.items():
+            flat = [
+                next(stacks) if _is_one(x) else next(stacks).flatten(0, 1)
+                for x in (*run.rows, run.valid)
+                if x is not None
+            ]
+            rows, valid = flat[: len(run.rows)], None if run.valid is None else flat[-1]
+            carries, shared = self.aliases[container]
+            shared += (tracer.storage(ends[i]) for i in carries for ends in (init, state))
+            for x in rows:
+                branches.may_alias(tracer, x, shared)
+            container.owner.append(Run(run.form, rows, valid, run.sites | self.sites))
+
+
+def _is_one(rows: Tensor) -> bool:
+    return not isinstance(rows.shape[0], torch.SymInt) and rows.shape[0] == 1

@@ -1,0 +1,103 @@
+"""The places that the body of a loop or branch changes: variables, items and attributes.
+
+They are found by comparing a snapshot with what the body leaves behind. So a change counts
+wherever it is made, in a function that the body calls too.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.python_state import EMPTY, Container, Snapshot
+from tritongrad.frontend.tracer import active
+from tritongrad.ir import Location
+from tritongrad.source import location_in
+
+
+class Place(NamedTuple):
+    container: Container
+    key: Any
+
+    @property
+    def before(self) -> Any:
+        return self.container.before.get(self.key, EMPTY)
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.container.owner, types.CellType)
+
+    @property
+    def label(self) -> str:
+        label = self.container.label
+        if self.is_variable or not isinstance(self.container.owner, list | dict):
+            return label if self.is_variable else f"{label}.{self.key}".lstrip(".")
+        return f"{label}[{self.key!r}]" if label else str(self.key)
+
+    def get(self) -> Any:
+        return self.container.contents().get(self.key, EMPTY)
+
+    def set(self, value: Any) -> None:
+        self.container.restore(self.container.contents() | {self.key: value})
+
+
+class Changes(NamedTuple):
+    assigned: dict[Place, Any]
+    appended: dict[Container, list[Any]]  # by list
+
+
+class Places:
+    def __init__(self, what: str, roots: Sequence[Any]) -> None:
+        """`what` is the statement, for messages. Its bodies are among the `roots`."""
+        self.tracer, self.what = active(), what
+        self.snapshot = Snapshot([("", root) for root in roots])
+        if name := self.snapshot.hidden_state:
+            cause = f"{what} may advance `{name}`, an iterator, whose state is hidden"
+            raise CaptureError(cause, "Index a tensor instead.")
+
+    def trace(self, body: Callable[[], Any]) -> tuple[Any, Changes]:
+        """Run `body`, and undo what it changes."""
+        tracer = self.tracer
+        outer, tracer.refusal = tracer.refusal, None
+        tracer.staging.depth += 1
+        try:
+            result = body()
+            tracer.name_variables()
+            if tracer.refusal:  # the body caught it
+                raise tracer.refusal
+            return result, self._changes()
+        except CaptureError:
+            raise
+        except Exception as error:
+            raise self._conditional(error, location_in(error)) from error
+        finally:
+            tracer.staging.depth -= 1
+            tracer.refusal = outer
+            self.snapshot.undo_changes()
+
+    def _conditional(self, error: Exception, location: Location | None) -> CaptureError:
+        cause = f"{self.what} raises {type(error).__name__}({str(error)!r}) if it runs"
+        return CaptureError(cause, "Compiled code cannot raise it: check outside.", location)
+
+    def _changes(self) -> Changes:
+        changes = Changes({}, {})
+        for container in self.snapshot.containers:
+            now, keys = container.changes()
+            keys = [key for key in keys if not container.is_cache(key)]
+            added = [key for key in keys if key not in container.before]
+            owner = container.owner
+            if isinstance(owner, list) and added and added == keys:
+                changes.appended[container] = [now[key] for key in sorted(added)]
+            elif container.before.keys() <= now.keys() and (container.is_keyed or not keys):
+                if added and not isinstance(owner, dict | types.NoneType):
+                    raise self._unsupported(container)
+                changes.assigned.update({Place(container, key): now[key] for key in keys})
+            else:
+                raise self._unsupported(container)
+        return changes
+
+    def _unsupported(self, container: Container) -> CaptureError:
+        cause = f"{self.what} changes `{container.label}` in a way that cannot be compiled"
+        return CaptureError(cause, "Only assign to items and attributes, or append to a list.")

@@ -1,0 +1,243 @@
+"""What a rewritten function's `if`, `for`, `while`, `break`, `continue` and `return` do.
+
+A jump only sets a flag, and what follows a statement that may jump runs under `proceed`. So in a
+staged branch a jump is one more change of state, and the flag becomes a run-time value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging.branch import stage_branch
+from tritongrad.frontend.staging.expressions import both
+from tritongrad.frontend.staging.loop import NotWorthStaging, StagedLoop
+from tritongrad.frontend.staging.numbers import Number, negate
+from tritongrad.frontend.staging.places import Changes, Place
+from tritongrad.frontend.staging.steps import Steps, steps_of
+from tritongrad.frontend.tracer import Site, active
+
+Block = Callable[[], Any]
+
+_JUMPS = ("continued", "broke", "returned")
+_RESULT = "the result"
+_SHORT_RANGE = 8  # a constant range of up to this many is unrolled
+_PEELED = 1  # trips that may run first as Python, to give the state its lasting type
+_MOST_GUARDED = 1024  # trips unrolled after a jump that may have been taken
+
+
+class Flow:
+    """The pending jumps of one call."""
+
+    def __init__(self, variables: Callable[[], Any] = lambda: ()) -> None:
+        """`variables` closes over the function's own."""
+        self._cells = {id(cell) for cell in variables.__closure__ or ()}
+        self._state: dict[str, Any] = {**dict.fromkeys(_JUMPS, False), _RESULT: forms.ANY}
+        self._partial: list[Place] = []  # variables that hold nothing if this trip has jumped
+
+    def jump(self, kind: str, result: Any = None) -> None:
+        self._state[kind] = True
+        if kind == "returned":
+            self._state[_RESULT] = result
+
+    def result(self) -> Any:
+        return self._state[_RESULT]
+
+    def resume(self) -> None:
+        """An exception cancels a jump."""
+        self._state.update({kind: False for kind in _JUMPS if self._state[kind] is True})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A `finally` runs whatever jump is pending."""
+        pending = {kind: self._state[kind] for kind in _JUMPS}
+        self._clear()
+        yield
+        self._state.update(pending)
+
+    def _clear(self) -> None:
+        self._state.update(dict.fromkeys(_JUMPS, False))
+
+    def _running(self) -> Any:
+        pending = [self._state[kind] for kind in _JUMPS if self._state[kind] is not False]
+        if not pending or any(flag is True for flag in pending):
+            return not pending
+        return negate(functools.reduce(operator.or_, pending))
+
+    def branch(self, test: Any, then: Block | None, otherwise: Block | None) -> None:
+        if isinstance(test, Number):
+            arms = [then or _nothing, otherwise or _nothing]
+            stage_branch(test, arms, [self._state], self._is_spare)
+        elif arm := then if test else otherwise:
+            arm()
+
+    def proceed(self, rest: Block) -> None:
+        running = self._running()
+        if not isinstance(running, Number):
+            return self.branch(running, rest, None)
+        pending = [kind for kind in _JUMPS if self._state[kind] is not False]
+
+        def go_on() -> None:
+            self._clear()
+            rest()
+
+        def skip() -> None:
+            # A break or a return also skips the rest of the trip, as `continue` does.
+            self._state[pending[0] if len(pending) == 1 else "continued"] = True
+
+        return self.branch(running, go_on, skip)
+
+    def _is_spare(self, place: Place, changes: Changes) -> bool:
+        """After a jump, nothing reads a variable until the trip ends, if then."""
+        taken = {p.key for p, x in changes.assigned.items() if x is True and self._is_flag(p)}
+        if not taken or id(place.container.owner) not in self._cells:
+            return False
+        if "returned" not in taken:
+            self._partial.append(place)
+        return True
+
+    def _is_flag(self, place: Place) -> bool:
+        return place.container.owner is self._state and place.key in _JUMPS
+
+    def _trip(self, body: Callable[..., Any], *item: Any) -> None:
+        outer, self._partial = self._partial, []
+        try:
+            body(*item)
+            for place in self._partial:
+                cause = f"`{place.label}` has another type where a trip ends early"
+                place.set(forms.Lost(cause, frozenset()))
+        finally:
+            self._partial = outer
+        self._state["continued"] = False
+
+    def _leave(self, otherwise: Block | None) -> None:
+        broke, self._state["broke"] = self._state["broke"], False
+        if otherwise:
+            self.proceed(functools.partial(self.branch, broke, None, otherwise))
+
+    def for_loop(
+        self,
+        items: Any,
+        body: Callable[[Any], Any],
+        otherwise: Block | None,
+        site: Site | None = None,
+    ) -> None:
+        is_short = isinstance(items, range) and len(items) <= _SHORT_RANGE
+        if is_short or (steps := steps_of(items)) is None:
+            self._unroll(items, body)
+        else:
+            self._for_from(0, steps, body, site or body.__code__)
+        self._leave(otherwise)
+
+    def _for_from(self, first: int, steps: Steps, body: Callable[[Any], Any], site: Site) -> None:
+        def trip(index: Number) -> Any:
+            self._trip(body, steps.at(index + first if first else index))
+            return self._running()
+
+        length = None if steps.length is None else steps.length - first
+        if isinstance(length, Number):
+            return self._stage(trip, [body], length, length > 0)
+        may_peel = first < _PEELED
+        if type(length) is not int or length > 1:
+            try:
+                if self._speculate(trip, [body], length, site):
+                    return None
+            except NotWorthStaging:
+                may_peel = False
+        if may_peel and (length is None or length > 0):
+            self._trip(body, steps.at(first))
+            return self.proceed(functools.partial(self._for_from, first + 1, steps, body, site))
+        trips = itertools.count(first) if length is None else range(first, steps.length)
+        return self._unroll(map(steps.at, trips), body)
+
+    def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any]) -> None:
+        guarded = 0
+        for item in lists.whole(items):
+            if self._running() is True:
+                self._trip(body, item)
+            else:
+                self.proceed(functools.partial(self._trip, body, item))
+                self._state["continued"] = False
+            if (running := self._running()) is False:
+                return
+            guarded += running is not True
+            if guarded and (guarded > _MOST_GUARDED or not _is_consumed_here(items)):
+                raise CaptureError(
+                    "a tensor decides when this loop ends, but it can only be unrolled",
+                    "Loop over a tensor or a range, and use the index only on tensors.",
+                )
+
+    def while_loop(self, test: Block | None, body: Block, otherwise: Block | None) -> None:
+        """`while True` has no `test`."""
+
+        def trip(_: Any) -> Any:
+            self._trip(body)
+            return both(self._running(), test) if test else self._running()
+
+        go, attempts = test() if test else True, _PEELED + 1
+        while go is True:
+            try:
+                if attempts > 0 and self._speculate(trip, [test, body], None, body.__code__):
+                    break
+            except NotWorthStaging:
+                attempts = 0
+            go, attempts = trip(None), attempts - 1
+        if isinstance(go, Number):
+            self._stage(trip, [test, body], None, go)
+        if not test and self._state["broke"] is False:
+            self._state["returned"] = True
+        self._leave(otherwise)
+
+    def _stage(
+        self,
+        trip: Callable[[Number], Any],
+        bodies: list[Any],
+        length: Any,
+        runs: Any,
+        site: Site | None = None,
+    ) -> None:
+        def fresh_trip(index: Number) -> Any:
+            self._clear()
+            return trip(index)
+
+        StagedLoop(fresh_trip, [*bodies, self._state], length, runs, site).run()
+
+    def _speculate(
+        self, trip: Callable[[Number], Any], bodies: list[Any], length: Any, site: Site
+    ) -> bool:
+        """Stage a loop that Python could also run. Returns whether that worked."""
+        tracer = active()
+        if site in tracer.staging.unrolled or not (length is None or length > 0):
+            raise NotWorthStaging
+        refusal = tracer.refusal
+        try:
+            self._stage(trip, bodies, length, True, site)
+        except CaptureError as error:
+            if site not in (tracer.staging.blamed.get(error) or [site]):
+                raise
+            tracer.refusal = refusal
+            return False
+        tracer.staging.speculated[site] = length
+        return True
+
+
+def _nothing() -> None:
+    pass
+
+
+def _is_consumed_here(items: Any) -> bool:
+    """Whether taking more of `items` than Python would have goes unnoticed."""
+    return isinstance(items, enumerate | zip | map | reversed) or not isinstance(items, Iterator)
+
+
+def collect(items: Any, of_item: Callable[[Any], list[Any]]) -> list[Any]:
+    """A list comprehension."""
+    found: list[Any] = []
+    Flow().for_loop(items, lambda item: found.extend(of_item(item)), None, of_item.__code__)
+    return found

@@ -1,0 +1,124 @@
+"""What a `for` runs over, as a length and a function from the trip to its item."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend.staging import lists, numbers
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.tracer import active
+
+
+@dataclass(frozen=True)
+class Steps:
+    length: Any  # an int, a size or a Number, or None if there is no end
+    at: Callable[[Any], Any]
+    native: Callable[[], Any]  # what Python would have made
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.native()
+
+    def __len__(self) -> int:
+        return len(self.native())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.native()[index]
+
+
+def steps_of(x: Any) -> Steps | None:
+    if isinstance(x, range):
+        return of_range(x.start, x.stop, x.step)
+    if isinstance(x, Tensor) and x.ndim:
+        return _unbind(x)
+    if lists.has_runs(x):
+        run = lists.dense(x)
+        return Steps(_known(run.rows[0].shape[0]), run.item, lambda: lists.whole(x))
+    return x if isinstance(x, Steps) else None
+
+
+def _known(size: Any) -> Any:
+    """A size, or a Number if it depends on the data."""
+    return size if active().sizes.is_known(size) else Number.of(size)
+
+
+def _integer(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.numel() == 1 and not x.is_floating_point():
+        return Number.of(x, int)
+    return _known(x) if numbers.class_of(x) in (int, bool) else operator.index(x)
+
+
+def of_range(*bounds: Any) -> Steps:
+    bounds = tuple(map(_integer, bounds))
+    range(*[1] * len(bounds))  # raises as Python does for too few or too many
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    range(0, 0, step := operator.index(step))
+    distance = stop - start if step > 0 else start - stop
+    length = distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step)
+    if not isinstance(length, Number) and length < 0:
+        length = 0
+    return Steps(length, lambda t: start + t * step, lambda: range(*bounds))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Any:
+    native = functools.partial(itertools.count, start, step)
+    return Steps(None, lambda t: start + t * step, native) if type(step) is int else native()
+
+
+def _unbind(x: Tensor, dim: int = 0) -> Steps:
+    before = (slice(None),) * range(x.ndim)[dim]
+    return Steps(_known(x.shape[dim]), lambda t: x[(*before, t)], lambda: x.unbind(dim))
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    if type(split_size) is not int or split_size < 1 or x.shape[dim] % split_size:
+        return x.split(split_size, dim)
+    return _unbind(x.unflatten(dim, (-1, split_size)), dim % x.ndim)
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    def native() -> Iterable[Any]:
+        return zip(*map(lists.whole, iterables), strict=strict)
+
+    parts = [steps for x in iterables if (steps := steps_of(x)) is not None]
+    lengths = [part.length for part in parts if part.length is not None]
+    if not lengths or len(parts) < len(iterables):
+        return native()
+    if any(isinstance(n, Number) for n in lengths):
+        if strict:
+            return native()
+        length = functools.reduce(lambda a, b: numbers.select(b < a, b, a), lengths)
+    elif strict and (len(lengths) < len(parts) or any(n != lengths[0] for n in lengths)):
+        return native()
+    else:
+        length = min(lengths)
+    return Steps(length, lambda t: tuple(part.at(t) for part in parts), native)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if (steps := steps_of(iterable)) is None:
+        return enumerate(iterable, start)
+    return Steps(steps.length, lambda t: (start + t, steps.at(t)), lambda: enumerate(steps, start))
+
+
+def _reversed(sequence: Any) -> Any:
+    steps = None if isinstance(sequence, Tensor) else steps_of(sequence)
+    if steps is None or steps.length is None:
+        return reversed(sequence)
+    last = steps.length - 1
+    return Steps(steps.length, lambda t: steps.at(last - t), lambda: reversed(steps.native()))
+
+
+# What these give in a loop's header.
+HEADERS: dict[Any, Callable[..., Any]] = {
+    **{range: of_range, zip: _zip, enumerate: _enumerate, reversed: _reversed},
+    **{itertools.count: _count, torch.unbind: _unbind, Tensor.unbind: _unbind},
+    **{torch.split: _split, Tensor.split: _split},
+}

@@ -1,0 +1,212 @@
+"""Rewrites one function's syntax tree, so that its control flow and calls go through `hooks`.
+
+    if test:            def @then():
+        y = a               nonlocal y
+        break               y = a; @flow.jump("broke")
+    rest                @flow.branch(test, @then, None)
+                        def @rest(): rest
+                        @flow.proceed(@rest)
+
+The names that this adds are not identifiers, so they cannot meet the user's. Nested functions and
+lambdas are left alone: they are rewritten when they are called.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Sequence
+from types import CodeType
+from typing import Any
+
+from tritongrad.frontend.staging.expression_syntax import Expressions
+from tritongrad.frontend.staging.trees import (
+    HOOKS,
+    SCOPES,
+    define,
+    hook,
+    load,
+    method_call,
+    parameters,
+    walk,
+)
+
+_FLOW = "@flow"
+_READS_FRAME = {"locals", "eval", "exec"}
+_JUMPS = {ast.Return: "returned", ast.Break: "broke", ast.Continue: "continued"}
+
+
+def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None:
+    """`code` is what `function` compiles to as it is."""
+    given = [*function.args.posonlyargs, *function.args.args]
+    expressions = Expressions(given[0].arg if given else None)
+    expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
+    if not calls_only and _has_movable_blocks(function):
+        statements = _Statements(function, {*code.co_varnames, *code.co_cellvars}, expressions)
+        function.body = statements.function()
+    else:
+        expressions.is_lazy = not calls_only
+        function.body = [expressions.visit(statement) for statement in function.body]
+    ast.fix_missing_locations(function)
+
+
+def _has_movable_blocks(function: ast.FunctionDef) -> bool:
+    nodes = list(walk(function.body))
+    for node in nodes:
+        match node:
+            case ast.Yield() | ast.YieldFrom():
+                return False
+            case ast.Call(func=ast.Name(id=name), args=args):
+                if name in _READS_FRAME or (name in ("vars", "dir") and not args):
+                    return False
+            case ast.Try(finalbody=last) if _jumps(last):
+                return False
+    return any(isinstance(node, ast.If | ast.For | ast.While) for node in nodes)
+
+
+def _jumps(block: Sequence[ast.AST], kinds: Any = tuple(_JUMPS)) -> bool:
+    """Whether `block` may be left by `return`, `break` or `continue`."""
+    for node in block:
+        if isinstance(node, ast.For | ast.While):
+            found = _jumps(node.body, ast.Return) or _jumps(node.orelse, kinds)
+        else:
+            inner = [] if isinstance(node, (*SCOPES, ast.expr)) else ast.iter_child_nodes(node)
+            found = isinstance(node, kinds) or _jumps(list(inner), kinds)
+        if found:
+            return True
+    return False
+
+
+def _stored(block: Sequence[ast.AST]) -> set[str]:
+    names = set()
+    for node in walk(block):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
+                names.add(name)
+            case ast.alias(name=module, asname=alias):
+                names.add(alias or module.partition(".")[0])
+            case _ if isinstance(getattr(node, "name", None), str):  # def, class, except, case
+                names.add(node.name)  # type: ignore[attr-defined]
+    return names
+
+
+def _at(original: ast.stmt, new: ast.stmt) -> ast.stmt:
+    """Put `new` on the first line of `original`. A call is attributed to the line it ends on."""
+    if not hasattr(new, "lineno"):
+        new.lineno = new.end_lineno = original.lineno
+        new.col_offset = new.end_col_offset = original.col_offset
+    return new
+
+
+class _Statements:
+    def __init__(
+        self, function: ast.FunctionDef, variables: Collection[str], expressions: Expressions
+    ) -> None:
+        self.original, self.expressions = function, expressions
+        nodes = list(walk(function.body))
+        self.globals = {x for n in nodes if isinstance(n, ast.Global) for x in n.names}
+        self.nonlocals = {x for n in nodes if isinstance(n, ast.Nonlocal) for x in n.names}
+        # Private names are mangled in `variables`, but not yet in the tree.
+        stored = _stored(function.body) - self.globals - self.nonlocals
+        self.variables = {name for name in stored if name in variables or name[:2] == "__"}
+        expressions.merged |= self.variables
+
+    def function(self) -> list[ast.stmt]:
+        body = self.original.body
+        end = ast.copy_location(ast.Return(None), self.original)
+        names = sorted(self.variables)
+        local = [ast.AnnAssign(ast.Name(x, ast.Store()), ast.Constant(0), None, 1) for x in names]
+        cells = ast.Lambda(parameters(), ast.Tuple([*map(load, names)], ast.Load()))
+        start = ast.Assign([ast.Name(_FLOW, ast.Store())], method_call(HOOKS, "Flow", cells))
+        return [
+            *self.declarations(self.globals | self.nonlocals),
+            *local,
+            start,
+            *self.block(body if isinstance(body[-1], ast.Return) else [*body, end]),
+            ast.Return(method_call(_FLOW, "result")),
+        ]
+
+    def declarations(self, names: set[str]) -> list[ast.stmt]:
+        outer, shared = names & (self.variables | self.nonlocals), self.globals
+        found = [ast.Nonlocal(sorted(outer)), ast.Global(sorted(shared))]
+        return [statement for statement in found if statement.names]
+
+    def block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        for i, statement in enumerate(block):
+            may_jump, rest = _jumps([statement]), block[i + 1 :]
+            result += (_at(statement, new) for new in self.statement(statement))
+            if may_jump and rest:
+                guarded = self.staged("proceed", rest=self.body(rest))
+                return result + [_at(statement, new) for new in guarded]
+        return result or [ast.Pass()]
+
+    def body(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
+        return block and [*self.declarations(_stored(block)), *self.block(block)]  # type: ignore[return-value]
+
+    def staged(self, method: str, *args: ast.expr, **bodies: list[ast.stmt]) -> list[ast.stmt]:
+        """Define each of `bodies`, and pass them to a method of the flow."""
+        functions: list[ast.stmt] = [
+            define(f"@{name}", parameters(*["@item"] * (name == "trip")), body)
+            for name, body in bodies.items()
+            if body
+        ]
+        given = [load(f"@{name}") if body else ast.Constant(None) for name, body in bodies.items()]
+        return [*functions, ast.Expr(method_call(_FLOW, method, *args, *given))]
+
+    def statement(self, node: ast.stmt) -> list[ast.stmt]:
+        expressions = self.expressions
+        match node:
+            case ast.If(test, body, orelse):
+                arms = {"then": self.body(body), "otherwise": self.body(orelse)}
+                return self.staged("branch", expressions.test(test), **arms)
+            case ast.For(target, items, body, orelse):
+                take = ast.copy_location(ast.Assign([target], load("@item")), node)
+                bodies = {"trip": self.body([ast.fix_missing_locations(take), *body])}
+                bodies["otherwise"] = self.body(orelse)
+                return self.staged("for_loop", expressions.iterable(items), **bodies)
+            case ast.While(test, body, orelse):
+                holds = self.declarations(_stored([test]))
+                holds.append(ast.copy_location(ast.Return(expressions.test(test)), test))
+                if isinstance(test, ast.Constant) and test.value:
+                    holds = []
+                bodies = {"test": holds, "body": self.body(body), "otherwise": self.body(orelse)}
+                return self.staged("while_loop", **bodies)
+            case ast.Return(value):
+                value = expressions.visit(value) if value else ast.Constant(None)
+                return [ast.Expr(method_call(_FLOW, "jump", ast.Constant("returned"), value))]
+            case ast.Break() | ast.Continue():
+                return [ast.Expr(method_call(_FLOW, "jump", ast.Constant(_JUMPS[type(node)])))]
+            case ast.Global() | ast.Nonlocal():
+                return []
+            case ast.AugAssign(ast.Name(name) as target) if name in expressions.merged:
+                current = expressions.visit(ast.copy_location(load(name), target))
+                return [ast.Assign([target], current), expressions.visit(node)]
+            case ast.Assign([ast.Tuple() | ast.List()]):
+                node = expressions.visit(node)
+                node.value = hook("whole", node.value)  # type: ignore[attr-defined]
+                return [node]
+            case ast.With(items, body):
+                node.items, node.body = [*map(expressions.visit, items)], self.block(body)
+            case ast.Match(subject, cases):
+                node.subject = hook("whole", expressions.visit(subject))
+                for case in cases:
+                    case.guard = case.guard and expressions.visit(case.guard)
+                    case.body = self.block(case.body)
+            case ast.Try() | ast.TryStar():
+                self.attempt(node)
+            case _:
+                return [expressions.visit(node)]
+        return [node]
+
+    def attempt(self, node: ast.Try | ast.TryStar) -> None:
+        if node.orelse and _jumps(node.body):
+            guarded = self.staged("proceed", rest=self.body(node.orelse))
+            node.orelse = [_at(node, new) for new in guarded]
+        elif node.orelse:
+            node.orelse = self.block(node.orelse)
+        node.body = self.block(node.body)
+        for handler in node.handlers:
+            handler.body = [ast.Expr(method_call(_FLOW, "resume")), *self.block(handler.body)]
+        if node.finalbody:
+            paused = ast.withitem(method_call(_FLOW, "paused"))
+            node.finalbody = [ast.With([paused], self.block(node.finalbody))]

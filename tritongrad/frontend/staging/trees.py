@@ -1,0 +1,44 @@
+"""Small pieces of Python's syntax trees."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+HOOKS = "@hooks"
+SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+
+
+def walk(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes of one function, without those of the functions in it."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, SCOPES):
+            yield from walk(list(ast.iter_child_nodes(node)))
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def method_call(owner: str, method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(load(owner), method, ast.Load()), list(args), [])
+
+
+def hook(name: str, first: ast.expr, *args: ast.expr) -> ast.expr:
+    return ast.copy_location(method_call(HOOKS, name, first, *args), first)
+
+
+def parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def define(name: str, args: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+    function: Any = ast.parse("def f(): pass").body[0]  # its other fields vary with Python
+    function.name, function.args, function.body = name, args, body
+    return function  # type: ignore[no-any-return]
+
+
+def thunk(body: ast.expr, *names: str) -> ast.expr:
+    return ast.copy_location(ast.Lambda(parameters(*names), body), body)
