@@ -103,7 +103,7 @@ def _compile(
     flags = like.co_flags & __future__.annotations.compiler_flag
     module = ast.fix_missing_locations(ast.Module([outer], []))
     with warnings.catch_warnings(action="ignore"):
-        code = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+        code: types.CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for _ in ("outer", "class", "function"):
         code = next(x for x in code.co_consts if isinstance(x, types.CodeType))
     return code

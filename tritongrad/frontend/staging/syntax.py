@@ -127,7 +127,10 @@ class _Statements:
 
     def declarations(self, names: set[str]) -> list[ast.stmt]:
         outer, shared = names & (self.variables | self.nonlocals), self.globals
-        found = [ast.Nonlocal(sorted(outer)), ast.Global(sorted(shared))]
+        found: list[ast.Nonlocal | ast.Global] = [
+            ast.Nonlocal(sorted(outer)),
+            ast.Global(sorted(shared)),
+        ]
         return [statement for statement in found if statement.names]
 
     def block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -183,7 +186,7 @@ class _Statements:
                 return [ast.Assign([target], current), expressions.visit(node)]
             case ast.Assign([ast.Tuple() | ast.List()]):
                 node = expressions.visit(node)
-                node.value = hook("whole", node.value)  # type: ignore[attr-defined]
+                node.value = hook("whole", node.value)
                 return [node]
             case ast.With(items, body):
                 node.items, node.body = [*map(expressions.visit, items)], self.block(body)
