@@ -37,12 +37,12 @@ def audit():
         yield audit
 
 
-@pytest.fixture(params=["reference", "triton", pytest.param("cuda", marks=_CUDA)])
+@pytest.fixture(params=["reference", "cpu", "triton", pytest.param("cuda", marks=_CUDA)])
 def target(request):
     """Runs a test on each target. On "cuda", the tensors that it makes are on the GPU."""
     match request.param:
-        case "reference":
-            yield Target("reference")
+        case "reference" | "cpu":
+            yield Target(request.param)
         case "triton":
             with audited():
                 yield Target("triton")

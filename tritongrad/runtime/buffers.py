@@ -68,7 +68,15 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def release() -> None:
+    """Forget every buffer. Each is freed once no tensor uses it."""
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=release)  # another thread may hold the lock
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

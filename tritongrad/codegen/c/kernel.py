@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from tritongrad.codegen.c import ops
+from tritongrad.codegen.c.dots import print_dot
 from tritongrad.codegen.c.nest_printer import NestPrinter
-from tritongrad.codegen.c.nests import Nest, Schedule
+from tritongrad.codegen.c.nests import Nest, Schedule, written
 from tritongrad.codegen.c.writer import CWriter
 from tritongrad.ir import dims, kernel
 from tritongrad.ir.kernel import Kernel, Tile, Variable
@@ -28,6 +29,7 @@ class KernelPrinter(CWriter):
         self.names = {variable: self.fresh(variable.name) for variable in source.scalars}
         self.work = 0  # vector operations in one program, roughly
         self.tile_bytes = 0
+        self._loops: list[tuple[set[Variable], list[str]]] = []  # what each sets, and its prologue
         self._declarations = [
             f"{ops.element(ops.in_memory(buffer.dtype))} *const {name} = (void *)arguments[{i}];"
             for i, (buffer, name) in enumerate(self.pointers.items())
@@ -74,7 +76,9 @@ class KernelPrinter(CWriter):
 
     def block(self, body: Sequence[Any]) -> None:
         for s in body:
-            if isinstance(s, Nest):
+            if isinstance(s, Nest) and s.is_dot:
+                print_dot(self, s)
+            elif isinstance(s, Nest):
                 NestPrinter(self, s).print()
             elif isinstance(s, kernel.Repeat):
                 self.cite(s.location)
@@ -94,11 +98,22 @@ class KernelPrinter(CWriter):
             header = f"for ({i} = {length} - 1; {i} >= 0; {i}--)" if loop.reverse else header
         else:
             header = f"while ({self.variable(loop.state[0].current)})"
+        start = len(self.lines)
+        self._loops.append((set(written(loop.body)), []))
         with self.braces(header):
             self.block(loop.body)
             if not loop.length or loop.length.variable in self.source.scalars:
                 self.line(f"if (interrupted(thread, {min(self.work, 2**40)})) return;")
+        self.insert(start, self._loops.pop()[1])
         self.work = outside + self.work * self.trips(loop)
+
+    def hoist(self, line: str, operand: Tile) -> None:
+        """Print `line` in front of all the open loops that do not change `operand`."""
+        prologues = (lines for changed, lines in self._loops if operand.variable not in changed)
+        if (prologue := next(prologues, None)) is None:
+            self.line(line)
+        else:
+            prologue.append(line)
 
     def trips(self, loop: kernel.Repeat) -> int:
         """A guess, unless it is a constant: kernels do not change with a sequence's length."""

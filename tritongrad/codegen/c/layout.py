@@ -15,7 +15,7 @@ from networkx.utils import UnionFind
 
 from tritongrad.codegen.c import steps
 from tritongrad.codegen.c.steps import Definitions, Step
-from tritongrad.ir.kernel import Assert, Axis, Load, Store, Tile, Variable
+from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.
 _STRIDED_ELEMENT = 1.5
@@ -94,10 +94,14 @@ class Layouts:
         lanes = lanes_along(axis, self.lanes)
         strided = sum(self.strides(x).get(axis, 1) != 1 for x in self._arrays(step))
         if isinstance(step, Load | Store):
-            strided += self.definitions.stride(step.address, axis, lanes) != 1
+            strided += self.definitions.stride(step.address.terms, axis, lanes) != 1
+        elif isinstance(step, Let) and step.op == "take":
+            tile, indices, _ = steps.taken(step)
+            terms = [(indices.get(a, a), stride) for a, stride in self.strides(tile).items()]
+            strided = self.definitions.stride(terms, axis, lanes) != 1
         cost = size / lanes + strided * size * _STRIDED_ELEMENT
-        if steps.is_op(step, "dot"):
-            return cost * steps.reads(step)[0].axes[1].block
-        if steps.is_op(step, "reduce") and axis not in step.result.axes:  # type: ignore[union-attr]
+        if steps.is_op(step, "dot"):  # it packs its operand, outside the loop if it can
+            return size / lanes * steps.reads(step)[0].axes[1].block + strided * size
+        if isinstance(step, Let) and step.op == "reduce" and axis not in step.result.axes:
             cost += size / axis.block * _HORIZONTAL_TOTAL
         return cost

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,15 @@ class Nest:
     @property
     def is_dot(self) -> bool:
         return steps.is_op(self.steps[0], "dot")
+
+
+def written(body: Sequence[Any]) -> Iterator[Variable]:
+    """The variables that a scheduled body sets."""
+    for s in body:
+        if isinstance(s, Nest):
+            yield from (x.result.variable for x in s.steps if isinstance(x, Let | Load | Assign))
+        for block in kernel.blocks(s):
+            yield from written(block)
 
 
 class Schedule:
@@ -62,10 +71,30 @@ class Schedule:
                 deepest[x.variable] = max(deepest[x.variable], depth)
         for step, depth in found:
             if isinstance(step, Load) and (axis := self.layouts.vector_axis(step)):
-                stride = self.definitions.stride(step.address, axis, lanes_along(axis, self.lanes))
+                stride = self.definitions.stride(
+                    step.address.terms, axis, lanes_along(axis, self.lanes)
+                )
                 is_plain = stride == 1 and step.address.buffer not in written
                 if is_plain and deepest[step.result.variable] == depth:
                     self.definitions.inlined |= {step.result.variable} - kept
+
+    def lanes_of(self, nest: Nest) -> int:
+        """As many as fit a register of the widest type that the nest holds in vectors."""
+        axis, definitions = nest.vector_axis, self.definitions
+        if axis is None:
+            return 1
+        tiles = {step.result for step in nest.steps if isinstance(step, Let | Load | Assign)}
+        pending, lanes = list(nest.steps), lanes_along(axis, self.lanes)
+        while pending:
+            step = pending.pop()
+            read = {x for x in steps.reads(step) if axis in x.axes} - tiles
+            if isinstance(step, Load | Store):  # these are computed for the first lane only
+                terms = (x for x, _ in step.address.terms)
+                read -= {x for x in terms if definitions.slope(x, axis, lanes) is not None}
+            tiles |= read
+            pending += [definitions.renamed(x) for x in read if x.variable in definitions.inlined]
+        is_wide = any(x.dtype.itemsize == 8 for x in tiles)
+        return lanes_along(axis, self.lanes // 2 if is_wide else self.lanes)
 
     def _block(self, body: Sequence[Any]) -> list[Any]:
         scheduled: list[Any] = []

@@ -57,20 +57,7 @@ def string(text: str) -> str:
 
 def cost(step: Step) -> int:
     """Roughly, the instructions for each vector of a step."""
-    if isinstance(step, Let) and step.op == "dot":
-        return step.operands[0].axes[1].block
     return 16 if isinstance(step, Let) and step.op in FLOAT_FUNCTIONS else 1
-
-
-def register_block(rows: int, vectors: int, registers: int) -> tuple[int, int]:
-    """The part of a product to sum in registers: the one that loads least for each multiply."""
-    blocks = [
-        (m, n)
-        for m in range(1, 17)
-        for n in range(1, 9)
-        if rows % m == vectors % n == 0 and m * n + min(m, n) + 2 <= registers
-    ]
-    return min(blocks, key=lambda block: ((block[0] + block[1]) / (block[0] * block[1]), block[0]))
 
 
 class Vocabulary:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tritongrad.ir import Location, kernel
-from tritongrad.ir.kernel import Address, Axis, Let, Load, Tile, Variable
+from tritongrad.ir.kernel import Axis, Let, Load, Tile, Variable
 
 
 @dataclass
@@ -22,17 +22,23 @@ class Assign:
 
 
 Step: TypeAlias = Let | Load | kernel.Store | kernel.Assert | Assign
+# A term of an address: a tile, the position along an axis, or with None the lane of the vector.
+Index: TypeAlias = Tile | Axis | None
 
 
 def with_assignments(body: Sequence[kernel.Statement]) -> list[Any]:
     """`body`, with what its loops and branches carry spelled as `Assign`s."""
+    return _assigning(body, {x.variable for s in kernel.walk(body) for x in kernel.reads(s)})
+
+
+def _assigning(body: Sequence[kernel.Statement], used: set[Variable]) -> list[Any]:
     steps: list[Any] = []
     for s in body:
         if isinstance(s, kernel.Repeat):
             # All of the next state is read before any is written: one part may be another's value.
             nexts = [Tile(Variable(x.next.dtype, "next"), x.current.axes) for x in s.state]
             held = {x.current.variable for x in s.state}
-            inner = with_assignments(s.body)
+            inner = _assigning(s.body, used)
             for x, following in zip(s.state, nexts, strict=True):
                 if x.next == x.current:
                     continue
@@ -41,10 +47,10 @@ def with_assignments(body: Sequence[kernel.Statement]) -> list[Any]:
                 inner.append(Assign(x.current, following if x.next.variable in held else x.next))
             steps += [Assign(x.current, x.init) for x in s.state]
             steps.append(dataclasses.replace(s, body=inner))
-            steps += [_copy(x.final, x.current) for x in s.state]
+            steps += [_copy(x.final, x.current) for x in s.state if x.final.variable in used]
         elif isinstance(s, kernel.Branch):
             bodies: list[Any] = [
-                [*with_assignments(branch), *map(Assign, s.results, values)]
+                [*_assigning(branch, used), *map(Assign, s.results, values)]
                 for branch, values in zip(s.bodies, s.yields, strict=True)
             ]
             steps.append(dataclasses.replace(s, bodies=bodies))
@@ -86,6 +92,13 @@ def space(step: Step) -> tuple[Axis, ...]:
     return step.result.axes
 
 
+def taken(take: Let) -> tuple[Tile, dict[Axis, Tile], Sequence[Tile]]:
+    """The tile that a `take` reads, the index for each of the axes that it picks, and its masks."""
+    tile, *rest = take.operands
+    axes = [tile.axes[position] for position in take.attrs["positions"]]
+    return tile, dict(zip(axes, rest, strict=False)), rest[len(axes) :]
+
+
 def size(axes: Sequence[Axis]) -> int:
     return math.prod(axis.block for axis in axes)
 
@@ -107,7 +120,7 @@ class Definitions:
         if not let.result.axes:
             return let.op == "constant"
         is_cheap = let.op == "expand" or not (
-            let.op in ("hash", "reduce")
+            let.op in ("hash", "reduce", "take")
             or any(x.dtype.is_floating_point for x in (let.result, *let.operands))
         )
         return is_cheap and all(x.variable in self.inlined or not x.axes for x in let.operands)
@@ -140,18 +153,20 @@ class Definitions:
         step = self.of.get(tile.variable)
         return step.attrs["value"] if isinstance(step, Let) and step.op == "constant" else None
 
-    def stride(self, address: Address, axis: Axis, lanes: int) -> int | None:
+    def stride(self, terms: Sequence[tuple[Index, int]], axis: Axis, lanes: int) -> int | None:
         """The distance between neighbours in a vector along `axis`, if that is a constant."""
         total = 0
-        for tile, stride in address.terms:
+        for tile, stride in terms:
             if (slope := self.slope(tile, axis, lanes)) is None:
                 return None
             total += slope * stride
         return total
 
-    def slope(self, tile: Tile, axis: Axis, lanes: int) -> int | None:
-        """How much an integer tile grows from one lane of a vector to the next."""
-        if axis not in tile.axes:
+    def slope(self, tile: Index, axis: Axis | None, lanes: int) -> int | None:
+        """How much an index grows from one lane of a vector to the next."""
+        if not isinstance(tile, Tile):
+            return int(tile is None or tile is axis)
+        if not axis or axis not in tile.axes:
             return 0
         let = self.renamed(tile) if tile.variable in self.inlined else None
         if not isinstance(let, Let) or tile.dtype.itemsize < 4:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tritongrad import source
 from tritongrad.ir import Location
@@ -28,6 +28,9 @@ class CWriter:
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
+
+    def insert(self, position: int, lines: Iterable[str]) -> None:
+        self.lines[position:position] = ["    " * self._depth + text for text in lines]
 
     def cite(self, location: Location | None) -> None:
         if location and location != self._location:

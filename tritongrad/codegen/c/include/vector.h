@@ -138,7 +138,10 @@ INLINE V F(totals)(V (*combine)(V, V), V *xs, int count) {
     return xs[0];
 }
 
-INLINE T F(total)(V (*combine)(V, V), V x) { return F(totals)(combine, &x, 1)[0]; }
+INLINE T F(total)(V (*combine)(V, V), const T *vector) {
+    V x = F(load)(vector);
+    return F(totals)(combine, &x, 1)[0];
+}
 
 /* Writes the total of each of `count` vectors, and garbage up to a multiple of N. */
 INLINE void F(fold)(V (*combine)(V, V), T *out, const T *vectors, int count) {
