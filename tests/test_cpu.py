@@ -81,9 +81,9 @@ def test_functions_are_within_a_few_ulp(width, dtype):
     x = hard_numbers(dtype)
     y = torch.where(torch.rand(len(x)) < 0.5, x[torch.randperm(len(x))], 3 * torch.randn_like(x))
     expected = functions(x.double(), y.double())
-    # In float64 torch gets these wrong at the ends of their range.
+    # In float64 torch is less exact than NumPy on these.
     with np.errstate(all="ignore"):
-        for name in ("sinh", "cosh", "log1p"):
+        for name in ("sinh", "cosh", "log1p", "sqrt"):
             expected[name] = torch.from_numpy(getattr(np, name)(x.double().numpy()))
         expected["fmod"] = torch.from_numpy(np.fmod(x.double().numpy(), y.double().numpy()))
     expected["sigmoid"] = torch.where(torch.exp(-x).isinf(), 0, expected["sigmoid"])

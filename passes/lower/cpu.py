@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from tritongrad.ir import Dim, Op, dims, kernel
+from tritongrad.ir import Dim, Op, Shape, dims, kernel
 from tritongrad.ir.types import compute_dtype
 from tritongrad.passes.lower.architecture import Architecture, Grid, LoopTiles, power_of_two
 
 _TILE_LANES = 2048  # a few such tiles fit the first-level cache
 _MIN_LANES = 256  # a smaller share of a trip is not worth a thread
 _DOT_ROWS = 4, 16  # the fewest that share a load of the weights well, and the most that gain
+_MATMUL_SIDE = 64
+_SMALL_MATRIX = 256 * 256
 _WEIGHT_BYTES = 4 << 20
 
 
@@ -55,6 +58,21 @@ class Cpu(Architecture):
         share = power_of_two(-(-dims.estimate(dims.product(extents.values())) // self.threads))
         least, most = _DOT_ROWS if dots else (_MIN_LANES // per_point, _TILE_LANES // per_point)
         return [LoopTiles(self._share_out(extents, max(min(share, most), least, 1)))]
+
+    def is_small_matmul(self, dot: Op) -> bool:
+        """Whether one of its three matrices fits a core's cache."""
+        sizes = [*dot.operands[0].shape[-2:], dot.result.shape[-1]]
+        least, middle, _ = sorted(map(dims.estimate, sizes))
+        return least > 0 and least * middle <= _SMALL_MATRIX
+
+    def matmul_grid(self, shape: Shape) -> Grid:
+        """Square blocks, or flatter ones if that gives each thread one."""
+        *batch, rows, columns = shape
+        grid: Grid = {axis: (extent, 1) for axis, extent in enumerate(batch)}
+        grid |= self._share_out({len(batch) + 1: columns}, _MATMUL_SIDE)
+        others = math.prod(-(-dims.estimate(extent) // block) for extent, block in grid.values())
+        height = dims.estimate(rows) * others // self.threads
+        return grid | self._share_out({len(batch): rows}, min(max(height, 8), _MATMUL_SIDE))
 
     def batches(self, dot: Op) -> bool:
         return False

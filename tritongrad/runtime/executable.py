@@ -19,6 +19,7 @@ from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, host, interpret, to_text
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.cpu import Cpu
+from tritongrad.passes.lower.cpu_matmul import own_matmuls
 from tritongrad.passes.lower.plan import ArgumentKind, plan
 from tritongrad.passes.optimize.sparse import split_rows
 from tritongrad.passes.pipeline import PassManager
@@ -121,6 +122,8 @@ class Executable:
         assert compiler.architecture
         with compiling(), _deep_recursion():
             program = plan(self.function, kinds, compiler.architecture, compiler.passes.after)
+            if isinstance(compiler.architecture, Cpu):
+                program = own_matmuls(program, compiler.architecture)
         if compiler.dump:
             host_source, kernels = compiler.sources(program)
             for name, text in kernels.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tritongrad.codegen.c import steps
 from tritongrad.codegen.c.nests import Nest
 from tritongrad.ir.kernel import Let
 
@@ -27,7 +28,7 @@ def print_dot(out: KernelPrinter, nest: Nest) -> None:
     (dot,) = nest.steps
     assert isinstance(dot, Let)
     strides, lanes = out.schedule.layouts.strides, out.schedule.lanes_of(nest)
-    (rows, columns), depth = strides(dot.result), dot.operands[0].axes[1]
+    (rows, columns), depth = strides(dot.result), steps.depth(dot)
     a, b = sorted(dot.operands, key=lambda x: columns in x.axes)
     height, vectors = register_block(rows.block, columns.block // lanes, out.registers)
     sizes, width = (depth.block, columns.block, vectors), vectors * lanes

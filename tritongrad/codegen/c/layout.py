@@ -100,8 +100,8 @@ class Layouts:
             terms = [(indices.get(a, a), stride) for a, stride in self.strides(tile).items()]
             strided = self.definitions.stride(terms, axis, lanes) != 1
         cost = size / lanes + strided * size * _STRIDED_ELEMENT
-        if steps.is_op(step, "dot"):  # it packs its operand, outside the loop if it can
-            return size / lanes * steps.reads(step)[0].axes[1].block + strided * size
+        if steps.is_op(step, "dot"):  # it packs an operand, from any layout
+            return size / lanes * steps.depth(step).block + strided
         if isinstance(step, Let) and step.op == "reduce" and axis not in step.result.axes:
             cost += size / axis.block * _HORIZONTAL_TOTAL
         return cost

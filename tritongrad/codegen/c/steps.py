@@ -63,13 +63,13 @@ def _copy(result: Tile, source: Tile) -> Let:
     return Let(result, "copy", [source], {}, None)
 
 
-def walk(body: Sequence[Any], depth: int = 0) -> Iterator[tuple[Step, int]]:
+def walk(body: Sequence[Any], loops: int = 0) -> Iterator[tuple[Step, int]]:
     """Every step, and the number of loops around it."""
     for s in body:
         if isinstance(s, Step):
-            yield s, depth
+            yield s, loops
         for block in kernel.blocks(s):
-            yield from walk(block, depth + isinstance(s, kernel.Repeat))
+            yield from walk(block, loops + isinstance(s, kernel.Repeat))
 
 
 def reads(step: Step) -> list[Tile]:
@@ -90,6 +90,11 @@ def space(step: Step) -> tuple[Axis, ...]:
         case Let(op="reduce"):
             return step.operands[0].axes
     return step.result.axes
+
+
+def depth(dot: Step) -> Axis:
+    """The axis that a dot sums over."""
+    return next(axis for axis in reads(dot)[0].axes if axis not in space(dot))
 
 
 def taken(take: Let) -> tuple[Tile, dict[Axis, Tile], Sequence[Tile]]:

@@ -70,10 +70,17 @@ INLINE V F(iota)(T first) {
     return x + first;
 }
 
-INLINE V F(load_strided)(const T *p, i64 stride) {
-    V x = {0};
-    UNROLLED EACH_LANE LANE(x, lane) = p[lane * stride];
+/* The even lanes of `a` and then of `b`, or the odd ones. */
+INLINE V F(alternate)(V a, V b, int odd) {
+#if N > 1 && __has_builtin(__builtin_shuffle)
+    I lanes;
+    UNROLLED EACH_LANE lanes[lane] = 2 * lane + odd;
+    return __builtin_shuffle(a, b, lanes);
+#else
+    V x;
+    UNROLLED EACH_LANE LANE(x, lane) = LANE(lane < N / 2 ? a : b, 2 * lane % N + odd);
     return x;
+#endif
 }
 
 /* The lanes that are masked off touch no memory, and load as zeros. */
@@ -122,16 +129,7 @@ INLINE V F(totals)(V (*combine)(V, V), V *xs, int count) {
         UNROLLED for (int i = 0; i < width / 2; i++) {
             if (2 * i >= count) continue;
             const V a = xs[2 * i], b = xs[2 * i + (2 * i + 1 < count)];
-#if __has_builtin(__builtin_shuffle)
-            I evens;
-            UNROLLED EACH_LANE evens[lane] = 2 * lane;
-            xs[i] = combine(__builtin_shuffle(a, b, evens), __builtin_shuffle(a, b, evens + 1));
-#else
-            V even, odd;
-            UNROLLED EACH_LANE even[lane] = (lane < N / 2 ? a : b)[2 * lane % N];
-            UNROLLED EACH_LANE odd[lane] = (lane < N / 2 ? a : b)[2 * lane % N + 1];
-            xs[i] = combine(even, odd);
-#endif
+            xs[i] = combine(F(alternate)(a, b, 0), F(alternate)(a, b, 1));
         }
         count = (count + 1) / 2;
     }
