@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import programs
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+import programs
 import tritongrad
 
 # One training step. It returns the output, and then the gradients.

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import programs
 import torch
 from cpu_peers import Step, check, contenders, our_step, race, torch_step
 
+import programs
 import tritongrad
 from tritongrad.runtime import buffers
 

@@ -58,7 +58,7 @@ def hard_numbers(dtype):
 
 
 def assert_within(ulps, actual, expected, what):
-    """`expected` is in float64. Where that is the dtype too, torch's own error counts against us."""
+    """`expected` is in float64. If `actual` is too, the error of both is counted."""
     rounded = expected.to(actual.dtype)
     special = ~rounded.isfinite()
     torch.testing.assert_close(actual[special], rounded[special], equal_nan=True, msg=what)
@@ -238,24 +238,6 @@ def test_a_buffer_that_another_process_can_see_is_not_reused():
     assert not fn(x).is_shared()
 
 
-SANITIZED = """
-import pytest, torch, torch.nn.functional as F
-from support import programs
-from support.targets import Target, rand
-
-cpu = Target("cpu")
-torch.set_num_threads(2)
-for program in (programs.joined_rnn, programs.crf, programs.token_rnn, programs.adaptive_ode):
-    cpu.agree(program, programs.arguments(program, 3, 5, 19, torch.float32))
-cpu.agree(programs.wave, programs.arguments(programs.wave, 3, 130, 70, torch.float32))
-cpu.agree(lambda a, b: (a // b, a % b, a << b, a * a), (torch.arange(-9, 12) << 59, torch.arange(21) * 2 - 7))
-for index in (-1, 7, 2**62):
-    with pytest.raises(IndexError):
-        cpu.compile(F.embedding)(torch.tensor([1, index, 3]), rand(7, 5))
-print("clean")
-"""
-
-
 def test_kernels_run_clean_under_the_sanitizers():
     def output(*command, **options):
         done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -271,7 +253,5 @@ def test_kernels_run_clean_under_the_sanitizers():
         "LD_PRELOAD": ":".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    script = f"import os; del os.environ['LD_PRELOAD']\n{SANITIZED}"  # not for the compiler
-    assert (
-        output(sys.executable, "-c", script, env=environment, cwd=Path(__file__).parent) == "clean"
-    )
+    sample = sys.executable, "-m", "support.sanitized"
+    assert output(*sample, env=environment, cwd=Path(__file__).parent) == "clean"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ _LINE = 64  # bytes in a cache line, and in the widest vector
 _STACK_BYTES = 1024  # a larger tile goes on the heap, since threads have small stacks
 
 
+class _OpenLoop(NamedTuple):
+    loop: kernel.Repeat
+    written: set[Variable]
+    prologue: list[str]
+
+
 class KernelPrinter(CWriter):
     def __init__(self, source: Kernel, cpu: Cpu, words: ops.Vocabulary) -> None:
         super().__init__()
@@ -29,7 +35,7 @@ class KernelPrinter(CWriter):
         self.names = {variable: self.fresh(variable.name) for variable in source.scalars}
         self.work = 0  # vector operations in one program, roughly
         self.tile_bytes = 0
-        self._loops: list[tuple[set[Variable], list[str]]] = []  # what each sets, and its prologue
+        self._loops: list[_OpenLoop] = []
         self._declarations = [
             f"{ops.element(ops.in_memory(buffer.dtype))} *const {name} = (void *)arguments[{i}];"
             for i, (buffer, name) in enumerate(self.pointers.items())
@@ -99,17 +105,21 @@ class KernelPrinter(CWriter):
         else:
             header = f"while ({self.variable(loop.state[0].current)})"
         start = len(self.lines)
-        self._loops.append((set(written(loop.body)), []))
+        self._loops.append(_OpenLoop(loop, set(written(loop.body)), []))
         with self.braces(header):
             self.block(loop.body)
             if not loop.length or loop.length.variable in self.source.scalars:
                 self.line(f"if (interrupted(thread, {min(self.work, 2**40)})) return;")
-        self.insert(start, self._loops.pop()[1])
+        self.insert(start, self._loops.pop().prologue)
         self.work = outside + self.work * self.trips(loop)
+
+    @property
+    def innermost_loop(self) -> kernel.Repeat | None:
+        return self._loops[-1].loop if self._loops else None
 
     def hoist(self, line: str, operand: Tile) -> None:
         """Print `line` in front of all the open loops that do not change `operand`."""
-        prologues = (lines for changed, lines in self._loops if operand.variable not in changed)
+        prologues = (x.prologue for x in self._loops if operand.variable not in x.written)
         if (prologue := next(prologues, None)) is None:
             self.line(line)
         else:

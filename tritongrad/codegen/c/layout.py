@@ -14,7 +14,8 @@ from typing import Any
 from networkx.utils import UnionFind
 
 from tritongrad.codegen.c import steps
-from tritongrad.codegen.c.steps import Definitions, Step
+from tritongrad.codegen.c.definitions import Definitions
+from tritongrad.codegen.c.steps import Step
 from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tritongrad.codegen.c import steps
+from tritongrad.codegen.c.definitions import Definitions
 from tritongrad.codegen.c.layout import Layouts, lanes_along
-from tritongrad.codegen.c.steps import Assign, Definitions, Step
+from tritongrad.codegen.c.steps import Assign, Step
 from tritongrad.ir import kernel
 from tritongrad.ir.kernel import Axis, Let, Load, Store, Tile, Variable
 

@@ -61,6 +61,7 @@ class ValuePrinter:
     def define(self, step: Let | Load, lanes: int) -> str:
         result = step.result
         if isinstance(step, Load):
+            self._prefetch(step.address, lanes, writes=False)
             value = self.get(self.in_tensor(step.address), lanes)
             if result.dtype == torch.bool:
                 value = self.words.call("from_bytes", torch.bool, lanes, value)
@@ -99,6 +100,7 @@ class ValuePrinter:
         value = self.vector(store.value)
         if store.value.dtype == torch.bool:
             value = self.words.call("to_bytes", torch.bool, self.lanes, value)
+        self._prefetch(store.address, self.lanes, writes=True)
         self.put(self.in_tensor(store.address), value, adds=store.adds)
 
     def in_tile(self, tile: Tile) -> Place:
@@ -131,6 +133,16 @@ class ValuePrinter:
             value = f"{self._access('load', place, self.lanes, mask)} + {value}"
         line = self._access("store", place, self.lanes, mask, value)
         self.out.line(f"if ({condition}) {line};" if condition else f"{line};")
+
+    def _prefetch(self, address: Address, lanes: int, *, writes: bool) -> None:
+        """Fetch the next trip's vector. The hardware does not follow a loop's many short runs."""
+        place, loop = self.in_tensor(address), self.out.innermost_loop
+        if lanes > 1 and loop and loop.index and self._is_contiguous(place):
+            rates = [(self.definitions.rate(x, loop.index), n) for x, n in address.terms]
+            drift = sum((rate or 0) * stride for rate, stride in rates)
+            if abs(drift) >= lanes and all(rate is not None for rate, _ in rates):
+                ahead = place._replace(offset=place.offset + (-drift if loop.reverse else drift))
+                self.out.line(f"__builtin_prefetch({self._pointer(ahead, '0')}, {writes:d}, 2);")
 
     def _access(self, verb: str, place: Place, lanes: int, mask: str, *value: str) -> str:
         pointer = self._pointer(place, "0")

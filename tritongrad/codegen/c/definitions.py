@@ -1,0 +1,127 @@
+"""Where each tile comes from, and so how an index moves with the lanes and with the trips."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tritongrad.codegen.c.steps import Index, is_op, reads, walk
+from tritongrad.ir.kernel import Axis, Let, Load, Tile, Variable
+
+
+class Definitions:
+    """The tiles in `inlined` have no array: each reader recomputes them."""
+
+    def __init__(self, body: Sequence[Any]) -> None:
+        self.of: dict[Variable, Let | Load] = {}
+        self.inlined: set[Variable] = set()
+        self._rates: dict[tuple[Variable, Tile], int | None] = {}
+        for step, _ in walk(body):
+            if isinstance(step, Let | Load):
+                self.of[step.result.variable] = step
+            if isinstance(step, Let) and self._is_trivial(step):
+                self.inlined.add(step.result.variable)
+
+    def _is_trivial(self, let: Let) -> bool:
+        """Constants, and arithmetic on positions."""
+        if not let.result.axes:
+            return let.op == "constant"
+        is_cheap = let.op == "expand" or not (
+            let.op in ("hash", "reduce", "take")
+            or any(x.dtype.is_floating_point for x in (let.result, *let.operands))
+        )
+        return is_cheap and all(x.variable in self.inlined or not x.axes for x in let.operands)
+
+    def renamed(self, tile: Tile) -> Let | Load:
+        """The definition of `tile`, in the names that `tile` gives its axes."""
+        step = self.of[tile.variable]
+        names = dict(zip(step.result.axes, tile.axes, strict=True))
+
+        def rename(x: Tile) -> Tile:
+            return Tile(x.variable, tuple(names[axis] for axis in x.axes))
+
+        if isinstance(step, Let):
+            return dataclasses.replace(step, result=tile, operands=[*map(rename, step.operands)])
+        terms = tuple((rename(x), stride) for x, stride in step.address.terms)
+        address = step.address._replace(terms=terms, masks=tuple(map(rename, step.address.masks)))
+        return dataclasses.replace(step, result=tile, address=address)
+
+    def sources(self, tiles: Sequence[Tile]) -> list[Tile]:
+        """`tiles`, and all that recomputing the inlined ones among them reads."""
+        found, pending = dict.fromkeys(tiles), list(tiles)
+        while pending:
+            if (tile := pending.pop()).variable in self.inlined:
+                fresh = [x for x in reads(self.renamed(tile)) if x not in found]
+                found.update(dict.fromkeys(fresh))
+                pending += fresh
+        return list(found)
+
+    def constant(self, tile: Tile) -> Any:
+        step = self.of.get(tile.variable)
+        return step.attrs["value"] if isinstance(step, Let) and step.op == "constant" else None
+
+    def stride(self, terms: Sequence[tuple[Index, int]], axis: Axis, lanes: int) -> int | None:
+        """The distance between neighbours in a vector along `axis`, if that is a constant."""
+        total = 0
+        for tile, stride in terms:
+            if (slope := self.slope(tile, axis, lanes)) is None:
+                return None
+            total += slope * stride
+        return total
+
+    def slope(self, tile: Index, axis: Axis | None, lanes: int) -> int | None:
+        """How much an index grows from one lane of a vector to the next."""
+        if not isinstance(tile, Tile):
+            return int(tile is None or tile is axis)
+        if not axis or axis not in tile.axes:
+            return 0
+        let = self.renamed(tile) if tile.variable in self.inlined else None
+        if not isinstance(let, Let) or tile.dtype.itemsize < 4:
+            return None
+        slopes: list[Any] = [self.slope(x, axis, lanes) for x in let.operands]
+        numbers = [self.constant(x) for x in let.operands]
+        if None in slopes:
+            return None
+        match let.op, *numbers:
+            case ("arange",):
+                return 1
+            case ("cast" | "expand" | "add", *_):
+                return int(sum(slopes))
+            case ("mul", int(factor), _) | ("mul", _, int(factor)):
+                return int(sum(slopes) * factor)
+            case ("quot" | "rem", _, int(divisor)) if slopes[0] == 1:
+                # A reshape. No vector straddles a multiple of the divisor.
+                if divisor % lanes == self._factor(let.operands[0], axis, lanes) % lanes == 0:
+                    return int(let.op == "rem")
+        return None if any(slopes) else 0
+
+    def rate(self, tile: Tile, counter: Tile) -> int | None:
+        """How much an index grows with a loop's counter. It is a guess, good for prefetching."""
+        step = self.of.get(tile.variable)
+        if step is None:
+            return int(tile == counter)
+        if (key := (tile.variable, counter)) not in self._rates:
+            rates: list[Any] = [self.rate(x, counter) for x in reads(step)]
+            factors = [n for x in reads(step) if (n := self.constant(x)) is not None]
+            self._rates[key] = 0 if rates.count(0) == len(rates) else None
+            if None not in rates and is_op(step, "add", "cast", "expand"):
+                self._rates[key] = sum(rates)
+            elif None not in rates and is_op(step, "mul") and factors:
+                self._rates[key] = (
+                    sum(rates) * factors[0] if not tile.dtype.is_floating_point else None
+                )
+        return self._rates[key]
+
+    def _factor(self, tile: Tile, axis: Axis, lanes: int) -> int:
+        """A number that divides the first lane of each of `tile`'s vectors."""
+        step = self.of.get(tile.variable)
+        if not isinstance(step, Let) or step.op not in ("constant", "arange", "add", "mul", "cast"):
+            return 1
+        if step.op == "constant":
+            return int(step.attrs["value"]) if not tile.dtype.is_floating_point else 1
+        if step.op == "arange":
+            return lanes if axis in tile.axes else 1
+        factors = [self._factor(x, axis, lanes) for x in reads(self.renamed(tile))]
+        return math.gcd(*factors) if step.op == "add" else math.prod(factors)
