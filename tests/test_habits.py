@@ -1,6 +1,7 @@
 """What people do with a module: train it, copy it, save it, cast it, share it among processes."""
 
 import copy
+import inspect
 import io
 import os
 
@@ -124,6 +125,12 @@ def test_a_compiled_submodule_is_cast_and_copied_with_its_parent():
     assert list(parent.state_dict()) == list(model.state_dict())
     for module in (parent.double(), copy.deepcopy(parent)):
         oracle.assert_same(module(tokens), model.double()(tokens), "output")
+
+
+def test_a_compiled_module_keeps_its_name_and_signature():
+    compiled = tritongrad.compile(Recurrent())
+    assert type(compiled).__name__ == "Recurrent" and repr(compiled).startswith("CompiledRecurrent")
+    assert list(inspect.signature(compiled.forward).parameters) == ["tokens"]
 
 
 def test_each_grad_mode_in_turn(target):

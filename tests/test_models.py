@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from support import oracle
-from support.targets import rand
+from support.targets import Target, rand
 
 
 def encoder(**options):
@@ -67,3 +67,11 @@ def test_a_transformer_encoder_for_inference(target):
     with torch.no_grad():
         actual, expected = (m(x, None, padding()) for m in (target.compile(model), model))
     oracle.assert_same(actual[~padding()], expected[~padding()], "output")
+
+
+def test_masks_that_come_without_a_hint():
+    """Torch then compares them with a causal mask on the host, which Dynamo refuses."""
+    model = nn.Transformer(4, 2, 1, 1, 4, dropout=0, batch_first=True).double()
+    x, y = rand(2, 4, 4), rand(2, 4, 4)
+    calls = [(x, y, mask, mask) for mask in (causal(), causal().T.contiguous())]
+    Target("reference").agree(model, *calls)

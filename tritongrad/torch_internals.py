@@ -205,6 +205,14 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+# Shortcuts in torch's layers that read a tensor on the host, and what always takes the long way.
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.nn.modules.transformer._detect_is_causal_mask: (
+        lambda mask, is_causal=None, size=None: is_causal is True
+    ),
+}
+
+
 def allows_tf32() -> bool:
     """Unlike `get_float32_matmul_precision`, this works whichever of torch's APIs set it."""
     return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")

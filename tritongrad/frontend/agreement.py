@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.errors import CaptureError, InputError
-from tritongrad.frontend.python_state import PLAIN, same_value
+from tritongrad.frontend.containers import PLAIN, same_value
 from tritongrad.torch_internals import pytree
 
 NUMBER = bool | int | float

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tritongrad.frontend import agreement
 from tritongrad.frontend.agreement import BRANCHES, NUMBER
+from tritongrad.frontend.containers import same_value
 from tritongrad.frontend.memory import Scope, Storage
-from tritongrad.frontend.python_state import Snapshot, same_value
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.torch_internals import pytree

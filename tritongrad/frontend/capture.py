@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,42 +16,14 @@ from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.interception import recording
-from tritongrad.frontend.memory import Storage
-from tritongrad.frontend.python_state import PLAIN, Snapshot
+from tritongrad.frontend.outputs import Outputs, Returned
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import depends_on_data
-from tritongrad.frontend.staging import lists
-from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Site, Tracer
-from tritongrad.ir import Function, Value, build
+from tritongrad.ir import Function, build
 from tritongrad.torch_internals import pytree
 
 _RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
-
-
-class View(NamedTuple):
-    """How a returned tensor lies in memory that it shares with an input or another result."""
-
-    base_strides: tuple[int, ...]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    is_detached: bool
-
-
-class Returned(NamedTuple):
-    """A tensor that the call returns: an input or a result of the IR, or a view of one."""
-
-    is_input: bool
-    position: int
-    view: View | tuple[int, ...] | None  # a tuple permutes the axes
-    device: torch.device
-
-
-class Unwrapped(NamedTuple):
-    """A Python value that the call returns, and the tensors that it is made from."""
-
-    parts: Sequence[Returned]
-    make: Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -63,7 +33,8 @@ class Captured:
     is_random: bool
     device: torch.device
     leaves: Sequence[Returned | Any]
-    structure: Any
+    structure: Any  # rebuilds the result from its leaves, and replays writes to Python objects
+    objects: Sequence[int]  # for each `Existing`, the position of its fact in the snapshot
     written: Sequence[int]  # the inputs that the call writes in place
     marked: Sequence[int]  # the inputs that it calls requires_grad_() on
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
@@ -124,13 +95,13 @@ def _attempt(
                 if isinstance(leaf, Tensor):
                     tracer.fake(leaf)
             modes = _modes()
-            result = tracer.fakes(tracer.callee(fn)(*args, **kwargs))
+            result = tracer.callee(fn)(*args, **kwargs)
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
                 raise CaptureError(cause, "Switch it in a `with` block.")
             tracer.name_variables()
             with torch.enable_grad(), torch_internals.plain_calls():
-                outputs = _Outputs(tracer, result)
+                outputs = Outputs(tracer, result, state)
         if tracer.refusal:
             raise tracer.refusal
         state.refuse_changes("the function")
@@ -171,6 +142,7 @@ def _attempt(
         ),
         outputs.leaves,
         outputs.structure,
+        outputs.objects,
         outputs.written,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         tracer.tracks_all,
@@ -198,75 +170,3 @@ def _device(devices: Sequence[torch.device]) -> torch.device:
         cause = f"the function uses tensors on both {others[0]} and {others[1]}"
         raise CaptureError(cause, "Compile the part on each device separately.")
     return others[0] if others else torch.device("cpu")
-
-
-class _Outputs:
-    def __init__(self, tracer: Tracer, result: Any) -> None:
-        self.tracer = tracer
-        self.values: list[Value] = []
-        self.inputs = {
-            tracer.alias(x.fake).storage: i for i, x in enumerate(tracer.inputs.values())
-        }
-        leaves, self.structure = pytree.tree_flatten(result, lists.has_runs)
-        leaves = [*map(self.unwrapped, leaves)]
-        tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
-        self.sharers = Counter(tracer.alias(x).storage for x in tensors.values())
-        self.bases: dict[Storage, int] = {}
-        returned = {key: self.returned(x) for key, x in tensors.items()}
-        self.leaves = [returned.get(id(x), x) for x in leaves]
-        for leaf in self.leaves:
-            if not isinstance(leaf, (Returned, Unwrapped, *PLAIN)):
-                raise CaptureError(
-                    f"the function returns a {type(leaf).__name__}, which cannot be rebuilt",
-                    "Return tensors in tuples, lists or dicts, or register the class as a pytree.",
-                )
-        self.written = [i for storage, i in self.inputs.items() if storage.is_written]
-        self.values += [storage.value for storage in self.inputs if storage.is_written]
-
-    def unwrapped(self, leaf: Any) -> Any:
-        if isinstance(leaf, Number):
-            return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
-        if not lists.has_runs(leaf):
-            return leaf
-        run = lists.dense(leaf)
-        return Unwrapped(
-            [*map(self.laid_out, run.rows)], partial(lists.unpack, type(leaf), run.form)
-        )
-
-    def add(self, value: Value) -> int:
-        self.values.append(value)
-        return len(self.values) - 1
-
-    def returned(self, tensor: Tensor) -> Returned:
-        alias = self.tracer.alias(tensor)
-        storage, steps = alias.storage, {op.name for op in alias.chain}
-        if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
-            cause = "the function returns a tensor that it made require grad"
-            raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
-        is_shared = storage.is_input or self.sharers[storage] > 1
-        is_known = all(
-            map(
-                self.tracer.sizes.is_known,
-                (*tensor.shape, *storage.strides, tensor.storage_offset()),
-            )
-        )
-        if not is_shared or not is_known or steps & {"gather", "extern"}:
-            return self.laid_out(tensor)
-        if not storage.is_input and storage not in self.bases:
-            self.bases[storage] = self.add(storage.value)
-        offset = int(tensor.storage_offset())
-        view = View(
-            storage.strides, tensor.shape, tensor.stride(), offset, "stop_gradient" in steps
-        )
-        position = (self.inputs if storage.is_input else self.bases)[storage]
-        return Returned(storage.is_input, position, view if steps else None, tensor.device)
-
-    def laid_out(self, tensor: Tensor) -> Returned:
-        """A result of its own, computed in the order that it has in memory when run eagerly."""
-        value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
-        is_known = all(map(self.tracer.sizes.is_known, (*tensor.shape, *tensor.stride())))
-        if not is_known or tensor.is_contiguous() or 0 in tensor.stride():
-            return Returned(False, self.add(value), None, tensor.device)
-        by_stride = sorted(order, key=lambda axis: -tensor.stride()[axis])
-        position = self.add(build.transpose(value, by_stride))
-        return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)

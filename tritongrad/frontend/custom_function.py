@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.tracer import Tracer, current, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.ir.types import is_differentiable
@@ -131,7 +132,9 @@ def _trace_backward(
             else None
             for i, y in enumerate(outputs)
         ]
+        before = Snapshot([("", rule), *vars(ctx).items()])
         returned = tracer.callee(rule)(ctx, *incoming)
+        before.refuse_changes(f"{cls.__name__}.backward")
         returned = returned if isinstance(returned, tuple) else (returned,)
         expected = len(ctx.needs_input_grad)
         if len(returned) < expected or any(extra is not None for extra in returned[expected:]):

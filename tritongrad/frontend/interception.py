@@ -99,6 +99,9 @@ class _FunctionCapture(TorchFunctionMode):
                 self.note_leaf(*fake_args, **fake_kwargs)
             try:
                 result = arguments.call(func, fake_args, fake_kwargs)
+            except CaptureError as error:
+                error.args = (f"{error}\nThis was inside `{getattr(func, '__name__', func)}`.",)
+                raise
             except RuntimeError as error:
                 if "its data is not allocated" in str(error):  # native code read a fake's memory
                     raise reads_values(getattr(func, "__name__", "this call")) from None

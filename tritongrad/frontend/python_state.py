@@ -22,7 +22,6 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from inspect import ismodule
 from typing import Any, NamedTuple
 
@@ -34,13 +33,20 @@ from torch.distributions.utils import lazy_property
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.code_names import imports_in, names_in
+from tritongrad.frontend.containers import (
+    EMPTY,
+    PLAIN,
+    Container,
+    cell_as_dict,
+    cell_contents,
+    refill,
+    refill_cell,
+    set_attributes,
+    slots_of,
+)
 from tritongrad.source import is_installed, is_library
 from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, pytree
 
-PLAIN = (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic),
-    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
-)
 _ALWAYS_READ = {"forward", "backward", "vjp", "setup_context", "training", "__wrapped__"}
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _HIDDEN_STATE = Iterator, random.Random, np.random.Generator, np.random.RandomState
@@ -59,7 +65,6 @@ _READ_WHOLE = (
 _EXTENSIBLE = torch.Tensor, dict, list, tuple, set, frozenset, collections.deque
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _INTERNALS_VISITED = 2000  # nearest first: one call into sympy can name tens of thousands
-EMPTY = object()
 # Clearing a cache resets its count of misses, which an enclosing snapshot has noted.
 _times_cleared: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -75,27 +80,6 @@ class Fact(NamedTuple):
     expected: Any
 
 
-@dataclass(frozen=True, eq=False)
-class Container:
-    """Something mutable, seen as a dict."""
-
-    label: str
-    owner: Any  # a cell, list, dict or other collection, or None for a namespace
-    contents: Callable[[], dict[Any, Any]]
-    before: dict[Any, Any]
-    restore: Callable[[dict[Any, Any]], Any]
-    is_cache: Callable[[Any], bool]  # whether a change at a key is undone without complaint
-
-    @property
-    def is_keyed(self) -> bool:
-        return not isinstance(self.owner, set | np.ndarray)
-
-    def changes(self) -> tuple[dict[Any, Any], list[Any]]:
-        """The contents, and the keys at which they have changed."""
-        now, before = self.contents(), self.before
-        return now, [k for k in before | now if _differ(now.get(k, EMPTY), before.get(k, EMPTY))]
-
-
 class _Step(NamedTuple):
     """A value still to visit. The first four fields are those of its `Fact`."""
 
@@ -104,22 +88,6 @@ class _Step(NamedTuple):
     key: Any
     label: str
     value: Any
-
-
-def same_value(a: Any, b: Any) -> bool:
-    """Stricter than `==`: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN is NaN."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, np.ndarray):
-        return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-    return repr(a) == repr(b) if isinstance(a, float | complex | np.generic) else bool(a == b)
-
-
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return EMPTY
 
 
 class Snapshot:
@@ -153,6 +121,20 @@ class Snapshot:
             if not self._in_internals or issubclass(type(step.value), _FOLLOWED_IN_INTERNALS):
                 self._visit(*step)
 
+    def position_of(self, value: Any) -> int | None:
+        """That of the fact about `value`, if the walk came to this very object."""
+        return self._seen.get(id(value), (None, None))[0]
+
+    def value_at(self, position: int) -> Any:
+        return next(value for here, value in self._seen.values() if here == position)
+
+    def is_argument(self, value: Any) -> bool:
+        """Whether `value` is data in a root other than the first, which is the function."""
+        fact = self.facts[self._seen[id(value)][0]]
+        while fact.parent >= 0 and fact.expected is not types.FunctionType and fact.test != "is":
+            fact = self.facts[fact.parent]
+        return fact.parent < 0 and fact.key != 0 and fact.expected is not types.FunctionType
+
     def undo_changes(self) -> str | None:
         """Put back whatever has been changed since. Returns the name of one such thing."""
         changed = None
@@ -179,8 +161,12 @@ class Snapshot:
         contents: Callable[[], dict[Any, Any]],
         restore: Callable[..., Any],
         is_cache: Callable[[Any], bool] = lambda key: False,
+        instance: Any = None,
     ) -> None:
-        self.containers.append(Container(label, owner, contents, contents(), restore, is_cache))
+        before = contents()
+        self.containers.append(
+            Container(label, owner, contents, before, restore, is_cache, instance)
+        )
 
     def _follow(self, parent: int, access: str, key: Any, label: str, value: Any) -> None:
         queue = self._pending_internals if self._in_internals else self._pending
@@ -195,7 +181,7 @@ class Snapshot:
         def note(test: str, expected: Any) -> None:
             self.facts.append(Fact(parent, access, key, label, test, expected))
 
-        follow, refill = functools.partial(self._follow, here), functools.partial(_refill, value)
+        follow, put_back = functools.partial(self._follow, here), functools.partial(refill, value)
 
         def attributes(*names: str) -> None:
             for name in names:
@@ -221,7 +207,7 @@ class Snapshot:
         elif isinstance(value, np.ndarray | set | frozenset):
             note("equal", value.copy())
             if isinstance(value, set):
-                self._watch(label, value, lambda: dict.fromkeys(value), refill)
+                self._watch(label, value, lambda: dict.fromkeys(value), put_back)
             elif isinstance(value, np.ndarray) and value.flags.writeable:
                 saved = self.facts[-1].expected
                 self._watch(
@@ -233,14 +219,14 @@ class Snapshot:
                 follow("{parent}[{key}]", i, f"{label}[{i}]", item)
             if not isinstance(value, tuple):
                 self._watch(
-                    label, value, lambda: dict(enumerate(value)), lambda old: refill(old.values())
+                    label, value, lambda: dict(enumerate(value)), lambda old: put_back(old.values())
                 )
         elif isinstance(value, dict | types.MappingProxyType):
             note("keys", (type(value), list(value)))
             for name, item in value.items():
                 follow("{parent}[{key}]", name, f"{label}[{name!r}]", item)
             if isinstance(value, dict):
-                self._watch(label, value, lambda: dict(value), refill)
+                self._watch(label, value, lambda: dict(value), put_back)
         elif isinstance(value, weakref.ref):
             note("type", type(value))
             follow("{parent}()", None, f"{label}()", value())
@@ -309,8 +295,8 @@ class Snapshot:
             self._follow(here, access, i, name, cell_contents(cell))
             if not self._in_internals and id(cell) not in self._seen:
                 self._seen[id(cell)] = here, cell
-                refill = functools.partial(_refill_cell, cell)
-                self._watch(name, cell, functools.partial(_cell_as_dict, cell), refill)
+                put_back = functools.partial(refill_cell, cell)
+                self._watch(name, cell, functools.partial(cell_as_dict, cell), put_back)
         if is_library(module):
             return
         for name in ("__defaults__", "__kwdefaults__"):
@@ -359,11 +345,8 @@ class Snapshot:
         kind, is_opaque = type(value), _is_opaque(value)
         names = self._user_names if is_opaque else self.names
         self._follow(here, "type({parent})", None, kind.__name__, kind)
-        for name in sorted(names):
-            is_slot = isinstance(getattr(kind, name, None), types.MemberDescriptorType)
-            if is_slot and hasattr(value, name):
-                slot = getattr(value, name)
-                self._follow(here, "getattr({parent}, {key})", name, f"{label}.{name}", slot)
+        if slots := [name for name in slots_of(kind) if name in names]:
+            self._follow_slots(here, label, value, slots)
         members = getattr(value, "__dict__", None)
         if not isinstance(members, dict):
             return
@@ -388,6 +371,19 @@ class Snapshot:
         if kind in pytree.SUPPORTED_NODES or isinstance(value, _READ_WHOLE):
             names = names | members.keys()
         self._namespace(here, "{parent}.__dict__", label, members, names, instance=value)
+
+    def _follow_slots(self, here: int, label: str, value: Any, slots: list[str]) -> None:
+        def contents() -> dict[str, Any]:
+            return {name: getattr(value, name) for name in slots if hasattr(value, name)}
+
+        def restore(old: dict[str, Any]) -> None:
+            changed = {k: v for k, v in old.items() if getattr(value, k, EMPTY) is not v}
+            set_attributes(value, changed, contents().keys() - old.keys())
+
+        for name, slot in contents().items():
+            self._follow(here, "getattr({parent}, {key})", name, f"{label}.{name}", slot)
+        if not _is_opaque(value):
+            self._watch(label, None, contents, restore, instance=value)
 
     def _namespace(
         self,
@@ -425,11 +421,9 @@ class Snapshot:
                 if now.get(name, EMPTY) is not value:
                     setattr(owner, name, value) if owner else members.update({name: value})
 
-        self._watch(label, None, contents, restore, functools.partial(_is_lazy, instance))
-
-
-def _differ(a: Any, b: Any) -> bool:
-    return a is not b and not (isinstance(a, PLAIN) and same_value(a, b))
+        is_cache = functools.partial(_is_lazy, instance)
+        is_tensor = isinstance(instance, torch.Tensor)
+        self._watch(label, None, contents, restore, is_cache, None if is_tensor else instance)
 
 
 def _package(module: str | None) -> str:
@@ -466,19 +460,3 @@ def _is_opaque(value: Any) -> bool:
         and not is_bag
         and type(value) not in pytree.SUPPORTED_NODES
     )
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if hasattr(container, "update") else container.extend)(contents)
-
-
-def _cell_as_dict(cell: types.CellType) -> dict[int, Any]:
-    return {0: cell_contents(cell)}
-
-
-def _refill_cell(cell: types.CellType, old: dict[int, Any]) -> None:
-    if old[0] is EMPTY:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = old[0]

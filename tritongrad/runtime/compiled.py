@@ -115,13 +115,15 @@ class CompiledFunction:
                 self._remember(_Entry(Guard(state.facts, tensors, settings), None))
                 self._failures += 1
             raise
-        self._remember(_Entry(Guard(state.facts, captured.inputs, settings), graph))
+        self._remember(
+            _Entry(Guard(state.facts, captured.inputs, settings, captured.objects), graph)
+        )
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:
             cause = f"{self._compiles} compilations so far, the last for a change in `{changed}`"
             remedy = "Pass numbers that vary as tensors, and pad sizes that vary to a few lengths."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
-        return graph, captured.inputs
+        return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
 
     def _remember(self, entry: _Entry) -> None:
         self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.capture import Captured, Returned, Unwrapped, View
+from tritongrad.frontend.capture import Captured
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
-from tritongrad.torch_internals import pytree
+from tritongrad.runtime.results import rebuild
 
 
 class Graph:
@@ -27,9 +27,11 @@ class Graph:
             self.compiled = Composable(captured.function, compiler)
         else:
             self.compiled = Differentiable(captured.function, wrt, compiler)
+        self.count = len(captured.inputs)  # of the tensors, which its `objects` follow
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
+        inputs = inputs[: self.count]
         for i in self.captured.written:
             if any(j != i and overlap(inputs[i], other) for j, other in enumerate(inputs)):
                 raise CaptureError(
@@ -52,38 +54,11 @@ class Graph:
         captured = self.captured
         for i in captured.marked:
             inputs[i].requires_grad_()
-        results = list(self.compiled(self.arguments(inputs)))
+        results = list(self.compiled(self.arguments(inputs[: self.count])))
         for i, value in zip(
             captured.written, results[len(results) - len(captured.written) :], strict=True
         ):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                 inputs[i].copy_(value)
-        for leaf in captured.leaves:
-            if isinstance(leaf, Returned) and isinstance(leaf.view, View) and not leaf.is_input:
-                results[leaf.position] = _with_strides(
-                    results[leaf.position], leaf.view.base_strides
-                )
-        leaves = [_fetch(leaf, inputs, results) for leaf in captured.leaves]
-        return pytree.tree_unflatten(leaves, captured.structure)
-
-
-def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
-
-
-def _fetch(leaf: Any, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
-    if isinstance(leaf, Unwrapped):
-        return leaf.make(*(_fetch(part, inputs, results) for part in leaf.parts))
-    if not isinstance(leaf, Returned):
-        return leaf
-    x = (inputs if leaf.is_input else results)[leaf.position]
-    x = _view(x, leaf.view) if leaf.view else x
-    return x if x.device == leaf.device else x.to(leaf.device)
-
-
-def _view(base: Tensor, view: View | tuple[int, ...]) -> Tensor:
-    if not isinstance(view, View):
-        return base.permute(view)
-    base = base.detach() if view.is_detached else base
-    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
+        return rebuild(captured, inputs[: self.count], inputs[self.count :], results)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
-from tritongrad.frontend.python_state import Fact, cell_contents, same_value
+from tritongrad.frontend.containers import cell_contents, same_value
+from tritongrad.frontend.python_state import Fact
 
 # When a fact no longer holds of `{value}`. `{expected}` is what the snapshot noted.
 _FAILS = {
@@ -56,7 +57,14 @@ class Settings(NamedTuple):
 class Guard:
     """The facts of a snapshot, as one straight-line Python function."""
 
-    def __init__(self, facts: Sequence[Fact], inputs: Sequence[Tensor], settings: Settings) -> None:
+    def __init__(
+        self,
+        facts: Sequence[Fact],
+        inputs: Sequence[Tensor],
+        settings: Settings,
+        objects: Sequence[int] = (),
+    ) -> None:
+        """It fetches the `inputs`, and then the values of the facts at `objects`."""
         self._settings = settings
         scope: dict[str, Any] = {
             "cell_contents": cell_contents,
@@ -89,7 +97,8 @@ class Guard:
                 lines.append(
                     f"if signature({found[id(x)]}) != {constant(signature(x))}: return 'a tensor'"
                 )
-        lines.append(f"return [{', '.join(found[id(x)] for x in inputs)}]")
+        fetched = [found[id(x)] for x in inputs] + [f"v{i}" for i in objects]
+        lines.append(f"return [{', '.join(fetched)}]")
         exec("def check(roots):\n    " + "\n    ".join(lines), scope)
         self._check: Callable[[Sequence[Any]], list[Tensor] | str] = scope["check"]
 

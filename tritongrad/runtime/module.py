@@ -22,17 +22,26 @@ class CompiledModule:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._tritongrad_call(*args, **kwargs)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._tritongrad_forward(*args, **kwargs)
+    def _get_name(self) -> str:
+        return f"Compiled{type(self).__name__}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return compile_module, (self._tritongrad_call.__wrapped__, self._tritongrad_call.options)
 
 
 @functools.cache
-def _compiled_class(base: type) -> type:
-    members = {"__slots__": ("_tritongrad_call", "_tritongrad_forward"), "__module__": __name__}
-    return type(f"Compiled{base.__name__}", (CompiledModule, base), members)
+def _compiled_class(base: Any) -> type:
+    """Libraries read a model's class name, and the signature of its `forward`. Those are kept."""
+
+    def forward(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        return self._tritongrad_forward(*args, **kwargs)
+
+    members = {
+        "__slots__": ("_tritongrad_call", "_tritongrad_forward"),
+        "__module__": base.__module__,
+        "forward": functools.wraps(base.forward)(forward),
+    }
+    return type(base.__name__, (CompiledModule, base), members)
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:

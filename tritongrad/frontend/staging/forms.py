@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from tritongrad.frontend.agreement import outline
+from tritongrad.frontend.containers import EMPTY, PLAIN, same_value
 from tritongrad.frontend.memory import Scope
-from tritongrad.frontend.python_state import EMPTY, PLAIN, same_value
 from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.staging import numbers
 from tritongrad.frontend.staging.numbers import Number, class_of

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, loops
+from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.memory import Scope, Storage
-from tritongrad.frontend.python_state import EMPTY, Container
 from tritongrad.frontend.staging import forms, lists
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost, Maybe
 from tritongrad.frontend.staging.lists import Run

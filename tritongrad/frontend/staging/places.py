@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.python_state import EMPTY, Container, Snapshot
+from tritongrad.frontend.containers import EMPTY, Container
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.tracer import active
 from tritongrad.ir import Location
 from tritongrad.source import location_in

@@ -1,0 +1,90 @@
+"""Python objects that a call makes, such as a cache of keys and values, rebuilt on every call.
+
+Pickle already knows how to take any object apart, with its sharing and its cycles. A template is a
+pickle with holes, for the tensors and for the objects that were there before the call.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.containers import EMPTY, PLAIN, cell_contents, refill_cell
+
+_KEPT_AS_THEY_ARE = (*PLAIN, type, types.ModuleType, types.CodeType)
+_SPELLED_OUT = type(None), bool, int, float, str
+
+
+class Template(NamedTuple):
+    text: bytes
+    constants: Sequence[Any]
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        reader: Any = _Reader(io.BytesIO(self.text))
+        reader.holes = [*leaves, *reversed(self.constants)]
+        return reader.load()
+
+
+def flatten(value: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Template]:
+    writer = _Writer(text := io.BytesIO(), is_leaf)
+    try:
+        writer.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise CaptureError(
+            f"the function returns or stores a {writer.last.__name__}, which cannot be rebuilt",
+            "Use tensors in tuples, lists, dicts, or objects that pickle can copy.",
+        ) from error
+    return writer.leaves, Template(text.getvalue(), writer.constants)
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, is_leaf: Callable[[Any], bool]) -> None:
+        super().__init__(file)
+        self.is_leaf, self.last = is_leaf, object
+        self.leaves: list[Any] = []
+        self.constants: list[Any] = []
+        self.holes: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Leaves count up from 0, and constants down from -1."""
+        self.last = type(value)
+        if id(value) not in self.holes and type(value) not in _SPELLED_OUT:
+            if self.is_leaf(value):
+                self.holes[id(value)] = len(self.leaves)
+                self.leaves.append(value)
+            elif isinstance(value, _KEPT_AS_THEY_ARE):
+                self.keep(value)
+        return self.holes.get(id(value))
+
+    def keep(self, value: Any) -> None:
+        self.constants.append(value)
+        self.holes[id(value)] = -len(self.constants)
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle knows functions only by name. A hook that a layer installs has none."""
+        if isinstance(value, types.CellType):
+            contents = cell_contents(value)
+            return (
+                types.CellType,
+                (),
+                None if contents is EMPTY else {0: contents},
+                None,
+                None,
+                refill_cell,
+            )
+        if not isinstance(value, types.FunctionType) or "<" not in value.__qualname__:
+            return NotImplemented
+        self.keep(value.__globals__)
+        parts = value.__code__, value.__globals__, None, value.__defaults__, value.__closure__
+        return types.FunctionType, parts, (vars(value), {"__kwdefaults__": value.__kwdefaults__})
+
+
+class _Reader(pickle.Unpickler):
+    holes: Sequence[Any]
+
+    def persistent_load(self, position: int) -> Any:
+        return self.holes[position]
