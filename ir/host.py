@@ -59,6 +59,30 @@ class Read:
     source: Layout
 
 
+# How Python spells arithmetic on sizes.
+OPERATORS = {
+    **{"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "sqrt": "({} ** 0.5)"},
+    **{name: f"{name}({{}}, {{}})" for name in ("min", "max", "cdiv", "quot")},
+    **{name: f"{name}({{}})" for name in ("int", "float")},
+}
+
+
+class Apply(NamedTuple):
+    operator: str
+    operands: Sequence[Expression]
+
+
+Expression: TypeAlias = Dim | Apply
+
+
+@dataclass
+class Define:
+    """Work out an integer on the host."""
+
+    value: Value
+    expression: Expression
+
+
 @dataclass
 class Bind:
     targets: Sequence[Value]
@@ -91,7 +115,9 @@ class If:
     location: Location | None
 
 
-Statement: TypeAlias = Allocate | Launch | TapedLaunch | Call | Read | Bind | For | While | If
+Statement: TypeAlias = (
+    Allocate | Launch | TapedLaunch | Call | Read | Define | Bind | For | While | If
+)
 
 
 class Scheduled(NamedTuple):

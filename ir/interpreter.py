@@ -155,6 +155,10 @@ class Interpreter:
                 return torch.cat(xs, attrs["axis"])
             case "reduce":
                 return _reduce(attrs["kind"], xs[0], attrs["axes"])
+            case "parts":
+                return self.full(op.result, 1)
+            case "partial":
+                return _reduce(attrs["kind"], xs[0], attrs["axes"])[None]
             case "dot" if kind(op.result.dtype) == "f":
                 return xs[0] @ xs[1]
             case "dot":  # GPUs have no integer matmul

@@ -135,6 +135,7 @@ class Repeat:
     index: Tile | None = None
     length: Tile | None = None
     reverse: bool = False
+    stages: int = 1  # a hint: the loads of this many trips may be in flight
 
 
 @dataclass

@@ -148,8 +148,13 @@ class Op:
     location: Location | None = None
 
     def __post_init__(self) -> None:
+        self.claim()
+
+    def claim(self) -> Op:
+        """Be the op of its results, which a discarded trial op may have taken."""
         for result in self.results:
             result.op = self
+        return self
 
     @property
     def result(self) -> Value:

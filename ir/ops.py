@@ -188,6 +188,10 @@ def _reduce(op: Op) -> TensorType:
     return x.with_shape(without(x.shape, *op.attrs["axes"]))
 
 
+def _partial(op: Op) -> TensorType:
+    return _reduce(op).stacked(op.result.shape[0])
+
+
 def _dot(op: Op) -> TensorType:
     a, b = op.operands
     *batch, rows, inner = a.shape
@@ -285,6 +289,8 @@ RULES: dict[str, Callable[[Op], TensorType | list[TensorType]]] = {
     "flip": _flip,
     "concat": _concat,
     "reduce": _reduce,
+    "parts": lambda op: INDEX,
+    "partial": _partial,
     "dot": _dot,
     "gather": lambda op: _rows(op.operands[0], op.operands[1:]),
     "scatter": _scatter,

@@ -26,7 +26,7 @@ def test_the_report_says_what_then_runs():
     assert [(x.name, x.grid[0]) for x in report.launches] == [
         (x.name, x.grid[0]) for x in audit.launches
     ]
-    assert len(report.library_calls) == audit.torch_ops.total() == 2
+    assert len(report.library_calls) == audit.torch_ops.total() == 4
     assert report.saved_bytes == sum(
         x.nbytes for x in saved if all(x.data_ptr() != arg.data_ptr() for arg in ARGS)
     )

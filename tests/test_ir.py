@@ -102,6 +102,8 @@ def test_the_catalogue_uses_every_primitive_that_capture_can_emit():
         "copy",
         "fence",
         "gradients",
+        "parts",
+        "partial",
     }
     assert set(ops.RULES) - used == integer_only | structural
 
@@ -127,6 +129,8 @@ def test_every_float_primitive_has_a_derivative():
         "custom_gradient",
         "linear_call",
         "extern",
+        "parts",
+        "partial",
     }
     covered = rules.DIFFERENTIABLE | rules.STEP_FUNCTIONS | ops.GENERATORS
     assert set(ops.RULES) - covered == exact | special

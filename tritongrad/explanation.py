@@ -11,8 +11,8 @@ from tritongrad.frontend.capture import capture
 from tritongrad.ir import Op, dims, host
 from tritongrad.ir.nodes import walk
 from tritongrad.options import Options
+from tritongrad.passes.lower.architecture import count_programs
 from tritongrad.passes.lower.plan import ArgumentKind
-from tritongrad.passes.lower.program import count_programs
 from tritongrad.report import Launch, Report, Schedule
 from tritongrad.runtime.compiled import take_snapshot
 from tritongrad.runtime.differentiable import Differentiable

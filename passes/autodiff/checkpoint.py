@@ -9,7 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tritongrad.ir import Function, Loop, Op, Value, build
+import torch
+
+from tritongrad.ir import Dim, Function, Loop, Op, Size, Value, build
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff.revolve import revolve, run_body
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
@@ -52,7 +54,7 @@ def _recomputed(inner: build.LoopBuilder, results: Sequence[Value]) -> Sequence[
 
 
 def _segment(
-    loop: Loop, first: Value, length: int, state: Sequence[Value], xs: Sequence[Value]
+    loop: Loop, first: Value, length: Dim, state: Sequence[Value], xs: Sequence[Value]
 ) -> Sequence[Value]:
     inner = build.LoopBuilder(length, loop.reverse)
     currents, items = [*map(inner.carry, state)], [*map(inner.scan, xs)]
@@ -61,12 +63,23 @@ def _segment(
     return _recomputed(inner, [*map(inner.advance, currents, nexts), *map(inner.stack, ys)])
 
 
+def _segments(trips: Dim) -> tuple[Dim, Dim]:
+    """How many whole segments, and how long. A length that leaves nothing over saves a kernel."""
+    if isinstance(trips, int):
+        root = max(math.isqrt(trips), 1)
+        even = next((n for n in range(root, 2 * root + 1) if trips % n == 0), root)
+        return trips // even, even
+    total = build.size(trips)
+    root_of_total = build.apply("sqrt", build.cast(total, torch.float64))
+    length = build.apply("max", build.cast(root_of_total, torch.int64), 1)
+    return Size.of(build.apply("quot", total, length)), Size.of(length)
+
+
 def _scan_in_segments(loop: Loop) -> list[Value]:
     """T steps become about sqrt(T) segments of sqrt(T) steps, and one for what is left over."""
-    assert isinstance(loop.trips, int)
-    length = max(math.isqrt(loop.trips), 1)
-    count, rest = divmod(loop.trips, length)
+    count, length = _segments(loop.trips)
     covered, carried = count * length, len(loop.carries)
+    rest = loop.trips - covered
 
     def whole_segments(state: Sequence[Value]) -> Sequence[Value]:
         outer = build.LoopBuilder(count, loop.reverse)
@@ -74,7 +87,7 @@ def _scan_in_segments(loop: Loop) -> list[Value]:
         heads = [build.narrow(x, 0, 0, covered) for x, _ in loop.xs]
         xs = [outer.scan(build.reshape(x, (count, length, *x.shape[1:]))) for x in heads]
         with build.block(outer.ops):
-            results = _segment(loop, outer.index * length, length, currents, xs)
+            results = _segment(loop, outer.index * build.size(length), length, currents, xs)
         finals, stacks = (
             [*map(outer.advance, currents, results)],
             [*map(outer.stack, results[carried:])],
@@ -86,7 +99,7 @@ def _scan_in_segments(loop: Loop) -> list[Value]:
         xs = [build.narrow(x, 0, covered, rest) for x, _ in loop.xs]
         return _segment(loop, build.size(covered), rest, state, xs)
 
-    parts, direction = [whole_segments, *[remainder] * bool(rest)], -1 if loop.reverse else 1
+    parts, direction = [whole_segments, *[remainder] * (rest != 0)], -1 if loop.reverse else 1
     state: Sequence[Value] = [carry.init for carry in loop.carries]
     stacks = []
     for part in parts[::direction]:

@@ -3,13 +3,16 @@ machine subclasses it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 
 from tritongrad.ir import Dim, Op, dims, kernel
+from tritongrad.passes.lower import resources
+from tritongrad.passes.lower.ordering import delay_arithmetic
 
 # Bytes of shared memory that one block may have. Any other GPU is given the least.
 _SHARED_BYTES = {
@@ -23,7 +26,9 @@ _SHARED_BYTES = {
 _MIN_DOT_DEPTH = 16
 _DOT_ROWS = 16  # what a tensor core takes at once
 _COALESCED = 32
-_MAX_STATE_BYTES = 128 * 1024  # half of a multiprocessor's registers
+_MAX_PREFETCHED = 2**16  # bytes
+# Bytes of weights that one program, and all together, read from cache in the time of two launches.
+_MAX_STREAMED, _MAX_STREAMED_BY_ALL = 2**20, 2**25
 
 Grid = dict[int, tuple[Dim, int]]  # for each axis that is shared out, its extent and block
 
@@ -32,13 +37,18 @@ class LoopTiles(NamedTuple):
     """One way to run a loop as a kernel."""
 
     grid: Grid
-    # If set, the matmuls' weights are read again on every trip, in pieces with sides this long.
+    # If set, the matmuls' weights are read again on every trip, this many rows at a time.
     streamed: int | None = None
 
 
 def power_of_two(n: int) -> int:
     """The least one that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def count_programs(grid: Iterable[tuple[Dim, int]]) -> int:
+    """Exact if the extents are static, and else an estimate."""
+    return math.prod(-(-dims.estimate(extent) // block) for extent, block in grid)
 
 
 def share_out(extents: Mapping[int, Dim], lanes: int) -> Grid:
@@ -65,6 +75,12 @@ class Architecture:
     span_block: ClassVar[int] = 1024
     # The most elements of one value that one program of a loop may compute per trip.
     max_row_work: ClassVar[int] = 65536
+    # Elements that one program goes through in less time than a launch takes.
+    slack: ClassVar[int] = 8192
+    # The programs that it takes to keep the machine busy, and a launch's time, in bytes moved.
+    parallelism: ClassVar[int] = 128
+    launch_bytes: ClassVar[int] = 2**23
+    max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     avoids_triton_faults: ClassVar[bool] = True
 
     @property
@@ -74,6 +90,14 @@ class Architecture:
     @property
     def shared_bytes(self) -> int:
         return _SHARED_BYTES.get(self.name, 65_536)
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.allows_tf32 and not self.is_amd
 
     def padded(self, extent: int) -> int:
         """The lanes of a tile that covers `extent`."""
@@ -85,21 +109,62 @@ class Architecture:
         # A sum down columns still reads along rows.
         return share_out(extents, max(lanes, _COALESCED) if sums_columns else lanes)
 
+    def transposing_grid(self, extents: Mapping[int, Dim], across: int) -> Grid:
+        """For a kernel that writes along its last axis, and reads along `across`."""
+        rest = {axis: extent for axis, extent in extents.items() if axis != across}
+        return share_out({across: extents[across]}, _COALESCED) | share_out(rest, 2 * _COALESCED)
+
+    def turns(self, grid: Grid, axis: int, width: int) -> int:
+        """How many blocks of `axis` one program should sum, to a partial result of `width`."""
+        extent, block = grid[axis]
+        few_parts = count_programs(grid.values()) // (8 * self.parallelism)
+        # Writing a wide partial result for every few rows would double the traffic.
+        wanted = max(few_parts, 16 // block if width > 1 else 1)
+        return min(wanted, -(-extent // block)) if isinstance(extent, int) else wanted
+
+    def kernel_cost(self, moved: int, programs: int) -> float:
+        """A straight-line kernel's time, in bytes moved at full speed."""
+        return self.launch_bytes + moved * max(self.parallelism / 2 / max(programs, 1), 1)
+
+    def is_crowded(self, grid: Grid, per_point: int) -> bool:
+        """Whether a loop's kernel gives too much work to too few programs."""
+        return per_point > 2048 and count_programs(grid.values()) < self.parallelism
+
+    def can_stack(self, op: Op, trips: Dim) -> bool:
+        return dims.estimate(op.result.type.nbytes * trips) <= self.max_stack_bytes
+
     def loop_tiles(
         self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
     ) -> Sequence[LoopTiles]:
         """The ways to try, best first, for a loop with `per_point` lanes at each point."""
         # A trip waits for its loads, so many small programs beat a few large ones.
-        return [LoopTiles(share_out(extents, max(512 // per_point, _DOT_ROWS if dots else 1)))]
+        lanes = max(512 // per_point, 1)
+        if not dots:
+            return [LoopTiles(share_out(extents, lanes))]
+        blocks, rows = share_out(extents, max(lanes, _DOT_ROWS)), share_out(extents, 1)
+        weights = [dot.operands[1].type for dot in dots]
+        size = sum(dims.estimate(x.nbytes) for x in weights)
+        # With no tensor cores a dot's time is in its rows. While there are multiprocessors to
+        # spare, each takes one row, and keeps the weights in registers.
+        is_plain = weights[0].dtype == torch.float32 and not self.uses_tf32
+        by_rows = is_plain and size >= 2**14 and count_programs(blocks.values()) < self.parallelism
+        grid = rows if by_rows else blocks
+        ways = [LoopTiles(grid)]
+        if size <= _MAX_STREAMED and size * count_programs(grid.values()) <= _MAX_STREAMED_BY_ALL:
+            ways += [LoopTiles(grid, depth) for depth in (32, _MIN_DOT_DEPTH)]
+        return [*ways, LoopTiles(blocks)] if by_rows else ways
 
     def is_library_dot(self, op: Op) -> bool:
         """Whether a `dot` outside any loop kernel is left to the vendor's library."""
         return op.result.dtype.is_floating_point
 
-    def batches(self, dot: Op) -> bool:
-        """Whether a matmul that is no part of a resident loop's recurrence should leave the loop,
-        to be done for all trips at once. A thin one is cheaper than its trip through memory."""
-        return min(map(dims.estimate, dot.operands[1].shape[-2:])) >= _MIN_DOT_DEPTH
+    def batches(self, op: Op) -> bool:
+        """Whether an op that is no part of a resident loop's recurrence should leave the loop, to
+        be done for all trips at once. A thin matmul is cheaper than its trip through memory, and a
+        check of indices keeps the loop from loading ahead."""
+        if op.name == "dot":
+            return min(map(dims.estimate, op.operands[1].shape[-2:])) >= _MIN_DOT_DEPTH
+        return op.name == "check_index"
 
     def dot_operand(self, dtype: torch.dtype) -> torch.dtype:
         """What the kernel IR's `dot` takes operands of `dtype` as."""
@@ -111,33 +176,47 @@ class Architecture:
         lacks_float64 = dtype == torch.float64 and (self.is_amd or has_narrow_load)
         if not dtype.is_floating_point or lacks_float64 or depth < _MIN_DOT_DEPTH:
             return None
-        return "tf32" if self.allows_tf32 and not self.is_amd else "ieee"
+        return "tf32" if self.uses_tf32 else "ieee"
 
     def warps(self, body: Sequence[kernel.Statement]) -> int:
-        """Two lanes a thread up to four warps, and then about 32, or 16 beside a dot: that one
-        needs registers for its operands too."""
-        lanes = largest_tile(body)
-        has_dot = any(isinstance(s, kernel.Let) and s.op == "dot" for s in kernel.walk(body))
-        return min(max(lanes // (512 if has_dot else 1024), min(lanes // 64, 4), 1), 16)
+        """Two lanes a thread up to four warps, and then about 16, or what fits in registers."""
+        lanes = resources.largest_tile(body)
+        usual = min(max(lanes // 512, min(lanes // 64, 4), 1), 16)
+        choices = [n for n in (1, 2, 4, 8, 16) if n >= usual] + [8] * (usual > 8)
+        return min(choices, key=lambda warps: max(self.register_excess(body, warps), 0))
+
+    def register_excess(self, body: Sequence[kernel.Statement], warps: int) -> int:
+        """How many more registers one thread would need than it can have."""
+        threads = warps * self.warp_size
+        available = min((131_072 if self.is_amd else 65_536) // threads, 255)
+        return resources.registers(body, threads) - available
+
+    def reorder(self, body: list[kernel.Statement]) -> None:
+        delay_arithmetic(body)
+
+    def prefetch(self, body: Sequence[kernel.Statement]) -> None:
+        """Have each innermost counted loop load a few trips ahead, as far as there is room."""
+        for loop in () if self.is_amd else kernel.walk(body):
+            if not isinstance(loop, kernel.Repeat) or not _can_prefetch(loop):
+                continue
+            is_short = not any(resources.lets(loop.body, "reduce", "dot"))
+            ahead = min(3 if is_short else 2, _MAX_PREFETCHED // resources.loaded_per_trip(loop))
+            loop.stages = 1 + ahead
+            while loop.stages > 1 and resources.shared_bytes(body) > self.shared_bytes:
+                loop.stages -= 1
 
     def shortfall(self, body: Sequence[kernel.Statement]) -> str | None:
-        """Why a loop's kernel does not fit, if it does not."""
-        statements = list(kernel.walk(body))
-        dots = [s for s in statements if isinstance(s, kernel.Let) and s.op == "dot"]
-        # Each dot's larger operand stays in shared memory. The smaller ones take turns.
-        pairs = [sorted(dot.operands, key=lambda tile: tile.nbytes) for dot in dots]
-        staying = {large.variable: large.nbytes for _, large in pairs}
-        needed = sum(staying.values()) + 4 * max((small.nbytes for small, _ in pairs), default=0)
-        room = self.shared_bytes * 7 // 8
+        """Why a kernel does not fit, if it does not."""
+        needed, room = resources.shared_bytes(body), self.shared_bytes
         if needed > room:
-            return f"its matmuls need {needed:,} bytes on chip, and {self.name} spares {room:,}"
-        loops = [s for s in statements if isinstance(s, kernel.Repeat)]
-        state = sum(s.current.nbytes for loop in loops for s in loop.state)
-        if largest_tile(body) > 2 * self.loop_tile_limit or state > _MAX_STATE_BYTES:
+            return f"its matmuls need {needed:,} bytes on chip, and {self.name} has {room:,}"
+        is_huge = resources.largest_tile(body) > 2 * self.loop_tile_limit
+        if is_huge or self.register_excess(body, self.warps(body)) > 0:
             return "its state does not fit in one program's registers"
         return None
 
 
-def largest_tile(body: Sequence[kernel.Statement]) -> int:
-    results = (s.result for s in kernel.walk(body) if isinstance(s, kernel.Let | kernel.Load))
-    return max((tile.size for tile in results), default=1)
+def _can_prefetch(loop: kernel.Repeat) -> bool:
+    """A loop that reads what it writes has a barrier, and so cannot."""
+    is_plain = all(isinstance(s, kernel.Let | kernel.Load | kernel.Store) for s in loop.body)
+    return is_plain and loop.length is not None and resources.loaded_per_trip(loop) > 0

@@ -98,6 +98,11 @@ class AxisClasses:
             return [(0, size)]
         return [(start, end - start) for start, end in itertools.pairwise(sorted(cuts | {0, size}))]
 
+    @property
+    def joined(self) -> set[AxisClass]:
+        """The classes that are chunked or concatenated."""
+        return set(self._cuts)
+
     def _visit(self, ops: Iterable[Op]) -> None:
         for op in ops:
             if isinstance(op, Loop):
@@ -107,10 +112,21 @@ class AxisClasses:
                     self._visit(branch.ops)
                 for source, result in flow.data_edges(op):
                     self._join(source, result, {axis: axis for axis in range(source.rank)})
+            elif op.name == "partial":
+                self._visit_partial(op)
             elif op.name not in INLINED or any(x in self.computed for x in op.operands):
                 for position, x in enumerate(op.operands):
                     self._join(x, op.result, links(op, position))
                 self._note_cuts(op)
+
+    def _visit_partial(self, op: Op) -> None:
+        """It reads across no axis: each program reduces only its own block."""
+        (x,), result = op.operands, op.result
+        self.computed.update(dict.fromkeys([x, result]))
+        kept = (axis for axis in range(x.rank) if axis not in op.attrs["axes"])
+        for axis, source in enumerate(kept, start=1):
+            self._classes.union((x, source), (result, axis))
+        self._read_across.append((result, 0))
 
     def _visit_loop(self, loop: Loop) -> None:
         for whole, item in loop.xs:
@@ -156,5 +172,7 @@ def loop_state(op: Op) -> Iterator[Value]:
         if isinstance(inner, Loop):
             yield from (carry.current for carry in inner.carries)
             yield from (y.item for y in inner.ys)
+        elif inner.name == "partial":
+            yield inner.operands[0]
         elif inner.name == "cond":
             yield from inner.results

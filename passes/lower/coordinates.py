@@ -239,9 +239,14 @@ class Coordinates(TileBuilder):
         return axis, coordinate.masked(masks)
 
     @contextlib.contextmanager
-    def span(self, extent: Coordinate, around: Sequence[Coordinate], lanes: int) -> Iterator[Span]:
-        """Pass over a new axis beside those `around`, in tiles that have `lanes` on other axes."""
-        taken, room = axes_of(around), max(self.tile_limit // lanes, 1)
+    def span(
+        self, extent: Coordinate, around: Sequence[Coordinate], lanes: int, most: int | None = None
+    ) -> Iterator[Span]:
+        """Pass over a new axis beside those `around`, in tiles that have `lanes` on other axes.
+
+        They have `most` on this one, if that is given.
+        """
+        taken, room = axes_of(around), most or max(self.tile_limit // lanes, 1)
         if not extent.terms and self.architecture.padded(extent.offset) <= room:
             axis, coordinate = (
                 (None, Coordinate())
@@ -258,14 +263,17 @@ class Coordinates(TileBuilder):
             index = self.within(self.declare(length.dtype, (), "block", body), count)
             maybe_axis, coordinate = self.block_of(Coordinate.of(index), block, extent, "at")
             yield (span := Span(coordinate, maybe_axis, body))
-            state = [self._running_total(*span.total, body)] if span.total else []
+            state = [self.running_total(*span.total, body)] if span.total else []
         loop = kernel.Repeat(state, body.statements, self.location, index, length)
-        home = self.place(loop, *body.needs, *([] if state else [self.open[-1]]))
-        for carried in state:
-            self._homes[carried.final.variable] = home
-            span.result = carried.final
+        self.place_loop(loop, body, hoisted=bool(state))
+        span.result = state[0].final if state else None
 
-    def _running_total(self, kind: str, term: Tile, body: Block) -> kernel.State:
+    def place_loop(self, loop: kernel.Repeat, body: Block, *, hoisted: bool = False) -> None:
+        home = self.place(loop, *body.needs, *([] if hoisted else [self.open[-1]]))
+        for carried in loop.state:
+            self._homes[carried.final.variable] = home
+
+    def running_total(self, kind: str, term: Tile, body: Block) -> kernel.State:
         init = self.expand(self.constant(identity(kind, term.dtype), term.dtype), term.axes)
         current, final = (self.declare(term.dtype, term.axes, kind, body) for _ in range(2))
         return kernel.State(

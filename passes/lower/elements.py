@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,6 +28,7 @@ from tritongrad.passes.lower.coordinates import (
     lanes_of,
     masks_of,
 )
+from tritongrad.passes.lower.host_integers import blocks_in
 from tritongrad.passes.lower.tiles import COMBINE, Block, identity
 
 
@@ -38,6 +39,8 @@ class Surroundings:
     architecture: Architecture
     layouts: Mapping[Value, Layout]
     integers: Collection[Value]  # the values that it holds as Python ints
+    # For each `parts`, the axes of the grid that it counts the programs of. Their kernel adds it.
+    parts: dict[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
 
 
 def replaced(index: Sequence[Coordinate], axis: int, coordinate: Coordinate) -> Index:
@@ -64,6 +67,8 @@ class Elements:
         outer = tiles.floor, tiles.location, tiles.rank
         if value in self.sources:
             tile = self.sources[value](index)
+        elif value in self.host.parts and isinstance(n := blocks_in(self.host.parts[value]), int):
+            tile = tiles.tile(Coordinate(offset=n))
         elif value in self.host.integers:
             tile = tiles.argument(dims.Size.of(value), value.name or "size")
         elif layout and value not in self.fused and layout.buffer not in self.fused:
@@ -150,7 +155,7 @@ class Elements:
                     self.reduce(attrs["kind"], xs[0], attrs["axes"], tuple(start)), op.result.dtype
                 )
             case "dot":
-                return tiles.cast(self.dot(xs[0], xs[1], index), op.result.dtype)
+                return tiles.cast(self.dot(op, index), op.result.dtype)
         raise AssertionError(f"{op.name} cannot be computed in a kernel")
 
     def unreshape(self, op: Op, index: Index) -> Index:
@@ -208,25 +213,45 @@ class Elements:
             totals.append(tiles.reduce(kind, span.result, span.axis) if span.axis else span.result)
         return functools.reduce(functools.partial(tiles.apply, COMBINE[kind]), totals)
 
-    def dot(self, a: Value, b: Value, index: Index) -> Tile:
-        tiles, (*batch, row, column) = self.tiles, index
+    def dot(self, op: Op, index: Index) -> Tile:
+        a, b = op.operands
         pieces = max(
             self.classes.pieces(a, a.rank - 1), self.classes.pieces(b, b.rank - 2), key=len
         )
-        totals = []
+        left, right = functools.partial(self.at, a), functools.partial(self.at, b)
+        totals = [self.contraction(left, right, index, *piece) for piece in pieces]
+        return functools.reduce(functools.partial(self.tiles.apply, "add"), totals)
+
+    def contraction(
+        self,
+        left: Callable[[Index], Tile],
+        right: Callable[[Index], Tile],
+        index: Index,
+        start: int,
+        size: Dim,
+        block: int | None = None,
+    ) -> Tile:
+        """A matmul's element at `index`, over `size` positions of the inner axis."""
+        tiles, (*batch, row, column) = self.tiles, index
         # A tl.dot never forms the tile of all three axes, so only its wider operand counts.
         lanes = max(lanes_of([*batch, row]), lanes_of([*batch, column]))
-        for start, size in pieces:
-            with tiles.span(self.size(size), index, lanes) as span:
-                k = span.coordinate + start
-                x, y = self.at(a, (*batch, row, k)), self.at(b, (*batch, k, column))
-                x, y = (tiles.masked(k.masks, operand, 0) for operand in (x, y))
-                span.total = "sum", self.contract(x, y, span.axis)
-            assert span.result
-            totals.append(span.result)
-        return functools.reduce(functools.partial(tiles.apply, "add"), totals)
+        with tiles.span(self.size(size), index, lanes, block) as span:
+            k = span.coordinate + start
+            x, y = left((*batch, row, k)), right((*batch, k, column))
+            x, y = (tiles.masked(k.masks, operand, 0) for operand in (x, y))
+            product, is_summed = self.product(x, y, span.axis)
+            if span.axis and not is_summed and (len(product.axes) > 2 or not span.loop):
+                product, is_summed = tiles.reduce("sum", product, span.axis), True
+            span.total = "sum", product
+        assert span.result
+        return (
+            tiles.reduce("sum", span.result, span.axis)
+            if span.axis and not is_summed
+            else span.result
+        )
 
-    def contract(self, x: Tile, y: Tile, k: Axis | None) -> Tile:
+    def product(self, x: Tile, y: Tile, k: Axis | None) -> tuple[Tile, bool]:
+        """Also says whether it is summed along `k` already."""
         tiles, dtype, gpu = self.tiles, compute_dtype(x.dtype), self.host.architecture
         rows, columns = ([a for a in p.axes if a not in q.axes] for p, q in ((x, y), (y, x)))
         is_matrices = len(x.axes) == len(y.axes) == 2 and len(rows) == len(columns) == 1
@@ -235,6 +260,5 @@ class Elements:
         if k and precision and is_matrices and k not in rows + columns:
             x, y = (tiles.cast(operand, gpu.dot_operand(operand.dtype)) for operand in (x, y))
             operands = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
-            return tiles.let("dot", operands, dtype, rows + columns, precision=precision)
-        product = tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype))
-        return tiles.reduce("sum", product, k) if k else product
+            return tiles.let("dot", operands, dtype, rows + columns, precision=precision), True
+        return tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype)), False

@@ -13,17 +13,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tritongrad.ir import Op, Shape, Value, dims
+from tritongrad.ir.ops import ELEMENTWISE
 from tritongrad.passes.lower.axes import INLINED, links
 
 GridMap = dict[int, int]  # from the axes of a value to those of its kernel's grid
 
 _MAX_OPS = 256
-_MAX_REEVALUATIONS = 4  # a value read at more shifts or slices than this is stored instead
+_MAX_REEVALUATIONS = 4  # a value read at more shifts or slices than this is stored instead,
+_MAX_REDONE_OPS = 64  # unless it comes so directly from memory that all of them take this few
 _SIBLINGS_TRIED = 16
 
 
@@ -35,7 +37,8 @@ class Step:
     ops: list[Op]  # from last to first
     shape: Shape | None = None  # the grid is some of these axes
     grid: set[int] = field(default_factory=set)
-    stores: dict[Value, GridMap] = field(default_factory=dict)
+    stores: dict[Value, GridMap] = field(default_factory=dict)  # that of its iteration space
+    loads: dict[Value, GridMap] = field(default_factory=dict)
     peak: int = 1  # elements in its largest store or reduction
 
     def programs(self, grid: set[int]) -> int:
@@ -50,20 +53,58 @@ class _Use(NamedTuple):
 
 def iteration_space(op: Op) -> Value:
     """The value over whose elements the op's work is spread."""
-    return op.operands[1] if op.name == "scatter" else op.result
+    return op.operands[op.name == "scatter"] if op.name in ("scatter", "partial") else op.result
 
 
-def fuse(ops: Sequence[Op], results: Sequence[Value], runs_on: Callable[[Op], str]) -> list[Step]:
+def fuse(
+    ops: Sequence[Op], results: Sequence[Value], runs_on: Callable[[Op], str], slack: int
+) -> list[Step]:
     """`runs_on` is "host" for a call, "own" for a loop with its own kernel, "here" for an op that
-    must not be put off until later, and else "fused"."""
-    fuser = _Fuser()
+    must not be put off until later, and else "fused". Up to `slack` elements of work for a program
+    are cheaper than another launch."""
+    fuser = _Fuser(ops, runs_on, slack)
     exit = Step(-1, [])
     for result in results:
         fuser.use(result, _Use(exit, None, ()))
     for op in reversed(ops):
         if op.name not in INLINED:
             fuser.place(op, runs_on(op))
+    members = {step: set(step.ops) for step in (exit, *fuser.steps)}
+    for value, uses in fuser.uses.items():
+        for step, axes, _ in uses:
+            if axes is not None and value.op not in members[step]:
+                step.loads[value] = axes
     return fuser.steps[::-1]
+
+
+def put_off(ops: Sequence[Op], seeds: set[Op], can_wait: Callable[[Op], bool]) -> list[Op]:
+    """`ops`, with `seeds` and what reads them as late as they can be: the rest can then fuse."""
+    ordered: list[Op] = []
+    waiting: list[Op] = []
+    values: set[Value] = set()
+    for op in ops:
+        depends = not values.isdisjoint(_sources(op))
+        if op in seeds or (depends and can_wait(op)):
+            waiting.append(op)
+            values.update(_results(op))
+            continue
+        if depends or not can_wait(op):
+            ordered, waiting, values = ordered + waiting, [], set()
+        ordered.append(op)
+    return ordered + waiting
+
+
+def _sources(op: Op) -> Iterator[Value]:
+    """What `op` reads, looking through views: those have no place in a block."""
+    for x in op.reads:
+        view = x.made_by(*INLINED)
+        yield from _sources(view) if view else [x]
+
+
+def _results(op: Op) -> Sequence[Value]:
+    """An op that the host runs has a stand-in, with no results of its own."""
+    results: Sequence[Value] = op.attrs["op"].results if op.name == "host" else op.results
+    return results
 
 
 def _work(op: Op) -> int:
@@ -73,10 +114,43 @@ def _work(op: Op) -> int:
     return dims.estimate(work)
 
 
+def _bytes(value: Value) -> int:
+    return dims.estimate(value.type.nbytes)
+
+
+class _Cone(NamedTuple):
+    """How an elementwise value follows from values that are in memory in any case."""
+
+    ops: frozenset[Op]
+    leaves: frozenset[Value]
+
+
+def _cones(ops: Sequence[Op], runs_on: Callable[[Op], str]) -> dict[Value, _Cone | None]:
+    """None for a value that takes more than a few ops, or a reduction."""
+    cones: dict[Value, _Cone | None] = {}
+
+    def of(x: Value) -> _Cone | None:
+        if view := x.made_by(*INLINED):
+            return of(view.operands[0]) if view.operands else _Cone(frozenset(), frozenset())
+        return cones.get(x, _Cone(frozenset(), frozenset([x])))
+
+    for op in ops:
+        if op.name in INLINED or runs_on(op) != "fused":
+            continue
+        parts = [cone for cone in map(of, op.operands) if cone]
+        cones[op.result] = None
+        if op.name in ELEMENTWISE and len(parts) == len(op.operands):
+            members = frozenset([op]).union(*(part.ops for part in parts))
+            if len(members) <= _MAX_REDONE_OPS // 8:
+                cones[op.result] = _Cone(members, frozenset().union(*(p.leaves for p in parts)))
+    return cones
+
+
 class _Fuser:
-    def __init__(self) -> None:
+    def __init__(self, ops: Sequence[Op], runs_on: Callable[[Op], str], slack: int) -> None:
         self.steps: list[Step] = []
         self.uses: dict[Value, list[_Use]] = defaultdict(list)
+        self.cones, self.slack = _cones(ops, runs_on), slack
 
     def use(self, value: Value, use: _Use) -> None:
         op = value.made_by(*INLINED)
@@ -92,7 +166,8 @@ class _Fuser:
             if use.axes is None or (op.name == "scatter" and position == 0):
                 self.use(x, _Use(use.step, None, ()))
                 continue
-            linked = {a: a for a in range(x.rank)} if op.name == "scatter" else links(op, position)
+            is_spread = op.name in ("scatter", "partial")
+            linked = {a: a for a in range(x.rank)} if is_spread else links(op, position)
             axes = {source: use.axes[axis] for source, axis in linked.items() if axis in use.axes}
             moves = op.name in ("slice", "flip", "concat", "gather")
             self.use(x, _Use(use.step, axes, (*use.path, op) if moves else use.path))
@@ -108,14 +183,21 @@ class _Fuser:
         uses = self.uses[op.result]
         if not uses:  # it fed only a value with no elements
             return
+        if runs_on == "fused" and self.repeat_in_each(op, uses):
+            return
         first = max((use.step for use in uses), key=lambda step: step.position)
-        if runs_on == "fused" and self.join_consumer(op, first, uses):
+        if runs_on == "fused" and op.name != "partial" and self.join_consumer(op, first, uses):
             return
         shape = iteration_space(op).shape
-        axes = {axis: axis for axis in range(len(shape))}
-        earlier = self.steps[first.position + 1 :][-_SIBLINGS_TRIED:]
-        siblings = (s for s in reversed(earlier) if s.shape == shape and runs_on == "fused")
-        step = next((s for s in siblings if self.admit(s, op, axes)), None) or self.start(op, shape)
+        earlier = self.steps[first.position + 1 :][-_SIBLINGS_TRIED:] if runs_on == "fused" else []
+        for step in sorted(earlier, key=lambda step: (step.shape != shape, -step.position)):
+            if step.shape is not None and (step.shape == shape or self.slack):
+                pairs = enumerate(zip(shape, step.shape, strict=False))
+                axes = {axis: axis for axis, (size, other) in pairs if size == other}
+                if self.admit(step, op, axes):
+                    break
+        else:
+            step, axes = self.start(op, shape), {axis: axis for axis in range(len(shape))}
         step.stores[op.result] = axes
         self.use_operands(op, _Use(step, axes, ()))
 
@@ -126,14 +208,33 @@ class _Fuser:
         self.steps.append(step)
         return step
 
+    def repeat_in_each(self, op: Op, uses: list[_Use]) -> bool:
+        """Compute a cheap value wherever it is read, if storing it would save no bytes."""
+        cone = self.cones.get(op.result)
+        if cone is None or any(use.axes is None for use in uses):
+            return False
+        places = {(use.step, use.path): use for use in uses}
+        steps = dict.fromkeys(use.step for use in uses)
+        loaded = sum(map(_bytes, cone.leaves)) * (len(steps) - 1)
+        if loaded > _bytes(op.result) * len(steps) or len(places) * len(cone.ops) > _MAX_REDONE_OPS:
+            return False
+        if any(len(step.ops) >= _MAX_OPS for step in steps):
+            return False
+        for step in steps:
+            step.ops.append(op)
+            axes = _common([use for use in uses if use.step is step])
+            for place, path in places:
+                if place is step:
+                    self.use_operands(op, _Use(step, axes, path))
+        return True
+
     def join_consumer(self, op: Op, step: Step, uses: list[_Use]) -> bool:
         inside = [use for use in uses if use.step is step]
-        maps = [use.axes for use in inside if use.axes is not None]
         paths = list(dict.fromkeys(use.path for use in inside))
-        if len(maps) < len(inside) or len(paths) > _MAX_REEVALUATIONS or len(step.ops) >= _MAX_OPS:
+        needs_memory = any(use.axes is None for use in inside)
+        if needs_memory or len(paths) > _MAX_REEVALUATIONS or len(step.ops) >= _MAX_OPS:
             return False
-        axes = dict(set.intersection(*(set(axes.items()) for axes in maps)))
-        is_stored = len(inside) < len(uses)
+        axes, is_stored = _common(inside), len(inside) < len(uses)
         if is_stored or op.name in ("reduce", "dot"):
             if step.shape is None or not self.admit(step, op, axes):
                 return False
@@ -148,10 +249,15 @@ class _Fuser:
     def admit(self, step: Step, op: Op, axes: GridMap) -> bool:
         """Add an op that only one program should compute, unless that would cost parallelism."""
         grid, peak = step.grid & set(axes.values()), max(step.peak, _work(op))
-        alone = _work(op) / max(dims.estimate(op.result.type.numel), 1)
-        allowed = max(step.peak / step.programs(step.grid), alone)
+        alone = _work(op) / max(dims.estimate(iteration_space(op).type.numel), 1)
+        allowed = max(step.peak / step.programs(step.grid), alone, self.slack)
         if peak / step.programs(grid) > allowed or len(step.ops) >= _MAX_OPS:
             return False
         step.grid, step.peak = grid, peak
         step.ops.append(op)
         return True
+
+
+def _common(uses: Sequence[_Use]) -> GridMap:
+    """The axes on which all of `uses` agree."""
+    return dict(set.intersection(*(set((use.axes or {}).items()) for use in uses)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel, State, Tile
 from tritongrad.ir.nodes import defined_in
 from tritongrad.passes.lower import layouts
+from tritongrad.passes.lower.architecture import Grid
 from tritongrad.passes.lower.axes import AxisClass, AxisClasses
 from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import Surroundings
@@ -27,7 +28,8 @@ from tritongrad.passes.lower.tiles import Block
 class Tiling:
     classes: AxisClasses
     axes: Mapping[AxisClass, int]  # the independent classes, and the grid axis of each
-    grid: Mapping[int, tuple[Dim, int]]
+    per_point: int  # the lanes of its widest value, at each point of the grid
+    grid: Grid
     streamed: int | None  # see LoopTiles
 
     def of(self, value: Value) -> GridMap:
@@ -60,11 +62,23 @@ def loop_kernel(
     return program.finish(name, program.scratch)
 
 
+def _is_only_passed_on(item: Value, loop: Loop) -> bool:
+    inner = item.op
+    return (
+        isinstance(inner, Loop)
+        and inner in loop.body.ops
+        and any(item is y.whole for y in inner.ys)
+        and loop.body.results.count(item) == 1
+        and not any(item in op.reads for op in loop.body.ops)
+    )
+
+
 class _Place(NamedTuple):
-    """Memory for a value. `prefix` picks this program's copy, where there are several."""
+    """Memory for a value. `prefix` picks this program's copy, or the trip of an outer loop."""
 
     layout: Layout
     prefix: Index = ()
+    is_shared: bool = True  # with the programs that compute the same block
 
 
 class _LoopProgram(Program):
@@ -84,6 +98,8 @@ class _LoopProgram(Program):
         self.scratch: list[Value] = []
         self.arrays = own_arrays(op)
         self.places: dict[Carry, _Place] = {}
+        self.staged: dict[Op, Sequence[Callable[[Index], Tile]]] = {}  # how to read their operands
+        self.passed_on: dict[Value, _Place] = {}  # inner stacks that are only an outer loop's ys
 
     def control_flow(self, op: Op) -> None:
         outer, self.tiles.location = self.tiles.location, op.location
@@ -101,6 +117,30 @@ class _LoopProgram(Program):
                 self.control_flow(op)
             elif op.name in ("gather", "scatter") and op.operands[0] in self.arrays:
                 self.access(op)
+            elif op.name == "dot" and self.tiling.streamed:
+                self.stage(op)
+
+    def stage(self, dot: Op) -> None:
+        """Put a matmul's operands in memory: a loop over the inner axis cannot slice a tile."""
+        self.tiles.location, readers = dot.location, []
+        for x in dot.operands:
+            if x not in self.classes.computed:
+                readers.append(functools.partial(self.at, x))
+                continue
+            place = self.allocate(x, self.tiling.of(x))
+            self.fence()
+            self.write(x, place, (), self.tiling.of(x))
+            self.fence()
+            readers.append(functools.partial(self.read, place, x, self.tiles.open[-1]))
+        self.staged[dot] = readers
+
+    def dot(self, op: Op, index: Index) -> Tile:
+        if op not in self.staged:
+            return super().dot(op, index)
+        left, right = self.staged[op]
+        return self.contraction(
+            left, right, index, 0, op.operands[0].shape[-1], self.tiling.streamed
+        )
 
     def access(self, op: Op) -> None:
         """Read or write an array now: its next version overwrites this one."""
@@ -135,7 +175,7 @@ class _LoopProgram(Program):
         lacking = [axis for axis in self.grid if axis not in axes.values()]
         shape = (*map(self.copies, lacking), *value.shape)
         self.scratch.append(buffer := Value(value.type.with_shape(shape), value.name or "scratch"))
-        return _Place(layouts.dense(buffer), tuple(self.blocks[axis] for axis in lacking))
+        return _Place(layouts.dense(buffer), tuple(self.blocks[axis] for axis in lacking), False)
 
     def read(self, place: _Place, version: Value, block: Block | None, index: Index) -> Tile:
         address = self.address(place.layout, (*place.prefix, *index))
@@ -143,6 +183,10 @@ class _LoopProgram(Program):
 
     def write(self, value: Value, place: _Place, leading: Index, axes: GridMap) -> None:
         """Store `value` at `leading`. `axes` are those of the whole that it is a part of."""
+        if op := value.made_by("partial"):
+            at = (*place.prefix, *leading)
+            self.partial(op, self.tiling.of(op.operands[0]), place.layout, at, self.store_partial)
+            return
 
         def store(index: Index, masks: list[Tile]) -> None:
             tile = self.at(value, index)
@@ -151,7 +195,7 @@ class _LoopProgram(Program):
             )
 
         own = {axis - len(leading): to for axis, to in axes.items()}
-        self.own_block(value, own, store, shared=not place.prefix)
+        self.own_block(value, own, store, shared=place.is_shared)
 
     def registers(self, value: Value) -> Registers:
         return Registers(self, value, self.tiling.of(value))
@@ -202,10 +246,15 @@ class _LoopProgram(Program):
             for x in loop.xs:
                 self.sources[x.item] = functools.partial(self.item, x.whole, Coordinate.of(index))
             currents = self.hold(shapes, (carry.current for carry in carries), body)
+            for y, place in zip(loop.ys, places, strict=True):
+                if _is_only_passed_on(y.item, loop):
+                    prefix = (*place.prefix, Coordinate.of(index))
+                    self.passed_on[y.item] = place._replace(prefix=prefix)
             self.enter(loop.body, body)
             nexts = self.fill(shapes, (carry.next for carry in carries))
             for y, place in zip(loop.ys, places, strict=True):
-                self.write(y.item, place, (Coordinate.of(index),), self.tiling.of(y.whole))
+                if y.item not in self.passed_on:
+                    self.write(y.item, place, (Coordinate.of(index),), self.tiling.of(y.whole))
             counter = self.count_trips(loop, index, inits[0], nexts[0], here) if loop.count else []
         finals = self.hold(shapes, (carry.final for carry in carries), here)
         state = [*counter[1:], *map(State, inits, currents, nexts, finals), *counter[:1]]
@@ -219,7 +268,8 @@ class _LoopProgram(Program):
             else:
                 repeat.length = tiles.tile(self.size(loop.trips), torch.int64)
         # Scratch is written in the loop, read after it, and written again on the next outer trip.
-        fence: list[kernel.Statement] = [kernel.Barrier()] if loop.ys and not is_outermost else []
+        has_scratch = not is_outermost and any(y.whole not in self.passed_on for y in loop.ys)
+        fence: list[kernel.Statement] = [kernel.Barrier()] if has_scratch else []
         for statement in (*fence, repeat, *fence):
             tiles.place(statement, here)
 
@@ -259,6 +309,10 @@ class _LoopProgram(Program):
     def output(self, loop: Loop, stack: Value) -> _Place:
         if loop is self.outermost:
             return _Place(self.host.layouts[stack])
+        if stack in self.passed_on:
+            return self.passed_on[stack]
+        if any(x.made_by("parts") for x in dims.symbols(*stack.shape)):
+            raise DoesNotFit("it reads a sum across its programs")
         place = self.allocate(stack, self.tiling.of(stack))
         self.sources[stack] = functools.partial(self.read, place, stack, self.tiles.open[-1])
         return place

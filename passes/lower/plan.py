@@ -29,12 +29,14 @@ from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED
-from tritongrad.passes.lower.decouple import decouple_outputs
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import fused_kernel
-from tritongrad.passes.lower.fusion import Step, fuse
+from tritongrad.passes.lower.fusion import Step, fuse, put_off
+from tritongrad.passes.lower.grids import fuse_splitting
+from tritongrad.passes.lower.host_integers import blocks_in, host_expressions, sizes_in
 from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
+from tritongrad.passes.lower.restructure import restructure_loops
 from tritongrad.passes.lower.schedule import schedule
 
 # An argument is a Python int, a contiguous tensor, or a tensor with these strides.
@@ -49,7 +51,7 @@ def plan(
 ) -> host.Program:
     """`after` is shown each pass's output."""
     function = after(f"{function.name}.legalize", legalize(function, architecture))
-    function = after(f"{function.name}.decouple_outputs", decouple_outputs(function, architecture))
+    function = after(f"{function.name}.restructure", restructure_loops(function, architecture))
     return _Planner(function, architecture).program(kinds)
 
 
@@ -62,6 +64,8 @@ class _Planner:
         self.schedules: list[host.Scheduled] = []
         self.tilings: dict[Op, Tiling | str] = {}
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
+        self.parts: dict[Value, Sequence[tuple[Dim, int]]] = {}
+        self.expressions: dict[Value, host.Expression] = {}
         self.numbers = itertools.count()
         self.arrays = find_arrays(function.ops)
 
@@ -74,6 +78,7 @@ class _Planner:
                 self.layouts[param] = (
                     layouts.dense(param) if kind == "dense" else Layout(param, param.shape, kind)
                 )
+        self.expressions = host_expressions(function, self.integers)
         params = [self.layouts.get(param, param) for param in function.params]
         sizes = set(dims.symbols(*(dim for result in function.results for dim in result.shape)))
         passed_on = {x: self.layouts.get(x, x) for x in function.params}
@@ -86,9 +91,17 @@ class _Planner:
     def need(self, *sizes: Dim) -> None:
         """Have the host know these sizes."""
         for value in dims.symbols(*sizes):
-            if value not in self.integers:
+            if value in self.integers:
+                continue
+            if value in self.parts or value in self.expressions:
+                expression = (
+                    blocks_in(self.parts[value]) if value in self.parts else self.expressions[value]
+                )
+                self.need(*map(Size.of, sizes_in(expression)))
+                self.statements.append(host.Define(value, expression))
+            else:
                 self.statements.append(host.Read(value, self.known(value)))
-                self.integers.add(value)
+            self.integers.add(value)
 
     def known(self, value: Value) -> Layout:
         layout = self.layouts[value]
@@ -116,10 +129,28 @@ class _Planner:
                 with build.at(op.location):
                     self.bufferize(op, disposable)
             held = [self.stored(x, dense=True) for x in results]
-            copies = [self.copy(value, layout) for value, layout in writes]
-        for step in fuse(ops, [*held, *copies], self.runs_on):
+            copies = [self.write(value, layout) for value, layout in writes]
+        for step in self.steps(region, ops, [*held, *copies]):
             self.emit(step)
         return [self.known(x) for x in held]
+
+    def steps(self, region: Region, ops: Sequence[Op], results: Sequence[Value]) -> list[Step]:
+        def can_wait(op: Op) -> bool:
+            return self.runs_on(op) == "fused"
+
+        # Beside a loop a launch is nothing, and the kernels should not depend on its length.
+        has_loop = any(isinstance(op, Loop) for op in region.ops)
+        slack = 0 if has_loop else self.architecture.slack
+        if region is not self.function:
+            calls = {op for op in ops if op in self.in_memory and op.attrs["op"].name == "dot"}
+            ops = put_off(ops, calls, can_wait)
+        return fuse_splitting(
+            ops,
+            lambda trial: fuse(trial, results, self.runs_on, slack),
+            can_wait,
+            self.layouts,
+            self.architecture,
+        )
 
     def runs_on(self, op: Op) -> str:
         if op in self.in_memory or op in self.tilings:
@@ -138,6 +169,12 @@ class _Planner:
         copy.name = value.name
         self.layouts[copy] = destination or layouts.dense(copy)
         return copy
+
+    def write(self, value: Value, destination: Layout) -> Value:
+        if not value.made_by("partial"):
+            return self.copy(value, destination)
+        self.layouts[value] = destination  # nothing else reads it
+        return value
 
     def copy_complex(self, value: Value, destination: Layout | None) -> Value:
         args = [value]
@@ -166,6 +203,13 @@ class _Planner:
 
     def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
         """Say where the op's results will be if they are stored, and copy what it needs copied."""
+        if op.name == "parts":  # the kernel that computes them says how many there are
+            return
+        if op.results and op.results[0] in self.expressions:
+            reads = sizes_in(self.expressions[op.result])
+            self.in_memory[stand_in := Op("host", reads, [], {"op": op}, (), op.location)] = []
+            build.insert(stand_in)
+            return
         if op.name in INLINED:
             source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
             if source and (view := layouts.view(op, source)):
@@ -203,6 +247,9 @@ class _Planner:
 
     def on_host(self, op: Op, operands: Sequence[Value]) -> None:
         known = list(map(self.known, operands))
+        if op.results and op.results[0] in self.expressions:
+            self.need(Size.of(op.result))
+            return
         if not op.regions:
             self.statements.append(host.Call(op, known))
             return
@@ -219,7 +266,7 @@ class _Planner:
         return f"{self.function.name}_{hint}_{next(self.numbers)}"
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self.architecture, self.layouts, self.integers)
+        return Surroundings(self.architecture, self.layouts, self.integers, self.parts)
 
     def prepare(self, kernel: Kernel) -> None:
         self.need(*(extent for extent, _ in kernel.grid))
@@ -228,13 +275,15 @@ class _Planner:
 
     def fused(self, step: Step) -> None:
         for value in step.stores:
+            self.layouts.setdefault(value, layouts.dense(value))  # a stage of a split reduction
+        kinds = {"reduce" if op.name == "partial" else op.name for op in step.ops}
+        hint = next((name for name in ("scatter", "dot", "reduce") if name in kinds), "map")
+        kernel = fused_kernel(self.kernel_name(hint), step, self.surroundings())
+        for value in step.stores:
             if scatter := value.made_by("scatter"):
                 self.statements.append(host.Bind([value], [self.known(scatter.operands[0])]))
             elif self.layouts[value].buffer is value:
                 self.allocate(value)
-        kinds = {op.name for op in step.ops}
-        hint = next((name for name in ("scatter", "dot", "reduce") if name in kinds), "map")
-        kernel = fused_kernel(self.kernel_name(hint), step, self.surroundings())
         if kernel.buffers:
             self.prepare(kernel)
             self.statements.append(host.Launch(kernel))
@@ -246,14 +295,15 @@ class _Planner:
         stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []
         stored = [x for x in op.results if x in step.stores or x is count or x in stacks]
         capacity = count and Value(INDEX, "capacity")
-        for value in stored:
-            if not (count and value in stacks):
-                self.allocate(value)
         if capacity:
-            self.need(*(dim for stack in stacks for dim in stack.shape[1:]))
             self.integers.add(capacity)
         name = self.kernel_name(op.name)
         kernel = loop_kernel(name, op, tiling, self.surroundings(), stored, step.ops[1:], capacity)
+        for value in stored:
+            if count and value in stacks:
+                self.need(*value.shape[1:])
+            else:
+                self.allocate(value)
         self.prepare(kernel)
         if count and capacity:
             self.statements.append(host.TapedLaunch(kernel, count, capacity, stacks))
@@ -290,14 +340,16 @@ class _Planner:
             self.layouts[x.item] = layouts.row(whole, step)
         self.statements.append(host.Bind(currents, operands[: len(currents)]))
         stacks = [y.whole for y in loop.ys]
-        if loop.count:
-            self.need(*(dim for stack in stacks for dim in stack.shape[1:]))
-        else:
-            self.need(loop.trips)
-            for stack in stacks:
-                self.allocate(stack)
+        sizes = [*dims.symbols(*(dim for stack in stacks for dim in stack.shape[1:]))]
+        parts = {x for x in sizes if x.made_by("parts")}  # known once the body has its kernels
+        self.need(*(Size.of(x) for x in sizes if x not in parts), 0 if loop.count else loop.trips)
+        self.integers |= parts
         writes = [(y.item, layouts.row(self.layouts[y.whole], step)) for y in loop.ys]
         body = self.nested(loop.body, currents, [carry.next for carry in loop.carries], writes)
+        self.integers -= parts
+        self.need(*map(Size.of, sizes))
+        for stack in () if loop.count else stacks:
+            self.allocate(stack)
         if loop.count:
             self.statements.append(
                 host.While(currents[0], loop.index, loop.count, stacks, body, loop.location)

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-from tritongrad.ir import Dim, Value, dims
-from tritongrad.ir.kernel import Axis, Kernel, Tile
+from tritongrad.ir import Dim, Op, Value, dims
+from tritongrad.ir.host import Layout
+from tritongrad.ir.kernel import Address, Axis, Kernel, Tile
 from tritongrad.passes.lower.axes import AxisClasses
-from tritongrad.passes.lower.coordinates import Coordinate, Index
+from tritongrad.passes.lower.coordinates import Coordinate, Index, masks_of
 from tritongrad.passes.lower.elements import Elements, Surroundings, replaced
+from tritongrad.passes.lower.tiles import identity
 
 GridMap = Mapping[int, int]  # from the axes of a value to those of the grid
+
+
+class PartialTile(NamedTuple):
+    """A tile of a `partial`, before it is reduced along `axes` and stored."""
+
+    kind: str
+    tile: Tile
+    axes: Sequence[Axis]
+    address: Address
 
 
 class Program(Elements):
@@ -29,7 +40,7 @@ class Program(Elements):
         tiles, self.grid = self.tiles, grid
         self.blocks: dict[int, Coordinate] = {}  # which block of each grid axis is this program's
         self.positions: dict[int, tuple[Axis | None, Coordinate]] = {}
-        counts = {
+        self.counts = counts = {
             axis: tiles.count_blocks(self.size(extent), block)
             for axis, (extent, block) in grid.items()
         }
@@ -58,11 +69,13 @@ class Program(Elements):
         visit: Callable[[Index, list[Tile]], None],
         *,
         shared: bool = True,
+        skipped: Collection[int] = (),
     ) -> None:
         """Call `visit(index, masks)` until all of this program's part of `value` is covered.
 
         Programs that differ only along grid axes that the value lacks have the same part. If they
-        `shared` the memory too, only the first of them may write it.
+        `shared` the memory too, only the first of them may write it. The `skipped` axes are left
+        for `visit` to cover.
         """
         tiles = self.tiles
         on_grid = {axis: to for axis, to in axes.items() if to in self.grid}
@@ -83,8 +96,11 @@ class Program(Elements):
             self.positions[on_grid[a]][1] if a in on_grid else Coordinate()
             for a in range(value.rank)
         ]
-        if 0 not in value.shape:
-            cover(tuple(start), [axis for axis in range(value.rank) if axis not in on_grid])
+        if all(size != 0 or axis in skipped for axis, size in enumerate(value.shape)):
+            cover(
+                tuple(start),
+                [a for a in range(value.rank) if a not in on_grid and a not in skipped],
+            )
 
     def store(self, value: Value, axes: GridMap) -> None:
         layout = self.host.layouts[value]
@@ -95,13 +111,50 @@ class Program(Elements):
 
         self.own_block(value, axes, write)
 
+    def partial(
+        self,
+        op: Op,
+        axes: GridMap,
+        layout: Layout,
+        leading: Index,
+        sink: Callable[[PartialTile], None],
+    ) -> None:
+        """Hand this program's part to `sink`. `axes` are those of the operand."""
+        tiles, (x,), kind, reduced = self.tiles, op.operands, op.attrs["kind"], op.attrs["axes"]
+        across = {axis: axes[axis] for axis in reduced if axes.get(axis) in self.grid}
+        within = [axis for axis in reduced if axis not in across]
+        part, count = Coordinate(), Coordinate(offset=1)
+        for to in across.values():
+            part = tiles.times(part, self.counts[to]) + self.blocks[to]
+            count = tiles.times(count, self.counts[to])
+        (parts,) = dims.symbols(op.result.shape[0])
+        self.host.parts[parts] = [self.grid[to] for to in across.values()]
+        self.sources[parts] = lambda _: tiles.tile(count)
+
+        def visit(index: Index, masks: list[Tile]) -> None:
+            term = self.reduce(kind, x, within, index)
+            valid = masks_of(index[axis] for axis in across)
+            kept = [coordinate for axis, coordinate in enumerate(index) if axis not in reduced]
+            lanes = [axis for to in across.values() if (axis := self.positions[to][0])]
+            address = self.address(layout, (*leading, part, *kept), masks)
+            sink(
+                PartialTile(
+                    kind, tiles.masked(valid, term, identity(kind, x.dtype)), lanes, address
+                )
+            )
+
+        self.own_block(x, axes, visit, skipped=within)
+
+    def store_partial(self, part: PartialTile) -> None:
+        tile = part.tile
+        for axis in part.axes:
+            tile = self.tiles.reduce(part.kind, tile, axis)
+        self.tiles.store(part.address, tile)
+
     def finish(self, name: str, scratch: Sequence[Value] = ()) -> Kernel:
         body, buffers = self.tiles.finish()
         grid = [self.grid[axis] for axis in sorted(self.grid)]
+        self.host.architecture.reorder(body)
         warps = self.host.architecture.warps(body)
+        self.host.architecture.prefetch(body)
         return Kernel(name, buffers, self.tiles.scalars, grid, body, warps, scratch)
-
-
-def count_programs(grid: Sequence[tuple[Dim, int]]) -> int:
-    """Exact if the extents are static, and else an estimate."""
-    return math.prod(-(-dims.estimate(extent) // block) for extent, block in grid)

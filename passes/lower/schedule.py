@@ -7,7 +7,6 @@ stepped    anything else: a host loop over fused kernels
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Collection
 
@@ -23,17 +22,23 @@ from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
 from tritongrad.passes.lower.registers import DoesNotFit
 
 
-def schedule(op: Op, architecture: Architecture) -> Tiling | str:
-    """The tiling of `op` as one kernel, or the reason why it must be stepped."""
+def schedule(op: Op, architecture: Architecture, *, check: bool = True) -> Tiling | str:
+    """The tiling of `op` as one kernel, or the reason why it must be stepped.
+
+    With no `check` it is the preferred tiling, which may not fit.
+    """
     try:
         _check_ops(op)
-        *preferred, last = _tilings(op, architecture)
-        for tiling in preferred:
-            with contextlib.suppress(DoesNotFit):
-                return _tried(op, tiling, architecture)
-        return _tried(op, last, architecture)
+        tilings = _tilings(op, architecture)
     except DoesNotFit as reason:
         return str(reason)
+    reasons = []
+    for tiling in tilings:
+        try:
+            return _tried(op, tiling, architecture) if check else tiling
+        except DoesNotFit as reason:
+            reasons.append(str(reason))
+    return reasons[-1]
 
 
 def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
@@ -63,8 +68,10 @@ def _check_ops(op: Op) -> None:
 def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     classes = AxisClasses([op])
     dots = [inner for inner in walk([op]) if inner.name == "dot"]
-    # Programs that shared out a matmul's columns would each repeat all that leads up to it.
-    whole = classes.coupled | {classes.of(dot.result)[-1] for dot in dots}
+    # Programs that shared out a matmul's columns, or a concatenation, would each repeat all that
+    # leads up to it.
+    columns = {classes.of(dot.result)[-1] for dot in dots if dot.operands[0] in classes.computed}
+    whole = classes.coupled | classes.joined | columns
 
     def independent(value: Value) -> list[tuple[AxisClass, dims.Dim]]:
         pairs = zip(classes.of(value), value.shape, strict=True)
@@ -88,7 +95,8 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     per_row = _widest_row(op, classes, axes, architecture)
     if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
-    return [Tiling(classes, axes, *way) for way in architecture.loop_tiles(extents, per_row, dots)]
+    ways = architecture.loop_tiles(extents, per_row, dots)
+    return [Tiling(classes, axes, per_row, *way) for way in ways]
 
 
 def _widest_row(
@@ -98,7 +106,8 @@ def _widest_row(
     stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
     views = {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
     arrays = own_arrays(op)
-    in_memory = {*stacks, *views, *arrays, *(carry.final for carry in arrays.values())}
+    parts = (inner.result for inner in walk([op]) if inner.name == "partial")
+    in_memory = {*stacks, *views, *parts, *arrays, *(carry.final for carry in arrays.values())}
 
     def lanes(value: Value) -> int:
         pairs = zip(classes.of(value), value.shape, strict=True)

@@ -1,13 +1,24 @@
-"""Compute a value of a loop's body for all trips at once, after the loop."""
+"""Compute a value of a loop's body for all trips at once, outside the loop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from tritongrad.ir import Loop, Op, Sequenced, Value, build, dims
-from tritongrad.ir.ops import ELEMENTWISE, VIEWS
+from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
 
-BATCHABLE = ELEMENTWISE | VIEWS | {"concat", "reduce"}
+_BATCHABLE = ELEMENTWISE | VIEWS | {"concat", "reduce", "dot", "gather"}
+
+
+def is_batchable(op: Op, loop: Loop) -> bool:
+    """False too where a size differs from trip to trip."""
+    sizes = [*op.sizes, *dims.symbols(*(dim for x in op.operands for dim in x.shape))]
+    if op.name == "gather":  # an array must not be stacked whole
+        table = op.operands[0]
+        is_version = table in loop.body.defined and table.made_by("scatter", *CONTROL_FLOW)
+        if is_version or any(table is carry.current for carry in loop.carries):
+            return False
+    return op.name in _BATCHABLE and loop.body.defined.isdisjoint(sizes)
 
 
 class AllTrips:
@@ -21,11 +32,7 @@ class AllTrips:
 
     def _moved(self, value: Value) -> Op | None:
         op = value.op if value in self.loop.body.defined else None
-        return op if op and op.name in BATCHABLE and self.moves(op) else None
-
-    def can_stack(self, value: Value) -> bool:
-        """False where the shape differs from trip to trip."""
-        return self.loop.body.defined.isdisjoint(dims.symbols(*value.shape))
+        return op if op and is_batchable(op, self.loop) and self.moves(op) else None
 
     def __call__(self, value: Value) -> Value:
         if value not in self._stacks:
@@ -41,16 +48,43 @@ class AllTrips:
         if value is self.loop.index:
             return build.iota(type.shape)
         op = self._moved(value)
-        if op is None or not all(map(self.can_stack, op.operands)) or self._has_local_attrs(op):
+        if op is None:
             self.ys.append(Sequenced(Value(type, f"{value.label}_all"), value))
             return self.ys[-1].whole
-        attrs = dict(op.attrs)
-        if "axis" in attrs:
-            attrs["axis"] += 1
-        for key in attrs.keys() & {"axes", "order"}:
-            attrs[key] = (0,) * (op.name != "reduce") + tuple(axis + 1 for axis in attrs[key])
         with build.at(op.location):
+            if op.name == "dot":
+                return self._dot(*op.operands)
+            if op.name == "gather":
+                return self._gather(*op.operands)
+            attrs = dict(op.attrs)
+            if "axis" in attrs:
+                attrs["axis"] += 1
+            for key in attrs.keys() & {"axes", "order"}:
+                attrs[key] = (0,) * (op.name != "reduce") + tuple(axis + 1 for axis in attrs[key])
             return build.one(op.name, [self(x) for x in op.operands], type, **attrs)
 
-    def _has_local_attrs(self, op: Op) -> bool:
-        return not self.loop.body.defined.isdisjoint(op.sizes)
+    def _dot(self, a: Value, b: Value) -> Value:
+        if b not in self.loop.body.defined:
+            return _rows_by(self(a), b)
+        if a not in self.loop.body.defined:
+            return _swapped(_rows_by(_swapped(self(b)), _swapped(a)))
+        return build.dot(self(a), self(b))
+
+    def _gather(self, table: Value, *indices: Value) -> Value:
+        stacks = [*map(self, indices)]
+        if table not in self.loop.body.defined:
+            return build.gather(table, stacks)
+        return build.gather(self(table), [build.iota(stacks[0].shape), *stacks])
+
+
+def _swapped(x: Value) -> Value:
+    return build.move_axis(x, x.rank - 2, x.rank - 1)
+
+
+def _rows_by(stack: Value, weights: Value) -> Value:
+    """Beside constant weights, time joins the rows: [T, M, K] becomes [T*M, K]."""
+    batch = weights.rank - 2
+    rows = build.move_axis(stack, 0, batch)
+    *leading, trips, height, depth = rows.shape
+    product = build.dot(build.reshape(rows, (*leading, trips * height, depth)), weights)
+    return build.move_axis(build.reshape(product, (*rows.shape[:-1], weights.shape[-1])), batch, 0)

@@ -47,7 +47,7 @@ class _Simplifier(Rewriter):
             return [self[result]]
         attrs = tuple(a if isinstance(a, Size) else repr(a) for a in op.attrs.values())
         key = op.name, *op.operands, attrs, *(result.type for result in op.results)
-        if key not in self.computed:
+        if key not in self.computed or op.name == "parts":
             build.insert(op)
             self.computed[key] = op.results
         return self.computed[key]

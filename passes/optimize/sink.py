@@ -29,7 +29,7 @@ def sink_sums(function: Function, sparse: Collection[int] = ()) -> Function:
     return _Sinker(function, sparse).function(function)
 
 
-def _terms(body: Region, carry: Carry) -> list[Value]:
+def added_terms(body: Region, carry: Carry) -> list[Value]:
     """What the body adds to `carry`, if that is all it does with it."""
     uses = Counter(
         [*(x for op in body.ops for x in (op.reads if op.regions else op.operands)), *body.results]
@@ -52,7 +52,7 @@ def _is_contraction(op: Op) -> bool:
 
 def _summands(op: Op, region: Region) -> Sequence[Value]:
     """The operands that a sum of `op`'s results can be pushed onto."""
-    if op.name in _ADDITIVE or op.attrs.get("kind") == "sum" or op.attrs.get("against") == "fusion":
+    if op.name in _ADDITIVE or op.attrs.get("kind") == "sum" or op.name == "fence":
         return op.operands if op.operands[0].dtype.is_floating_point else ()
     if op.name in ("mul", "div"):
         varying = [x for x in op.operands if x in region.defined and x.constant is None]
@@ -64,8 +64,14 @@ def _summands(op: Op, region: Region) -> Sequence[Value]:
 def _sinkable(region: Region) -> set[Value]:
     """The values of `region` that are contractions, or additive in one."""
     found: set[Value] = set()
+    stacking: set[Value] = set()  # those whose sum would need a stack of every trip's operands
     for op in region.ops:
         if op.regions or op.name == "extern":
+            continue
+        if op.name in ("dot", "scatter") or not stacking.isdisjoint(_summands(op, region)):
+            stacking.add(op.result)
+        if op.attrs.get("against") == "sinking" and op.result in stacking:
+            stacking.remove(op.result)
             continue
         sizes = [*op.sizes, *dims.symbols(*(dim for x in op.operands for dim in x.shape))]
         leads_to_one = _is_contraction(op) or not found.isdisjoint(_summands(op, region))
@@ -86,7 +92,7 @@ def _accumulated(function: Function, sparse: Collection[int]) -> set[Value]:
 
     ops = list(walk(function.ops))
     terms = [
-        t for op in ops if isinstance(op, Loop) for c in op.carries for t in _terms(op.body, c)
+        t for op in ops if isinstance(op, Loop) for c in op.carries for t in added_terms(op.body, c)
     ]
     regions = [function, *(region for op in ops for region in op.regions)]
     seeds = [*terms, *(function.results[position] for position in sparse)]
@@ -122,7 +128,7 @@ class _LoopSums:
         loop, finals = self.loop, {}
         with build.block() as after:
             for carry in loop.carries:
-                terms = _terms(loop.body, carry)
+                terms = added_terms(loop.body, carry)
                 if self.sinkable.isdisjoint(terms):
                     continue
                 self.carries.remove(carry)

@@ -15,7 +15,18 @@ from tritongrad.ir.host import Layout, Statement
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.layouts import dense
 
-_PROVIDED = ("torch", "device", "empty", "view", "grow", "cdiv", "invoke", "seeded", "capacities")
+_PROVIDED = (
+    "torch",
+    "device",
+    "empty",
+    "view",
+    "grow",
+    "cdiv",
+    "quot",
+    "invoke",
+    "seeded",
+    "capacities",
+)
 
 
 def print_host(program: host.Program) -> str:
@@ -64,6 +75,11 @@ class HostPrinter(Writer):
     def size(self, dim: Dim) -> str:
         return dims.spell(dim, self.integer)
 
+    def expression(self, x: host.Expression) -> str:
+        if isinstance(x, host.Apply):
+            return host.OPERATORS[x.operator].format(*map(self.expression, x.operands))
+        return text if " " not in (text := self.size(x)) else f"({text})"
+
     def sizes(self, shape: Iterable[Dim | str]) -> str:
         return f"[{', '.join(x if isinstance(x, str) else self.size(x) for x in shape)}]"
 
@@ -108,6 +124,8 @@ class HostPrinter(Writer):
                 self.call(s.op, list(map(self.view, s.operands)))
             case host.Read():
                 self.line(f"{self.integer(s.value)} = int({self.view(s.source)})")
+            case host.Define():
+                self.line(f"{self.integer(s.value)} = {self.expression(s.expression)}")
             case host.Bind() if s.targets:
                 sources = ", ".join(map(self.view, s.sources))
                 self.line(f"{', '.join(map(self.tensor, s.targets))} = {sources}")

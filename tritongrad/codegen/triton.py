@@ -146,7 +146,8 @@ class _Printer(Writer):
                 self.identifier((loop.index, "trip"), "trip"),
                 self.operand(loop.length, ()),
             )
-            header = f"for {trip} in range({length}):"
+            steps = f"tl.range({length}, num_stages={loop.stages})"
+            header = f"for {trip} in {steps if loop.stages > 1 else f'range({length})'}:"
         else:
             header = f"while {self.name(loop.state[0].current.variable)}:"
         with self.indented(header):

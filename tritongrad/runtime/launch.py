@@ -91,6 +91,7 @@ def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]
         "device": device,
         "empty": lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
         "cdiv": lambda n, block: -(-n // block),
+        "quot": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
         "view": _view,
         "grow": _grow,
         "capacities": _capacities,

@@ -1,0 +1,100 @@
+"""Reductions in two stages: a `partial` result for each program, and then one of those.
+
+    y = reduce(x)    becomes    n = parts;  p = partial(x) : [n, ...];  y = reduce(p)
+
+The kernel that computes `p` decides what `n` is, from its grid. No atomics, so the result is the
+same on every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from tritongrad.ir import Loop, Op, Size, Value, build
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir.types import INDEX, compute_dtype
+from tritongrad.passes.optimize import fission
+
+
+def kind_of(op: Op) -> Hashable:
+    """Reductions of one kind are split together."""
+    return op.operands[0].shape, op.attrs["axes"]
+
+
+def sums_rows(op: Op) -> bool:
+    """Whether a reduction takes the outermost axis, by which kernels share out their work."""
+    rows = (axis for axis, size in enumerate(op.operands[0].shape) if size != 1)
+    return next(rows, None) in op.attrs["axes"]
+
+
+def in_two_stages(op: Op, x: Value, parts: Value) -> Value:
+    """The reduction `op` of `x`, at full width."""
+    x = build.cast(x, compute_dtype(x.dtype))
+    kept = [size for axis, size in enumerate(x.shape) if axis not in op.attrs["axes"]]
+    partial = build.one("partial", [x], x.type.with_shape([Size.of(parts), *kept]), **op.attrs)
+    return build.reduce(op.attrs["kind"], partial, [0])
+
+
+def new_parts() -> Value:
+    return build.one("parts", [], INDEX)
+
+
+def split_outputs(
+    loop: Loop, wanted: Callable[[Op], bool], *, nested: bool = True
+) -> Sequence[Value] | None:
+    """Emit `loop` with the second stages of the `wanted` reductions after it. None if it has no
+    such reduction outside its recurrence, or in a `nested` loop."""
+    splitter = _Splitter(wanted, nested)
+    with build.block() as ops:
+        results = splitter.loop(loop)
+    if results is None or not splitter.declarations:
+        return None
+    build.insert(*splitter.declarations, *ops)
+    return results
+
+
+class _Splitter:
+    def __init__(self, wanted: Callable[[Op], bool], nested: bool) -> None:
+        self.wanted, self.nested = wanted, nested
+        self.declarations: list[Op] = []
+
+    def loop(self, old: Loop) -> Sequence[Value] | None:
+        copy, later = Rewriter(), set[Op]()
+        with build.block() as made:
+            new = copy.open_loop(old)
+            with build.block(new.ops):
+                for op in old.body.ops:
+                    results: Sequence[Value] | None = None
+                    if op.name == "reduce" and op not in later and self.wanted(op):
+                        if after := fission.downstream(old, [op]):
+                            later |= after
+                            results = [self.split(op, copy[op.operands[0]])]
+                    elif isinstance(op, Loop) and self.nested:
+                        inner, _ = copy.draft(op)
+                        assert isinstance(inner, Loop)
+                        if (results := self.loop(inner)) is None:
+                            return None
+                    if results is None:
+                        copy.run([op])
+                    else:
+                        copy.bind(op.results, results)
+            results = copy.close_loop(old, new)
+        (loop,) = made
+        assert isinstance(loop, Loop)
+        symbols = {op.result for op in self.declarations}
+        seconds = [op for op in loop.body.ops if op.name == "reduce" and _has_parts(op, symbols)]
+        if fission.downstream(loop, seconds) is None:
+            return None
+        moved = dict(zip(loop.results, fission.move_after(loop, seconds), strict=True))
+        return [moved[x] for x in results]
+
+    def split(self, op: Op, x: Value) -> Value:
+        with build.block(self.declarations):
+            parts = new_parts()
+        with build.at(op.location):
+            return build.cast(in_two_stages(op, x, parts), op.result.dtype)
+
+
+def _has_parts(op: Op, symbols: set[Value]) -> bool:
+    sizes = [op.operands[0].shape[axis] for axis in op.attrs["axes"]]
+    return any(Size.of(parts) in sizes for parts in symbols)

@@ -1,0 +1,112 @@
+"""Estimates of the registers and the shared memory that Triton's compiler will give a kernel.
+
+`make bench-kernels` prints them beside what the compiler reports.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tritongrad.ir import kernel
+from tritongrad.ir.kernel import Statement, Tile, Variable
+
+_OTHER_REGISTERS = 32  # addresses, counters, and the temporaries of arithmetic
+_LAYOUT_CHANGES = 8192  # bytes for reductions, and for moving a tile between layouts
+
+
+def lets(body: Sequence[Statement], *ops: str) -> Iterator[kernel.Let]:
+    return (s for s in kernel.walk(body) if isinstance(s, kernel.Let) and s.op in ops)
+
+
+def largest_tile(body: Sequence[Statement]) -> int:
+    sizes = [1]
+    for s in kernel.walk(body):
+        if isinstance(s, kernel.Let | kernel.Load):
+            sizes.append(s.result.size)
+        elif isinstance(s, kernel.Store):
+            sizes.append(Tile(s.value.variable, s.address.axes).size)
+    return max(sizes)
+
+
+def _weights(body: Sequence[Statement]) -> dict[Variable, int]:
+    """The bytes of each dot operand that is made outside the dot's loop. Those stay on chip."""
+    found: dict[Variable, int] = {}
+    for loop in kernel.walk(body):
+        if isinstance(loop, kernel.Repeat):
+            inside = {x.variable for s in kernel.walk([loop]) for x in _defines(s)}
+            operands = (x for dot in lets(loop.body, "dot") for x in dot.operands)
+            found |= {x.variable: x.nbytes for x in operands if x.variable not in inside}
+    return found
+
+
+def _defines(s: Statement) -> Sequence[Tile]:
+    match s:
+        case kernel.Let() | kernel.Load():
+            return [s.result]
+        case kernel.Repeat():
+            return [tile for state in s.state for tile in (state.current, state.final)]
+    return s.results if isinstance(s, kernel.Branch) else []
+
+
+def loaded_per_trip(loop: kernel.Repeat) -> int:
+    return sum(s.result.nbytes for s in loop.body if isinstance(s, kernel.Load))
+
+
+def shared_bytes(body: Sequence[Statement]) -> int:
+    """Weights stay. The other operands of dots take turns, as do the buffers of loops."""
+    weights = _weights(body)
+    dots = list(lets(body, "dot"))
+    passing = {x.variable: x.nbytes for d in dots for x in d.operands if x.variable not in weights}
+    loops = [s for s in kernel.walk(body) if isinstance(s, kernel.Repeat)]
+    streams = {x for loop in loops if loop.stages > 1 for x in _loaded(loop)}
+    turns = sorted(size for x, size in passing.items() if x not in streams)[-4:]
+    buffers = max(
+        ((loop.stages > 1) * loop.stages * loaded_per_trip(loop) for loop in loops), default=0
+    )
+    return sum(weights.values()) + sum(turns) + buffers + _LAYOUT_CHANGES
+
+
+def _loaded(loop: kernel.Repeat) -> set[Variable]:
+    loads = {s.result.variable for s in loop.body if isinstance(s, kernel.Load)}
+    turned = (s for s in lets(loop.body, "expand") if s.operands[0].variable in loads)
+    return loads | {s.result.variable for s in turned}
+
+
+def registers(body: Sequence[Statement], threads: int) -> int:
+    """Of one thread. The compiler orders arithmetic as it likes, so this counts the tiles that
+    are live across a reduction, a dot, or the end of a trip."""
+    on_chip = _weights(body)
+    peak = 0
+
+    def words(tiles: set[Tile]) -> int:
+        distinct = {x.variable: x for x in tiles if x.axes and x.variable not in on_chip}
+        return sum(
+            -(-x.size // threads) * (2 if x.dtype.itemsize == 8 else 1)
+            for x in distinct.values()
+            if x.dtype.itemsize > 1
+        )
+
+    def visit(block: Sequence[Statement], live: set[Tile]) -> set[Tile]:
+        """From the tiles that are live after `block`, to those that are before it."""
+        nonlocal peak
+        peak = max(peak, words(live))
+        for s in reversed(block):
+            defined = {x.variable for x in _defines(s)}
+            after = {x for x in live if x.variable not in defined}
+            if isinstance(s, kernel.Repeat):
+                made = defined | {x.variable for t in kernel.walk(s.body) for x in _defines(t)}
+                reads = (x for t in kernel.walk(s.body) for x in kernel.reads(t))
+                after |= {x for x in reads if x.variable not in made}
+                visit(s.body, after | {state.next for state in s.state})
+                live = after | {state.init for state in s.state}
+            elif isinstance(s, kernel.Branch):
+                pairs = zip(s.bodies, s.yields, strict=True)
+                live = set().union(*(visit(branch, after | set(ys)) for branch, ys in pairs))
+            else:
+                if isinstance(s, kernel.Let) and s.op in ("reduce", "dot"):
+                    peak = max(peak, words(live | set(s.operands) if s.op == "reduce" else live))
+                live = after | set(kernel.reads(s))
+        return live
+
+    visit(body, set())
+    return peak * 5 // 4 + _OTHER_REGISTERS
