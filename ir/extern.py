@@ -18,15 +18,16 @@ _DEVICE = Symbol("device")
 
 
 class Pullback(NamedTuple):
-    """The gradient of an opaque op.
+    """The gradient of one result of an opaque op.
 
-    `function` maps (operands, results, a cotangent per entry of `outputs`) to a gradient per
-    entry of `inputs`. Both list positions.
+    `function` maps (operands, results, a cotangent for the result at `output`) to a gradient for
+    each operand at `inputs`. Each result has its own, because zeros for one that is not used are
+    not harmless: where singular values repeat, those for their vectors would give 0 / 0.
     """
 
     function: Function
     inputs: Sequence[int]
-    outputs: Sequence[int]
+    output: int
 
 
 def emit(

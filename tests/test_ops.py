@@ -119,3 +119,10 @@ def test_a_draw_under_a_seed_that_is_then_undone_is_refused():
 
     with pytest.raises(tritongrad.CaptureError, match="the function has seeded"):
         tritongrad.compile(fn, fullgraph=True)(rand(3))
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.linalg.svdvals, torch.linalg.eigvalsh, lambda x: torch.linalg.eigh(x)[0]]
+)
+def test_an_unused_result_of_an_extern_leaks_no_nan(target, fn):
+    target.agree(fn, (torch.eye(3, dtype=torch.float64).requires_grad_(),))

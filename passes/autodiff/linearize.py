@@ -18,8 +18,8 @@ from tritongrad.ir.ops import custom_parts
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff import rules
 
-# Given an `extern` and the positions of its active operands: torch's rule for it, as IR.
-ExternRule = Callable[[Op, Sequence[int]], Pullback]
+# Given an `extern` and the positions of its active operands: torch's rule for each result.
+ExternRule = Callable[[Op, Sequence[int]], Sequence[Pullback]]
 
 
 def linearize(
@@ -133,20 +133,29 @@ class Linearizer(Rewriter):
             self.own_jvp(old, new)
             return
         if old.name == "extern":
-            backward: Region
-            backward, inputs, outputs = self.extern_rule(new, inputs)
-            known, picked = [*new.operands, *new.results], list(range(len(inputs)))
+            for backward, reached, output in self.extern_rule(new, inputs):
+                known, picked = [*new.operands, *new.results], range(len(reached))
+                self.linear_call(old, backward, known, picked, reached, [output])
         else:
-            backward, outputs = new.regions[0], range(len(new.results))
-            known, picked = [*new.results], [i - first for i in inputs]
-        if not inputs:
-            return
+            custom, outputs = [i - first for i in inputs], range(len(new.results))
+            self.linear_call(old, new.regions[0], new.results, custom, inputs, outputs)
+
+    def linear_call(
+        self,
+        old: Op,
+        backward: Region,
+        known: Sequence[Value],
+        picked: Sequence[int],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+    ) -> None:
+        """`backward(*known, *cotangents)` has the gradients of `inputs` at `picked`."""
 
         def transposed(*cotangents: Value) -> list[Value]:
             gradients = Rewriter().inline(backward, [*known, *cotangents])
             return [gradients[i] for i in picked]
 
-        types = [new.results[i].type for i in outputs]
+        types = [self.type(old.results[i].type) for i in outputs]
         operands = [self.tangents[old.operands[i]] for i in inputs]
         region = build.region(transposed, types)
         if self.forward_mode:  # the gradient of a transpose, at any point, is the map itself

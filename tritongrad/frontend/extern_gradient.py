@@ -5,7 +5,7 @@ It is traced only when asked for, so the rule's own externs can be differentiate
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class _BackwardCapture(DispatchCapture):
         return super().dispatch(torch.ops.aten.alias.default if is_detach else func, args, kwargs)
 
 
-def pullback(op: Op, active: Sequence[int]) -> Pullback:
+def pullback(op: Op, active: Sequence[int]) -> list[Pullback]:
     tracer = Tracer()
     tracer.pinned_location = op.location
     operands = [Value(x.type) for x in op.operands]
@@ -50,22 +50,25 @@ def pullback(op: Op, active: Sequence[int]) -> Pullback:
         wrt = [xs[i].requires_grad_() for i in active]
         try:
             with torch.enable_grad():
-                outputs, cotangents, found = _trace(tracer, op, xs, wrt, results)
+                traced = list(_trace(tracer, op, xs, wrt, results))
         except RuntimeError as error:
             cause = f"torch's gradient of {op.attrs['target']} cannot be traced"
             raise CaptureError(
                 cause, "Detach its inputs, or call it outside.", op.location
             ) from error
-    gradients = {i: g for i, g in zip(active, found, strict=True) if g}
-    needed = flow.producers(ops, gradients.values())  # not the call itself: its results are given
-    function = Function([*operands, *results, *cotangents], needed, list(gradients.values()))
-    return Pullback(function, list(gradients), outputs)
+    pullbacks = []
+    for output, cotangent, found in traced:
+        if gradients := {i: g for i, g in zip(active, found, strict=True) if g}:
+            needed = flow.producers(ops, gradients.values())  # not the call: its results are given
+            function = Function([*operands, *results, cotangent], needed, [*gradients.values()])
+            pullbacks.append(Pullback(function, list(gradients), output))
+    return pullbacks
 
 
 def _trace(
     tracer: Tracer, op: Op, xs: list[Tensor], wrt: list[Tensor], results: list[Value]
-) -> tuple[list[int], list[Value], list[Value | None]]:
-    """The positions of the differentiable results, a cotangent for each, and the gradients."""
+) -> Iterator[tuple[int, Value, list[Value | None]]]:
+    """For each differentiable result: its position, a cotangent, and the gradients of that."""
     args, kwargs = extern.arguments(op, xs, _CPU)
     ys = extern.tensors(extern.operator(op)(*args, **kwargs))
     for y, result in zip(ys, results, strict=True):
@@ -73,12 +76,8 @@ def _trace(
             tracer.bind(y, result)
         else:  # also reaches the alias of `y` that autograd saved
             tracer.alias(y).storage.value = result
-    outputs = [i for i, y in enumerate(ys) if y.requires_grad]
-    if not outputs:
-        return [], [], [None] * len(wrt)
-    cotangents = [Value(results[i].type) for i in outputs]
-    seeds = [tracer.wrap(x, _CPU) for x in cotangents]
-    found = torch.autograd.grad(
-        [ys[i] for i in outputs], wrt, seeds, create_graph=True, allow_unused=True
-    )
-    return outputs, cotangents, [None if g is None else tracer.read(g) for g in found]
+    for i, y in enumerate(ys):
+        if y.requires_grad:
+            seed = tracer.wrap(cotangent := Value(results[i].type), _CPU)
+            found = torch.autograd.grad(y, wrt, seed, create_graph=True, allow_unused=True)
+            yield i, cotangent, [None if g is None else tracer.read(g) for g in found]
