@@ -26,6 +26,7 @@ class Layout(NamedTuple):
 @dataclass
 class Allocate:
     buffer: Value
+    reuses: Value | None = None  # a dead buffer of the same type, whose memory will do
 
 
 @dataclass
@@ -142,12 +143,15 @@ class Program:
         return [s.kernel for s, _ in walk(self.body) if isinstance(s, Launch | TapedLaunch)]
 
 
+def blocks(statement: Statement) -> Sequence[Sequence[Statement]]:
+    if isinstance(statement, For | While):
+        return [statement.body]
+    return statement.bodies if isinstance(statement, If) else []
+
+
 def walk(body: Iterable[Statement], in_loop: bool = False) -> Iterator[tuple[Statement, bool]]:
     """Every statement, and whether a host loop repeats it."""
     for statement in body:
         yield statement, in_loop
-        if isinstance(statement, For | While):
-            yield from walk(statement.body, True)
-        elif isinstance(statement, If):
-            for branch in statement.bodies:
-                yield from walk(branch, in_loop)
+        for block in blocks(statement):
+            yield from walk(block, in_loop or not isinstance(statement, If))

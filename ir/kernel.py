@@ -87,7 +87,7 @@ class State(NamedTuple):
 @dataclass
 class Let:
     """`op` is an elementwise op of the tensor IR, or else constant, program_id, arange,
-    expand, reduce or dot."""
+    expand, take, reduce or dot."""
 
     result: Tile
     op: str

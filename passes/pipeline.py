@@ -14,6 +14,7 @@ from tritongrad.passes.autodiff.reverse import Linearized, separate
 from tritongrad.passes.autodiff.transpose import transpose
 from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.markers import strip_markers
+from tritongrad.passes.optimize.sequential import scan_indexed
 from tritongrad.passes.optimize.simplify import simplify
 from tritongrad.passes.optimize.sink import sink_sums
 
@@ -34,12 +35,16 @@ class PassManager:
 
     def prepare(self, function: Function) -> Function:
         function = self.after("capture", function)
+        has_requests = any(op.name == "gradients" for op in walk(function.ops))
         if any("policy" in op.attrs for op in walk(function.ops)):
+            if not has_requests:  # segments should scan their inputs too
+                function = scan_indexed(hoist_invariants(simplify(function)))
             function = self.after("apply_checkpoints", apply_checkpoints(function))
         if any(op.name == "gradients" for op in walk(function.ops)):
             function = self.after("expand_gradients", expand_gradients(function, self.extern_rule))
         function = self.after("simplify", simplify(function))
-        return self.after("hoist", hoist_invariants(function))
+        function = self.after("hoist", hoist_invariants(function))
+        return self.after("scan_indexed", scan_indexed(function))
 
     def differentiate(self, function: Function, wrt: Sequence[int]) -> Linearized:
         counts = len(function.params), len(function.results)

@@ -37,14 +37,19 @@ class _Checkpointer(Rewriter):
         if "policy" not in op.attrs:
             return self.copy(op)
         body = self.region(op.regions[0])
-        (loop,) = body.ops
-        assert isinstance(loop, Loop)
+        loop = next((inner for inner in reversed(body.ops) if isinstance(inner, Loop)), None)
+        if loop is None:  # it had no trips
+            build.insert(*body.ops)
+            return body.results
+        position = body.ops.index(loop)
+        build.insert(*body.ops[:position])
         if op.attrs["policy"] != "sqrt":
             results = revolve(loop, op.attrs["policy"])
         else:
             results = _while_in_segments(loop) if loop.count else _scan_in_segments(loop)
-        replaced = dict(zip(loop.results[bool(loop.count) :], results, strict=True))
-        return [replaced[x] for x in body.results]
+        rest = Rewriter(dict(zip(loop.results[bool(loop.count) :], results, strict=True)))
+        rest.run(body.ops[position + 1 :])
+        return rest.values(body.results)
 
 
 def _recomputed(inner: build.LoopBuilder, results: Sequence[Value]) -> Sequence[Value]:

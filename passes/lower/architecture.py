@@ -77,10 +77,9 @@ class Architecture:
     max_row_work: ClassVar[int] = 65536
     # Elements that one program goes through in less time than a launch takes.
     slack: ClassVar[int] = 8192
-    # The programs that it takes to keep the machine busy, and a launch's time, in bytes moved.
-    parallelism: ClassVar[int] = 128
-    launch_bytes: ClassVar[int] = 2**23
+    launch_bytes: ClassVar[int] = 2**23  # a launch's time, in bytes moved
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
+    can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
     avoids_triton_faults: ClassVar[bool] = True
 
     @property
@@ -90,6 +89,11 @@ class Architecture:
     @property
     def shared_bytes(self) -> int:
         return _SHARED_BYTES.get(self.name, 65_536)
+
+    @property
+    def parallelism(self) -> int:
+        """The programs that it takes to keep the machine busy."""
+        return 128
 
     @property
     def warp_size(self) -> int:

@@ -36,7 +36,9 @@ def in_two_stages(op: Op, x: Value, parts: Value) -> Value:
 
 
 def new_parts() -> Value:
-    return build.one("parts", [], INDEX)
+    parts = build.one("parts", [], INDEX)
+    parts.name = "parts"
+    return parts
 
 
 def split_outputs(

@@ -37,6 +37,7 @@ from tritongrad.passes.lower.host_integers import blocks_in, host_expressions, s
 from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
 from tritongrad.passes.lower.restructure import restructure_loops
+from tritongrad.passes.lower.reuse import reuse_buffers
 from tritongrad.passes.lower.schedule import schedule
 
 # An argument is a Python int, a contiguous tensor, or a tensor with these strides.
@@ -52,7 +53,9 @@ def plan(
     """`after` is shown each pass's output."""
     function = after(f"{function.name}.legalize", legalize(function, architecture))
     function = after(f"{function.name}.restructure", restructure_loops(function, architecture))
-    return _Planner(function, architecture).program(kinds)
+    program = _Planner(function, architecture).program(kinds)
+    reuse_buffers(program)
+    return program
 
 
 class _Planner:
@@ -66,6 +69,7 @@ class _Planner:
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
         self.parts: dict[Value, Sequence[tuple[Dim, int]]] = {}
         self.expressions: dict[Value, host.Expression] = {}
+        self.constants: dict[Value, host.Define] = {}
         self.numbers = itertools.count()
         self.arrays = find_arrays(function.ops)
 
@@ -86,7 +90,8 @@ class _Planner:
         found = dict(zip(tensors, self.block(function, tensors), strict=True)) | passed_on
         self.need(*map(Size.of, sizes))
         results = [x if x in sizes else found[x] for x in function.results]
-        return host.Program(function.name, params, self.statements, results, self.schedules)
+        body = [*self.constants.values(), *self.statements]
+        return host.Program(function.name, params, body, results, self.schedules)
 
     def need(self, *sizes: Dim) -> None:
         """Have the host know these sizes."""
@@ -98,7 +103,10 @@ class _Planner:
                     blocks_in(self.parts[value]) if value in self.parts else self.expressions[value]
                 )
                 self.need(*map(Size.of, sizes_in(expression)))
-                self.statements.append(host.Define(value, expression))
+                if isinstance(expression, int):
+                    self.constants[value] = host.Define(value, expression)
+                else:
+                    self.statements.append(host.Define(value, expression))
             else:
                 self.statements.append(host.Read(value, self.known(value)))
             self.integers.add(value)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
-from tritongrad.passes.lower.coordinates import Coordinate, Index
+from tritongrad.passes.lower.coordinates import Coordinate, Index, masks_of
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
@@ -86,7 +86,19 @@ class Registers:
                     whole = builder.axis(own.block)
                     picks.append((whole, coordinate))
                 names.append(whole)
-        return functools.reduce(self._pick, picks, Tile(tile.variable, tuple(names)))
+        renamed = Tile(tile.variable, tuple(names))
+        if picks and builder.architecture.can_index_tiles:
+            return self._take(renamed, dict(picks))
+        return functools.reduce(self._pick, picks, renamed)
+
+    def _take(self, tile: Tile, picks: Mapping[Axis, Coordinate]) -> Tile:
+        """Its operands are the tile, an index for each of `positions`, and then masks."""
+        builder = self.program.tiles
+        where = [*map(builder.tile, picks.values()), *masks_of(picks.values())]
+        parts = (builder.tile(picks[a]).axes if a in picks else [a] for a in tile.axes)
+        axes = dict.fromkeys(a for part in (*parts, *(x.axes for x in where)) for a in part)
+        positions = tuple(map(tile.axes.index, picks))
+        return builder.let("take", [tile, *where], tile.dtype, list(axes), positions=positions)
 
     def _pick(self, tile: Tile, pick: tuple[Axis, Coordinate]) -> Tile:
         """A masked sum, not `tl.gather`: that crashes Triton's compiler on some layouts."""

@@ -18,7 +18,7 @@ from tritongrad.passes.optimize.all_trips import is_batchable
 def rotate(loop: Loop, is_call: Callable[[Op], bool]) -> Sequence[Value] | None:
     """Emit the rotated loop and return its results, or else return None."""
     tail = _tail(loop, is_call)
-    if loop.count or not tail:
+    if loop.count or not tail or any(op.regions for op in loop.body.ops):
         return None
     ends = {op.result for op in tail}
     rotated = [carry for carry in loop.carries if carry.next in ends]

@@ -114,6 +114,8 @@ class HostPrinter(Writer):
 
     def statement(self, s: Statement) -> None:
         match s:
+            case host.Allocate() if s.reuses:
+                self.line(f"{self.tensor(s.buffer)} = {self.tensor(s.reuses)}")
             case host.Allocate():
                 self.allocate(s.buffer)
             case host.Launch():

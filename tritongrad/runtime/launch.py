@@ -15,7 +15,7 @@ from tritongrad.codegen.triton import print_kernel
 from tritongrad.ir import extern, host, kernel
 from tritongrad.runtime import cache
 
-_FIRST_CAPACITY = 64
+FIRST_CAPACITY = 64
 
 
 def architecture_of(device: torch.device) -> str:
@@ -38,8 +38,9 @@ class Launcher:
 
     def __init__(self, source: kernel.Kernel, device: torch.device) -> None:
         self.function = _jit_function(print_kernel(source), source.name)
-        self.device = device
-        self.capacity = _FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+        self.device, self.pointers = device, len(source.buffers)
+        self.binaries: dict[tuple[bool, ...], Any] = {}
+        self.capacity = FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
         # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
         self.options: dict[str, Any] = {
             "num_warps": source.warps,
@@ -57,10 +58,24 @@ class Launcher:
             return
         if self.device.type == "cpu":
             triton_internals.interpret(self.function, programs, args, self.options)
+        elif torch.cuda.current_device() == self.device.index:
+            self.dispatch(programs, args)
+        else:  # Triton launches on the current device's current stream
+            with torch.cuda.device(self.device):
+                self.dispatch(programs, args)
+
+    def dispatch(self, programs: int, args: Sequence[Any]) -> None:
+        """Triton's own dispatch binds and hashes every argument, so it is taken only once for each
+        way that the kernel can be specialised."""
+        pointers, integers = args[: self.pointers], args[self.pointers :]
+        key = [x.data_ptr() % 16 == 0 for x in pointers] + [abs(n) < 2**31 for n in integers]
+        if torch.version.hip:
+            key += [x.untyped_storage().nbytes() < 2**31 for x in pointers]
+        if (binary := self.binaries.get(tuple(key))) is not None:
+            binary[programs, 1, 1](*args)
             return
-        # Triton launches on the current device's current stream, and may compile first.
-        with triton_internals.lock, torch.cuda.device(self.device):
-            self.function[(programs,)](*args, **self.options)
+        with triton_internals.lock:  # it compiles
+            self.binaries[tuple(key)] = self.function[(programs,)](*args, **self.options)
 
 
 def _capacities(launcher: Launcher) -> Iterator[int]:
@@ -85,8 +100,9 @@ def _grow(tape: Tensor, used: int) -> Tensor:
     return larger
 
 
-def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]]:
-    names = {
+def provided(device: torch.device) -> dict[str, Any]:
+    """The names that host code calls, other than its kernels."""
+    return {
         "torch": torch,
         "device": device,
         "empty": lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
@@ -97,7 +113,10 @@ def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]
         "capacities": _capacities,
         "invoke": extern.invoke,
         "seeded": extern.seeded,
-        **{source.name: Launcher(source, device) for source in program.kernels},
     }
+
+
+def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]]:
+    names = provided(device) | {x.name: Launcher(x, device) for x in program.kernels}
     run: Callable[..., list[Any]] = cache.execute(print_host(program), names)["run"]
     return run

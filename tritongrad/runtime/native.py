@@ -19,7 +19,7 @@ class _Entry:
 
     def __init__(self, function: Callable[[bytes], None]) -> None:
         self.function = function
-        self.capacity = launch._FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+        self.capacity = launch.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
 
     def __call__(self, *words: int) -> None:
         self.function(struct.pack(f"{len(words) + 1}q", torch.get_num_threads(), *words))
@@ -39,18 +39,7 @@ def _entries(module: Module) -> dict[str, _Entry]:
 
 
 def load(module: Module) -> Callable[..., list[Any]]:
-    from tritongrad.ir import extern
-
-    names = {
-        "torch": torch,
-        "device": torch.device("cpu"),
-        "cdiv": lambda n, block: -(-n // block),
-        "view": launch._view,
-        "grow": launch._grow,
-        "capacities": launch._capacities,
-        "invoke": extern.invoke,
-        "seeded": extern.seeded,
-    }
+    names = launch.provided(torch.device("cpu"))
     names |= {
         "empty": buffers.empty,
         **(_entries(module) if module.symbols or module.loops else {}),

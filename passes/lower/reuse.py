@@ -1,0 +1,49 @@
+"""Hands a buffer that has just died to the next allocation of its type.
+
+Only to the very next: held for longer it could raise the peak, and the allocator does that better.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tritongrad.ir import Value, host
+
+
+def reuse_buffers(program: host.Program) -> None:
+    renamed = {x.buffer for x in program.results if isinstance(x, host.Layout)}
+    for s, _ in host.walk(program.body):  # these may live on under another name
+        if isinstance(s, host.Bind):
+            renamed.update(x.buffer for x in s.sources)
+        elif isinstance(s, host.Call) and s.op.name == "extern":
+            renamed.update(x.buffer for x in s.operands)
+    _reuse_in(program.body, renamed)
+
+
+def _reuse_in(body: Sequence[host.Statement], renamed: set[Value]) -> None:
+    last = {x: i for i, s in enumerate(body) for inner, _ in host.walk([s]) for x in _reads(inner)}
+    own: list[Value] = []
+    free: list[Value] = []
+    for i, s in enumerate(body):
+        for block in host.blocks(s):
+            _reuse_in(block, renamed)
+        if isinstance(s, host.Allocate):
+            s.reuses = next((x for x in free if x.type == s.buffer.type), None)
+            free = [x for x in free if x is not s.reuses]
+            own.append(s.buffer)
+        elif not isinstance(s, host.Define):
+            own += s.op.results if isinstance(s, host.Call) and s.op.name == "dot" else ()
+            free = [x for x in own if last.get(x) == i and x not in renamed]
+            own = [x for x in own if last.get(x, i) > i]
+
+
+def _reads(s: host.Statement) -> Iterator[Value]:
+    match s:
+        case host.Launch() | host.TapedLaunch():
+            yield from s.kernel.buffers
+        case host.Call():
+            yield from (x.buffer for x in s.operands)
+        case host.Read():
+            yield s.source.buffer
+        case host.If():
+            yield s.condition.buffer
