@@ -180,7 +180,7 @@ def out_of_range(op: Op) -> str:
     """The message of a failed `check_index`, on every target."""
     size = op.attrs["size"]
     bound = f" for size {size}" if isinstance(size, int) else ""
-    return op.attrs.get("message", f"index out of range{bound}") + (
+    return str(op.attrs.get("message", f"index out of range{bound}")) + (
         f" at {op.location}" if op.location else ""
     )
 
