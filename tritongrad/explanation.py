@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tritongrad.codegen.host import print_host
-from tritongrad.codegen.triton import print_kernel
 from tritongrad.frontend.capture import capture
 from tritongrad.ir import Op, dims, host
 from tritongrad.ir.nodes import walk
@@ -45,6 +43,7 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
         _plan(executables, kinds, len(differentiable.tracked)) if compiler.architecture else {}
     )
 
+    sources = {way: compiler.sources(program) for way, program in programs.items()}
     steps = [(way, *step) for way, program in programs.items() for step in host.walk(program.body)]
     calls = [s.op for _, s, _ in steps if isinstance(s, host.Call)]
     if not programs:
@@ -56,19 +55,19 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
         ]
     return Report(
         name=captured.function.name,
-        target=f"triton:{compiler.architecture.name}" if compiler.architecture else "reference",
+        target=compiler.target,
         stages={
             name.removesuffix(".ir"): text
             for name, text in dump.texts.items()
             if name.endswith(".ir")
         },
-        host={way: print_host(program) for way, program in programs.items()},
+        host={way: text for way, (text, _) in sources.items()},
         launches=[
             Launch(
                 s.kernel.name,
                 (count_programs(s.kernel.grid),),
                 in_loop,
-                print_kernel(s.kernel),
+                sources[way][1][s.kernel.name],
                 way,
             )
             for way, s, in_loop in steps
