@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
+import sympy
 import torch
 import torch.utils.checkpoint
 from torch._decomp import decomposition_table
+from torch._dynamo.source import ConstantSource
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
@@ -23,6 +25,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
@@ -141,8 +144,8 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def version(tensor: torch.Tensor | int) -> int:
+    return 0 if isinstance(tensor, int) or tensor.is_inference() else tensor._version
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -234,10 +237,10 @@ def data_dependent_symbols(expression: Any) -> Any:
     return symbolic_shapes.free_unbacked_symbols(expression)
 
 
-def data_dependent_int(env: Any) -> torch.SymInt:
+def data_dependent_int(env: Any, least: int) -> torch.SymInt:
     with env.ignore_fresh_unbacked_symbols():
         size: torch.SymInt = env.create_unbacked_symint()
-    symbolic_shapes.constrain_range(size, min=0)
+    symbolic_shapes.constrain_range(size, min=least)
     return size
 
 
@@ -248,3 +251,32 @@ def symbolic_int(env: Any, expression: Any) -> Any:
 
 def _hints(env: Any) -> Any:
     return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+
+
+def input_size(env: Any, value: int, name: str) -> Any:
+    symbol = env.create_symbol(value, ConstantSource(name), symbolic_shapes.DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=value)
+
+
+def size_hint(env: Any, name: str) -> int:
+    return next(int(value) for symbol, value in _hints(env).items() if str(symbol) == name)
+
+
+def size_guards(env: Any) -> list[Any]:
+    """All that torch has assumed of the inputs' sizes, as sympy expressions."""
+    guards = []
+    for symbol in _hints(env):
+        bounds = env.var_to_range[symbol]
+        guards += [sympy.Ge(symbol, bounds.lower, evaluate=False)] * bounds.lower.is_Integer
+        guards += [sympy.Le(symbol, bounds.upper, evaluate=False)] * bounds.upper.is_Integer
+    guards += (sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items())
+    return [*guards, *(guard.expr for guard in env.guards)]
+
+
+def spell_size(size: Any) -> str:
+    """A symbolic number or a guard as Python, which may call the `SIZE_FUNCTIONS`."""
+    expression = size.node.expr if hasattr(size, "node") else size
+    return str(PythonPrinter().doprint(sympy.sympify(expression)))
+
+
+SIZE_FUNCTIONS: dict[str, Any] = symbolic_shapes.SYMPY_INTERP

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tritongrad.ir import Function, Value, build
+from tritongrad.ir import Function, Size, Value, build, dims
 from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir.types import INDEX
 from tritongrad.passes.autodiff.accumulators import insert_accumulators
 from tritongrad.passes.autodiff.disconnect import disconnect_recompute
 from tritongrad.passes.autodiff.partition import partition
@@ -23,15 +24,44 @@ class Linearized:
     def residuals(self) -> Sequence[Value]:
         return self.forward.results[self.result_count :]
 
+    def open_axes(self, backward: Function) -> list[tuple[int, int]]:
+        """Each (cotangent, axis) whose size the data decides."""
+        count = len(self.residuals)
+        pairs = zip(backward.params, self.residuals, strict=False)
+        given = {param for param, residual in pairs if residual in self.forward.params}
+        return [
+            (i, axis)
+            for i, seed in enumerate(backward.params[count:])
+            for axis, size in enumerate(seed.shape)
+            if not given.issuperset(dims.symbols(size))
+        ]
+
     def from_inputs(self, backward: Function) -> Function:
-        """(params, cotangents) -> gradients. Unlike `backward`, it hides nothing in a tape."""
-        forward = Rewriter()
+        """(params, sizes of the `open_axes`, cotangents) -> gradients.
+
+        Unlike `backward`, it hides nothing in a tape.
+        """
+        forward, count = Rewriter(), len(self.residuals)
         params = forward.parameters(self.forward.params)
-        seeds = [Value(x.type, x.name) for x in backward.params[len(self.residuals) :]]
+        sizes = {place: Value(INDEX, "n") for place in self.open_axes(backward)}
         with build.block() as ops:
             forward.run(self.forward.ops)
-            gradients = Rewriter().inline(backward, [*forward.values(self.residuals), *seeds])
-        return Function([*params, *seeds], ops, gradients, "gradient")
+            rest = Rewriter(
+                dict(zip(backward.params, forward.values(self.residuals), strict=False))
+            )
+            seeds = []
+            for i, old in enumerate(backward.params[count:]):
+                shape = rest.type(old.type).shape
+                given = (
+                    Size.of(sizes[i, a]) if (i, a) in sizes else n for a, n in enumerate(shape)
+                )
+                seeds.append(seed := Value(old.type.with_shape(given), old.name))
+                for axis, size in enumerate(shape):  # the two sizes are equal, but not known to be
+                    seed = build.narrow(seed, axis, 0, size)
+                rest.bind([old], [seed])
+            rest.run(backward.ops)
+        params += [*sizes.values(), *seeds]
+        return Function(params, ops, rest.values(backward.results), "gradient")
 
 
 def separate(

@@ -12,8 +12,10 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
+from tritongrad.frontend.lowering.table import Rule
+from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.tracer import Tracer, type_of
-from tritongrad.ir import Value, build, extern
+from tritongrad.ir import Size, TensorType, Value, build, extern
 from tritongrad.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, schema
 
 aten = torch.ops.aten
@@ -125,13 +127,16 @@ class DispatchCapture(TorchDispatchMode):
             raise CaptureError(cause, "Seed outside the function.")
         is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
         values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, (args, kwargs))
+        values, keywords = pytree.tree_map_only(
+            SYMBOLIC, self.tracer.sizes.argument, (values, keywords)
+        )
         name = _name(func)
         # A `_copy` op differs from its view only in memory, which rules know nothing of.
         rule = RULES.get(name) or (
             torch.Tag.view_copy in func.tags and RULES.get(name.removesuffix("_copy"))
         )
         if rule and (is_real or func in (aten.clone.default, aten.alias.default)):
-            results = rule(type_of(outputs[0]), *values, **keywords)
+            results = self.apply_rule(rule, type_of(outputs[0]), values, keywords)
             if results is not NotImplemented:
                 given = [x for x in pytree.tree_leaves(values) if isinstance(x, Value)]
                 found = results if isinstance(results, list) else [results]
@@ -145,10 +150,28 @@ class DispatchCapture(TorchDispatchMode):
         if name.startswith("aten.as_strided") or (name.endswith(_HIDDEN_WRITERS) and outputs):
             raise CaptureError(f"{name} works on raw memory", "Use views such as slices, or clone.")
         seed = self.tracer.random_bits() if is_random else None
+        # An extern's numbers are constants.
+        if any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves((args, kwargs))):
+            constants = pytree.tree_map_only(SYMBOLIC, _guarded, (args, kwargs))
+            self.tracer.sizes.check()
+            values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, constants)
         try:
             return extern.emit(str(func), values, keywords, [*map(type_of, outputs)], seed)
         except TypeError as error:
             raise CaptureError(str(error), "Call it outside the function.") from None
+
+    def apply_rule(self, rule: Rule, out: TensorType, values: Any, keywords: Any) -> Any:
+        """A rule that does more with a symbolic size than add and multiply gets a constant."""
+        try:
+            return rule(out, *values, **keywords)
+        except TypeError:
+            leaves = pytree.tree_leaves((values, keywords))
+            shapes = [size for x in leaves if isinstance(x, Value) for size in x.shape]
+            for sizes in ([x for x in leaves if isinstance(x, Size)], shapes):
+                self.tracer.sizes.specialize(sizes)
+            if any(isinstance(x, Size) for x in (*leaves, *shapes)):
+                return NotImplemented
+            raise
 
     def decompose(
         self, func: OpOverload, args: Any, kwargs: Any, outputs: list[Tensor]
@@ -166,7 +189,7 @@ class DispatchCapture(TorchDispatchMode):
         # Side results that only torch's own backward reads may differ in type, or be left out.
         values = [self.tracer.read(x) for x in extern.tensors(results)]
         return [
-            build.cast(value, tensor.dtype) if value.shape == tensor.shape else None
+            build.cast(value, tensor.dtype) if value.shape == type_of(tensor).shape else None
             for value, tensor in zip(values, outputs, strict=False)
         ]
 
@@ -199,6 +222,10 @@ class DispatchCapture(TorchDispatchMode):
 def _generator_state() -> bytes:
     with torch_internals.without_modes(), torch_internals.plain_calls():
         return torch.get_rng_state().numpy().tobytes()
+
+
+def _guarded(x: Any) -> Any:
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(x)](x)
 
 
 def _name(func: OpOverload) -> str:

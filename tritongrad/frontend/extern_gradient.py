@@ -31,7 +31,7 @@ class _BackwardCapture(DispatchCapture):
 
 def pullback(op: Op, active: Sequence[int]) -> list[Pullback]:
     tracer = Tracer()
-    tracer.pinned_location = op.location
+    tracer.pinned_location, tracer.sizes.least = op.location, 2
     operands = [Value(x.type) for x in op.operands]
     results = [Value(x.type) for x in op.results]
     with (

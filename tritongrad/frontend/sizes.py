@@ -50,6 +50,7 @@ class Sizes:
         self._locals: dict[Any, Value] = {}
         self._homes: dict[Value, Scope] = {}
         self._symbolic: dict[Value, torch.SymInt] = {}
+        self.least = 0  # what torch may assume of a size that the data decides
         self._learned = len(env.replacements)
 
     def is_known(self, x: Any) -> bool:
@@ -102,9 +103,29 @@ class Sizes:
         """The inverse of `dim`: an int or a SymInt."""
         for value in dims.symbols(dim):
             if value not in self._symbolic:
-                self._symbolic[value] = size = torch_internals.data_dependent_int(self.env)
+                self._symbolic[value] = size = torch_internals.data_dependent_int(
+                    self.env, self.least
+                )
                 self._locals[size.node.expr], self._homes[value] = value, self.scope()
         return dims.evaluate(dim, self._symbolic.__getitem__)  # type: ignore[arg-type]
+
+    def specialize(self, sizes: Iterable[Dim]) -> None:
+        """Start over with constants for the symbols in `sizes`, if any follow from the inputs."""
+        for value in dims.symbols(*sizes):
+            if self.is_known(size := self.size(Size.of(value))):
+                for symbol in size.node.expr.free_symbols:
+                    int(torch_internals.symbolic_int(self.env, symbol))  # guards on its value
+        self.check()
+
+    def constant(self, size: Dim) -> int:
+        self.specialize([size])
+        if isinstance(size, Size):
+            raise depends_on_data("a size that must be constant here")
+        return size
+
+    def argument(self, x: Any) -> Any:
+        """A symbolic argument of an operator, as its rule takes it."""
+        return self.dim(x) if isinstance(x, torch.SymInt) else self.scalar(x)
 
     def shape(self, shape: Iterable[Dim]) -> list[Any]:
         return [self.size(dim) for dim in shape]

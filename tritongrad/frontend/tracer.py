@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
 from tritongrad.frontend.sizes import Sizes
 from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
@@ -25,7 +26,6 @@ from tritongrad.torch_internals import (
     custom_function_of,
     plain_calls,
     pytree,
-    shape_environment,
 )
 
 Site: TypeAlias = CodeType  # a loop in the user's source, by the code of its body
@@ -71,11 +71,15 @@ class Staging:
 
 class Tracer:
     def __init__(
-        self, checkpoint: str | int = "auto", tracks_all: bool = False, env: Any = None
+        self,
+        checkpoint: str | int = "auto",
+        tracks_all: bool = False,
+        shapes: InputShapes | None = None,
     ) -> None:
         """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
-        self.sizes = Sizes(env or shape_environment(), lambda: self.scope)
+        self.shapes = shapes or InputShapes()
+        self.sizes = Sizes(self.shapes.env, lambda: self.scope)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)
         self.staging = Staging()
         self.callee: Callable[[Any], Any] = lambda fn: fn  # what to run for a user's function
@@ -177,9 +181,10 @@ class Tracer:
                 if type(tensor) not in (Tensor, torch.nn.Parameter, FakeTensor):
                     cause = f"the tensor subclass {type(tensor).__name__} is not supported"
                     raise CaptureError(cause, "Pass a plain tensor.")
-                param = Value(type_of(tensor))
+                type_of(tensor)  # refuses what has no strides
                 options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-                fake = torch.empty_strided(tensor.shape, tensor.stride(), **options)
+                fake = torch.empty_strided(*self.shapes.layout(tensor), **options)
+                param = Value(type_of(fake))
                 if tensor.requires_grad:
                     fake = fake.requires_grad_() if tensor.is_leaf else _with_history(fake)
                 elif self.tracks_all and is_differentiable(tensor.dtype):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.ir import Function
-from tritongrad.runtime.differentiable import owned, plain
+from tritongrad.runtime.differentiable import measured, owned, plain
 from tritongrad.runtime.executable import Compiler, Executable, compiling
 
 
@@ -32,13 +32,14 @@ class Composable:
 
     def _reverse_mode(
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
-    ) -> tuple[Composable, list[int], list[int]]:
-        """(inputs, cotangents) -> gradients, and the results and inputs that those belong to."""
+    ) -> tuple[Composable, list[int], list[int], list[tuple[int, int]]]:
+        """(inputs, cotangents) -> gradients, the results and inputs of those, and the open axes."""
         with compiling():
             linearized = self.compiler.passes.differentiate(self.function, wrt)
             backward, reached = self.compiler.passes.backward(linearized, given)
             vjp = Composable(linearized.from_inputs(backward), self.compiler)
-        return vjp, [i for i in linearized.active if given[i]], [wrt[i] for i in reached]
+        seeded = [i for i in linearized.active if given[i]]
+        return vjp, seeded, [wrt[i] for i in reached], linearized.open_axes(backward)
 
     def _forward_mode(self, wrt: tuple[int, ...]) -> tuple[Composable, list[int]]:
         with compiling():
@@ -57,13 +58,15 @@ class _ComposableFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:])
         ctx.save_for_forward(*inputs[1:])
+        ctx.shapes = [y.shape for y in output]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, given = ctx.saved_tensors, tuple(g is not None for g in cotangents)
         wrt = tuple(i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
-        vjp, seeded, reached = ctx.owner.reverse_mode(wrt, given)
-        found = vjp([*inputs, *(cotangents[i] for i in seeded)]) if reached else ()
+        vjp, seeded, reached, axes = ctx.owner.reverse_mode(wrt, given)
+        seeds: list[Any] = [cotangents[i] for i in seeded]
+        found = vjp([*inputs, *measured(seeds, axes), *seeds]) if reached else ()
         return None, *map(dict(zip(reached, found, strict=True)).get, range(len(inputs)))
 
     @staticmethod
@@ -80,7 +83,7 @@ class _ComposableFunction(torch.autograd.Function):
         )
         for i, y in enumerate(owner.function.results):
             if i not in found and y.dtype.is_floating_point:
-                found[i] = torch.zeros(y.shape, dtype=y.dtype, device=owner.compiler.device)
+                found[i] = torch.zeros(ctx.shapes[i], dtype=y.dtype, device=owner.compiler.device)
         return tuple(map(found.get, range(len(owner.function.results))))
 
     @staticmethod

@@ -43,7 +43,7 @@ class Differentiable:
         self.backward = functools.cache(self._compile_backward)
         self.higher_order = functools.cache(self._compile_higher_order)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
         if self.linearized is None:
             with torch.no_grad():
                 return owned(self.forward(inputs), inputs)
@@ -66,13 +66,15 @@ class Differentiable:
         zero = [i for i in self.wrt if i not in computed and self.function.params[i] in connected]
         return Backward(function, executable, computed, zero)
 
-    def assemble(self, backward: Backward, results: list[Tensor]) -> list[Tensor]:
+    def assemble(
+        self, backward: Backward, results: list[Tensor], shapes: Sequence[Any]
+    ) -> list[Tensor]:
         """The gradients, with those of `sparse=True` tables as sparse tensors."""
         gradients, indices = results[: len(backward.computed)], results[len(backward.computed) :]
         found = dict(zip(backward.executable.split, indices, strict=True))
         for position, i in enumerate(backward.computed):
             if position in found:
-                shape, unused = self.function.params[i].shape, {0, *self.sparse[i]}
+                shape, unused = shapes[i], {0, *self.sparse[i]}
                 gradients[position] = _sparse(found[position], gradients[position], shape, unused)
             elif i in self.sparse:
                 gradients[position] = gradients[position].to_sparse(1)
@@ -93,9 +95,13 @@ def _sparse(indices: Tensor, rows: Tensor, shape: Any, unused: set[int]) -> Tens
     return torch.sparse_coo_tensor(indices[kept][None], rows[kept], shape, check_invariants=False)
 
 
-def owned(results: Sequence[Any], others: Sequence[Tensor]) -> list[Tensor]:
+def measured(seeds: Sequence[Tensor], axes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    return [torch.full((), seeds[i].shape[axis], device=seeds[i].device) for i, axis in axes]
+
+
+def owned(results: Sequence[Any], others: Sequence[Tensor | int]) -> list[Tensor]:
     """Results that the caller may write to: dense, and sharing memory with nothing else."""
-    seen, outputs = set(map(torch_internals.storage_id, others)), []
+    seen, outputs = {torch_internals.storage_id(x) for x in others if isinstance(x, Tensor)}, []
     for x in results:
         if torch_internals.storage_id(x) in seen or not x.is_contiguous():
             x = x.clone(memory_format=torch.contiguous_format)
@@ -106,7 +112,7 @@ def owned(results: Sequence[Any], others: Sequence[Tensor]) -> list[Tensor]:
 
 class TritongradFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, owner: Differentiable, *inputs: Any) -> tuple[Tensor, ...]:
         results = owner.forward(inputs)
         outputs, residuals = (
             owned(results[: len(owner.tracked)], inputs),
@@ -120,6 +126,7 @@ class TritongradFunction(torch.autograd.Function):
         ctx.owner, ctx.sizes = owner, [None if isinstance(x, Tensor) else x for x in residuals]
         # Only create_graph=True reads these. Saving them would forbid writes that eager allows.
         ctx.inputs = [(x, torch_internals.version(x)) for x in inputs]
+        ctx.shapes = [getattr(x, "shape", None) for x in inputs]
         return tuple(outputs)
 
     @staticmethod
@@ -133,17 +140,20 @@ class TritongradFunction(torch.autograd.Function):
         seeds = [plain(g) for i in owner.linearized.active if (g := cotangents[i]) is not None]
         backward = owner.backward(given)
         if torch.is_grad_enabled():
-            args = [*_unchanged(ctx.inputs), *seeds]
-            wrt = tuple(i for i, x in enumerate(args) if x.requires_grad)
+            sizes = measured(seeds, owner.linearized.open_axes(backward.function))
+            args = [*_unchanged(ctx.inputs), *sizes, *seeds]
+            wrt = tuple(i for i, x in enumerate(args) if getattr(x, "requires_grad", False))
             computed = owner.higher_order(given, wrt)(args)
         else:
-            computed = owner.assemble(backward, backward.executable([*residuals, *seeds]))
+            computed = owner.assemble(
+                backward, backward.executable([*residuals, *seeds]), ctx.shapes
+            )
         if not torch_internals.backward_retains_graph():
             ctx.inputs = None
         gradients = dict(zip(backward.computed, computed, strict=True))
         for i in backward.zero:
-            param: Any = owner.function.params[i]
-            gradients[i] = torch.zeros(param.shape, dtype=param.dtype, device=owner.compiler.device)
+            dtype = owner.function.params[i].dtype
+            gradients[i] = torch.zeros(ctx.shapes[i], dtype=dtype, device=owner.compiler.device)
             gradients[i] = gradients[i].to_sparse(1) if i in owner.sparse else gradients[i]
         return None, *map(gradients.get, range(len(owner.function.params)))
 

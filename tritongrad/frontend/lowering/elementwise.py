@@ -16,7 +16,7 @@ from tritongrad.frontend.lowering.table import (
     overwritten,
     pointwise,
 )
-from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir import Size, TensorType, Value, build
 from tritongrad.ir.build import apply, equal, select
 from tritongrad.ir.nodes import Operand, Scalar
 from tritongrad.ir.ops import FLOAT_FUNCTIONS
@@ -73,7 +73,11 @@ def _shift_right(x: Value, bits: Value) -> Value:
 
 def _compare(name: str, swap: bool, out: TensorType, *operands: Operand) -> Value:
     stand_ins: list[Any] = [
-        torch.empty((1,) * min(x.rank, 1), dtype=x.dtype) if isinstance(x, Value) else x
+        torch.empty((1,) * min(x.rank, 1), dtype=x.dtype)
+        if isinstance(x, Value)
+        else 0
+        if isinstance(x, Size)
+        else x
         for x in operands
     ]
     common = out.with_dtype(torch.result_type(*stand_ins))

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from tritongrad.frontend.lowering.indexing import take
 from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers, overwritten
 from tritongrad.frontend.memory import replace_slice
+from tritongrad.frontend.tracer import active
 from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.nodes import Operand, Scalar
 
@@ -52,12 +54,16 @@ def _slice(
     step: int = 1,
 ) -> Value:
     axis = axis_of(x, dim)
-    span = range(length(x, axis))[start:end:step]
-    return build.narrow(x, axis, span.start if span else 0, len(span), step)
+    first = _from_start(x, axis, start or 0) if out.shape[axis] else 0
+    return build.narrow(x, axis, first, out.shape[axis], step)
 
 
 def _from_start(x: Value, axis: int, index: Dim) -> Dim:
-    return index + x.shape[axis] if isinstance(index, int) and index < 0 else index
+    """Comparing torch's symbolic sizes guards on the outcome."""
+    size = active().sizes.size
+    if not size(index) < 0:
+        return index
+    return 0 if size(index + x.shape[axis]) < 0 else index + x.shape[axis]
 
 
 @lowers("narrow_copy")
@@ -67,8 +73,10 @@ def _narrow(out: TensorType, x: Value, dim: int, start: int, size: Dim) -> Value
 
 
 @lowers("select")
-def _select(out: TensorType, x: Value, dim: int, index: int) -> Value:
-    axis = axis_of(x, dim)
+def _select(out: TensorType, x: Value, dim: int, index: Dim) -> Value:
+    axis, sizes = axis_of(x, dim), active().sizes
+    if not sizes.is_known(sizes.size(x.shape[axis])):  # torch could not check the index
+        return take(x, axis, build.size(index), wrap=True).read()
     return build.reshape(build.narrow(x, axis, _from_start(x, axis, index), 1), out.shape)
 
 
@@ -78,10 +86,11 @@ def _unbind(out: TensorType, x: Value, dim: int = 0) -> list[Value]:
 
 
 @lowers("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
-def _split(out: TensorType, x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
-    total, axis = length(x, dim), axis_of(x, dim)
-    if isinstance(sizes, int):
-        sizes = [min(sizes, total - start) for start in range(0, total, sizes or 1)] or [0]
+def _split(out: TensorType, x: Value, sizes: Dim | Sequence[Dim], dim: int = 0) -> list[Value]:
+    axis = axis_of(x, dim)
+    if isinstance(sizes, Dim):
+        total, each = length(x, dim), active().sizes.constant(sizes)
+        sizes = [min(each, total - start) for start in range(0, total, each or 1)] or [0]
     return [build.narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
@@ -95,10 +104,10 @@ def _slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Value:
-    span = range(length(x, dim))[start:end:step]
-    return (
-        replace_slice(x, build.cast(new, x.dtype), axis_of(x, dim), span.start, step) if span else x
-    )
+    axis = axis_of(x, dim)
+    if not new.shape[axis]:
+        return x
+    return replace_slice(x, build.cast(new, x.dtype), axis, _from_start(x, axis, start or 0), step)
 
 
 @lowers("select_scatter")
@@ -140,8 +149,10 @@ def _roll(out: TensorType, x: Value, shifts: Sequence[int], dims: Sequence[int] 
     x = x if dims else build.reshape(x, [out.numel])
     x = x if x.rank else build.reshape(x, [1])
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        size, axis = length(x, dim), axis_of(x, dim)
-        moved = shift % max(size, 1)
+        axis = axis_of(x, dim)
+        size, moved = x.shape[axis], shift + x.shape[axis] * (shift < 0)
+        if isinstance(size, int) or abs(shift) > active().sizes.size(size):
+            moved = shift % max(length(x, axis), 1)
         halves = build.narrow(x, axis, size - moved, moved), build.narrow(x, axis, 0, size - moved)
         x = build.concat(halves, axis)
     return build.reshape(x, out.shape)
@@ -180,9 +191,11 @@ def _full(out: TensorType, *args: Operand, **_: Any) -> Value:
 
 
 @lowers("arange")
-def _arange(out: TensorType, *bounds: Scalar, **_: Any) -> Value:
+def _arange(out: TensorType, *bounds: Any, **_: Any) -> Value:
     start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)
     steps = build.iota(out.shape)
     if out.dtype.is_floating_point and (start, step) != (0, 1):
         steps = build.cast(steps, torch.float64)
-    return build.cast(steps if (start, step) == (0, 1) else steps * step + start, out.dtype)
+    if (start, step) != (0, 1):
+        steps = steps * conform(step, steps.type) + conform(start, steps.type)
+    return build.cast(steps, out.dtype)

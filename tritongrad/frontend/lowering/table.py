@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tritongrad.frontend.tracer import active
 from tritongrad.ir import Dim, Size, TensorType, Value, build
 from tritongrad.ir.nodes import Operand
 from tritongrad.ir.types import compute_dtype
@@ -75,6 +76,5 @@ def axis_of(x: Value, dim: int) -> int:
 
 
 def length(x: Value, axis: int) -> int:
-    size = x.shape[axis]
-    assert isinstance(size, int), "capture specialises every size"
-    return size
+    """For a rule that cannot do with a symbolic size."""
+    return active().sizes.constant(x.shape[axis])
