@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test bench-memory lint format
+.PHONY: demo test coverage bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -10,7 +10,10 @@ demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-bench-memory: $(READY)  ## The figures in docs/gradients.md.
+coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
+	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md
+
+bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/bytes_moved.py
 

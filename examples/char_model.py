@@ -29,16 +29,17 @@ class CharModel(nn.Module):
         self.recur = nn.Linear(WIDTH, 2 * WIDTH, bias=False)
         self.predict = nn.Linear(WIDTH, alphabet)
 
-    def cell(self, h: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+    def cell(self, h: Tensor, token: Tensor) -> Tensor:
         gate, candidate = (self.embed(token) + self.recur(h)).chunk(2, dim=-1)
-        h = torch.lerp(h, candidate.tanh(), gate.sigmoid())
-        return h, h
+        return torch.lerp(h, candidate.tanh(), gate.sigmoid())
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss of predicting each of `tokens`, shaped [time, batch], from those before it."""
-        start = torch.zeros(tokens.shape[1], WIDTH, device=tokens.device)
-        _, states = tritongrad.scan(self.cell, start, tokens[:-1])
-        return F.cross_entropy(self.predict(states).flatten(0, 1), tokens[1:].flatten())
+        h, states = torch.zeros(tokens.shape[1], WIDTH, device=tokens.device), []
+        for token in tokens[:-1]:
+            h = self.cell(h, token)
+            states.append(h)
+        return F.cross_entropy(self.predict(torch.stack(states)).flatten(0, 1), tokens[1:].flatten())
 
 
 def read_text(path: Path | None) -> str:
