@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test coverage bench-memory lint format
+.PHONY: demo test test-models coverage bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-models: $(READY)  ## Pretrained models, which it downloads.
+	$(BIN)/python -m pip install -e ".[models]"
+	$(BIN)/python -m pytest -q -m models tests/test_transformers.py
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md

@@ -39,7 +39,9 @@ class CharModel(nn.Module):
         for token in tokens[:-1]:
             h = self.cell(h, token)
             states.append(h)
-        return F.cross_entropy(self.predict(torch.stack(states)).flatten(0, 1), tokens[1:].flatten())
+        return F.cross_entropy(
+            self.predict(torch.stack(states)).flatten(0, 1), tokens[1:].flatten()
+        )
 
 
 def read_text(path: Path | None) -> str:

@@ -51,6 +51,17 @@ def test_checkpoint_policies_apply_to_python_loops(name, checkpoint):
     )
 
 
+@pytest.mark.parametrize("name", ["while_true_with_a_return", "trajectory_of_a_while"])
+def test_second_derivatives(target, name):
+    target.agree(PROGRAMS[name][0], (rand(6, 3), rand(3)), order=2)
+
+
+def test_reads_and_writes_at_the_index_are_scanned():
+    stages = captured(PROGRAMS["columns"][0], rand(6, 3), rand(3))
+    assert "gather" in stages["capture"] and "scatter" in stages["capture"]
+    assert "gather" not in stages["forward"] and "scatter" not in stages["forward"]
+
+
 def test_an_index_past_the_end_still_raises(target):
     def fn(xs):
         total = 0
@@ -63,6 +74,18 @@ def test_an_index_past_the_end_still_raises(target):
             target.compile(fn)(rand(4, 3))
     else:
         assert "check_index" in captured(fn, rand(4, 3))["forward"]
+
+
+def test_a_variable_that_no_trip_has_set_raises():
+    def fn(x):
+        while x.sum() > 1:
+            x = last = x / 2
+        return last
+
+    compiled = tritongrad.compile(fn, fullgraph=True)
+    assert compiled(torch.tensor([3.0])) == 0.75
+    with pytest.raises(IndexError, match="`last` is read before it is set"):
+        compiled(torch.tensor([0.5]))
 
 
 def test_a_short_constant_range_unrolls_and_a_long_one_does_not():

@@ -52,7 +52,8 @@ def compile(
         target: "triton", "reference" (the IR's interpreter), or "auto" to choose by device.
             "triton:sm_80" or "triton:gfx942" plans for that architecture.
         fullgraph: raise CaptureError for what cannot be compiled, instead of running it eagerly.
-        dynamic: has no effect on results. Each new size is compiled for, whatever its value.
+        dynamic: None makes a size symbolic once it has changed. True makes every size of the
+            arguments symbolic from the start, and False compiles for each shape.
         checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating
             matmuls and reductions), "state" (only their carries), "sqrt" (about the square root of
             the number of trips, in carries) or a number of carries.

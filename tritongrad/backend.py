@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from tritongrad.control_flow import cond, recompute, scan, while_loop
+from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.tracer import current
 from tritongrad.ir import Location
 from tritongrad.options import Options, unknown
@@ -42,12 +43,18 @@ def backend(
     is_number = [
         bool(x.users) and all(user.target == "item" for user in x.users) for x in placeholders
     ]
-    compiled = CompiledFunction(_Graph(module), Options(**(options or {})))
+    # It passes symbolic sizes as ints too. Reading those from the tensors keeps them symbolic.
+    examples = [x.meta.get("example_value") for x in placeholders]
+    shapes = {i: x.shape for i, x in enumerate(examples) if isinstance(x, Tensor)}
+    axes = [(i, axis, size) for i, shape in shapes.items() for axis, size in enumerate(shape)]
+    origins = [next((at for *at, size in axes if same_size(size, x)), None) for x in examples]
+    compiled = CompiledFunction(_SizedGraph(module, origins), Options(**(options or {})))
+    for i, shape in shapes.items():
+        compiled.shapes.expect(f"args[{i}]", [n if isinstance(n, int) else None for n in shape])
 
     def run(*args: Any) -> Any:
-        return compiled(
-            *(x.item() if number else x for x, number in zip(args, is_number, strict=True))
-        )
+        kinds = zip(args, is_number, origins, strict=True)
+        return compiled(*(None if at else x.item() if number else x for x, number, at in kinds))
 
     return run
 
@@ -58,6 +65,17 @@ class _Graph:
 
     def __call__(self, *args: Any) -> Any:
         return _Interpreter(self.module).run(*args)
+
+
+class _SizedGraph(_Graph):
+    def __init__(self, module: fx.GraphModule, origins: Sequence[Sequence[int] | None]) -> None:
+        """An argument with an origin is the size of that (argument, axis)."""
+        super().__init__(module)
+        self.origins = origins
+
+    def __call__(self, *args: Any) -> Any:
+        pairs = zip(args, self.origins, strict=True)
+        return super().__call__(*(args[at[0]].shape[at[1]] if at else x for x, at in pairs))
 
 
 class _Interpreter(fx.Interpreter):

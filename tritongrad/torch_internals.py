@@ -14,6 +14,7 @@ import sympy
 import torch
 import torch.utils.checkpoint
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator, OpOverload
@@ -233,6 +234,11 @@ def shape_environment() -> Any:
     )
 
 
+def symbolic_kernels(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Use Python's rules for shapes, where the native ones would make each size a constant."""
+    return enable_python_dispatcher() if enabled else contextlib.nullcontext()
+
+
 def data_dependent_symbols(expression: Any) -> Any:
     return symbolic_shapes.free_unbacked_symbols(expression)
 
@@ -264,12 +270,11 @@ def size_hint(env: Any, name: str) -> int:
 
 def size_guards(env: Any) -> list[Any]:
     """All that torch has assumed of the inputs' sizes, as sympy expressions."""
-    guards = []
+    guards = [sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items()]
     for symbol in _hints(env):
         bounds = env.var_to_range[symbol]
         guards += [sympy.Ge(symbol, bounds.lower, evaluate=False)] * bounds.lower.is_Integer
         guards += [sympy.Le(symbol, bounds.upper, evaluate=False)] * bounds.upper.is_Integer
-    guards += (sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items())
     return [*guards, *(guard.expr for guard in env.guards)]
 
 

@@ -175,6 +175,19 @@ def columns(xs, w):
 
 
 @loops(2)
+def windows_that_move_with_the_index(xs, w):
+    out, parts = xs.clone(), []
+    for i in range(len(xs) // 2):
+        w = torch.tanh(xs[2 * i : 2 * (i + 1)].prod(0) + w)
+        out[i * 2 : i * 2 + 2] = w
+    for t in range(xs.shape[1]):
+        parts.append(xs[:, t : t + 1] * w)
+    for t in range(len(xs)):  # the last of these is cut short
+        w = w + xs[t : t + 2].mean(0)
+    return out, torch.cat(parts, 1), w
+
+
+@loops(2)
 def slots_written_in_part_and_read_back(xs, w):
     out, state = xs * 2, xs.clone()
     for t in range(len(xs) - 2, 0, -1):

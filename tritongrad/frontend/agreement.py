@@ -102,12 +102,13 @@ def scan_length(xs: Any, length: int | None) -> int:
             lengths[name] = x.shape[0]
     if not lengths:
         raise InputError("scan has neither xs nor a length", "Pass length=, or tensors as xs.")
-    if len(set(lengths.values())) > 1 or min(lengths.values()) < 0:
+    first = next(iter(lengths.values()))
+    if any(size != first for size in lengths.values()) or first < 0:
         found = ", ".join(f"{name} gives {size}" for name, size in lengths.items())
         raise InputError(
             f"scan needs one number of steps, but {found}", "Slice or pad them to one length."
         )
-    return next(iter(lengths.values()))
+    return first
 
 
 def number_dtype(number: bool | int | float, context: Any) -> torch.dtype:

@@ -15,10 +15,11 @@ from torch import Tensor
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.gradient_requests import refuse_across_trips
+from tritongrad.frontend.input_shapes import InputShapes, Measure
 from tritongrad.frontend.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.python_state import Snapshot
-from tritongrad.frontend.sizes import depends_on_data
+from tritongrad.frontend.sizes import StartOver, depends_on_data
 from tritongrad.frontend.tracer import Site, Tracer
 from tritongrad.ir import Function, build
 from tritongrad.torch_internals import pytree
@@ -28,7 +29,7 @@ _RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
 
 @dataclass(frozen=True)
 class Captured:
-    function: Function  # (inputs, seed if random) -> (returned tensors, new values of `written`)
+    function: Function  # (sizes, inputs, seed if random) -> (returned tensors, new `written`)
     inputs: Sequence[Tensor]
     is_random: bool
     device: torch.device
@@ -38,6 +39,9 @@ class Captured:
     written: Sequence[int]  # the inputs that the call writes in place
     marked: Sequence[int]  # the inputs that it calls requires_grad_() on
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
+    symbolic: Sequence[int]  # the inputs whose shapes may vary
+    measure: Measure | None  # gives the `Measured` leaves, and then the sizes that `function` takes
+    size_count: int
 
 
 def capture(
@@ -47,6 +51,7 @@ def capture(
     state: Snapshot,
     checkpoint: str | int,
     is_transformed: bool = False,
+    shapes: InputShapes | None = None,
 ) -> Captured:
     """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
     if state.hidden_state:
@@ -56,10 +61,12 @@ def capture(
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
     unrolled: set[Site] = set()
     while True:
-        tracer = Tracer(checkpoint, is_transformed)
+        tracer = Tracer(checkpoint, is_transformed, shapes)
         tracer.staging.unrolled = unrolled
         try:
             return _attempt(tracer, fn, args, kwargs, state)
+        except StartOver:
+            continue
         except Exception as error:
             if not (suspects := _suspects(tracer, error) - unrolled):
                 raise
@@ -102,6 +109,8 @@ def _attempt(
             tracer.name_variables()
             with torch.enable_grad(), torch_internals.plain_calls():
                 outputs = Outputs(tracer, result, state)
+            if not tracer.shapes.is_forced:
+                tracer.sizes.keep_widths(ops)
         if tracer.refusal:
             raise tracer.refusal
         state.refuse_changes("the function")
@@ -130,11 +139,14 @@ def _attempt(
     labels = {id(fact.expected): fact.label for fact in state.facts if fact.test == "tensor"}
     for real, _, param in inputs:
         param.name = _identifier(labels[id(real)]) if id(real) in labels else param.name
-    params = [x.param for x in inputs] + ([tracer.seed] if tracer.seed else [])
+    sizes, reals = tracer.sizes.params, [x.real for x in inputs]
+    params = [*sizes.values(), *(x.param for x in inputs), *filter(None, [tracer.seed])]
+    symbolic = [i for i, x in enumerate(reals) if id(x) in tracer.shapes.axes]
+    names = [labels.get(id(x), "a tensor") for x in reals]
     name = getattr(fn, "__name__", type(fn).__name__)
     return Captured(
         Function(params, ops, outputs.values, _identifier(name)),
-        [x.real for x in inputs],
+        reals,
         tracer.seed is not None,
         _device(
             [x.real.device for x in inputs]
@@ -146,6 +158,9 @@ def _attempt(
         outputs.written,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         tracer.tracks_all,
+        symbolic,
+        tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
+        len(sizes),
     )
 
 

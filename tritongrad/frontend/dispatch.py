@@ -97,8 +97,12 @@ class DispatchCapture(TorchDispatchMode):
         return result
 
     def run_fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        sizes = self.tracer.sizes
         try:
-            return func(*args, **kwargs)
+            with torch_internals.symbolic_kernels(sizes.has_symbols):
+                result = func(*args, **kwargs)
+            sizes.check()
+            return result
         except torch_internals.DATA_DEPENDENT:
             raise reads_values(f"the result of {_name(func)}") from None
         except (*torch_internals.NO_FAKE_KERNEL, NotImplementedError):

@@ -17,8 +17,18 @@ Measure: TypeAlias = Callable[[Sequence[Tensor]], list[int] | str]
 class InputShapes:
     """It outlasts an attempt at capture, so the next one starts with what torch has learned."""
 
-    def __init__(self, axes: Mapping[int, Collection[int]] | None = None) -> None:
-        """`axes` are those that may vary, by the id of each real tensor."""
+    def __init__(
+        self,
+        axes: Mapping[int, Collection[int]] | None = None,
+        divides: bool = True,
+        is_forced: bool = False,
+    ) -> None:
+        """`axes` are those that may vary, by the id of each real tensor.
+
+        Unless it `divides`, a size that is not a polynomial is made constant. If it `is_forced`,
+        none is made constant for the sake of speed.
+        """
+        self.divides, self.is_forced = divides, is_forced
         self.axes, self.env = axes or {}, torch_internals.shape_environment()
         self._layouts: dict[int, tuple[list[Any], list[Any]]] = {}
         self._origins: dict[str, tuple[int, str]] = {}  # of each symbol: a tensor's id, and a path

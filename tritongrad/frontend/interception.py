@@ -12,14 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import branches, custom_function
+from tritongrad.frontend import branches, custom_function, positions
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
-from tritongrad.frontend.lowering.indexing import take
 from tritongrad.frontend.recurrent_layers import LAYERS
 from tritongrad.frontend.staging import arguments, calls
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer, current
-from tritongrad.ir.ops import kind
 
 _TENSOR: Any = Tensor
 _READS_VALUES = {
@@ -89,10 +87,14 @@ class _FunctionCapture(TorchFunctionMode):
                 return Number.of(args[0])
             if func in LAYERS and (layers := LAYERS[func](*fake_args)) is not NotImplemented:
                 return layers
-            if func in (torch.select, Tensor.select) and args[2:] and _is_position(args[2]):
-                return self.select(fake_args[0], range(args[0].ndim)[args[1]], fake_args[2])
+            if (
+                func in (torch.select, Tensor.select)
+                and args[2:]
+                and positions.is_position(args[2])
+            ):
+                return positions.select(fake_args[0], range(args[0].ndim)[args[1]], fake_args[2])
             if func in (Tensor.__getitem__, Tensor.__setitem__):
-                fake_args = (*self.select_by_tensors(*fake_args[:2]), *fake_args[2:])
+                fake_args = (*positions.apply(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
                 func = Tensor.detach
             if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
@@ -117,30 +119,6 @@ class _FunctionCapture(TorchFunctionMode):
         if requires_grad and not x.requires_grad:
             self.tracer.new_leaves.append(x)
 
-    def select_by_tensors(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
-        """Apply the 0-d integer tensors in `index`, whose values torch would read on the host."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        if not any(map(_is_position, items)):
-            return x, index
-        spans = [_axes_consumed(item) for item in items]
-        axis, rest = 0, []
-        hidden = x.ndim - sum(spans)
-        for item, span in zip(items, spans, strict=True):
-            if _is_position(item):
-                x = self.select(x, axis, item)
-            else:
-                rest.append(item)
-                axis += hidden if item is Ellipsis else span
-        return x, tuple(rest)
-
-    def select(self, x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
-        tracer = self.tracer
-        with tracer.paused():
-            view = x.select(axis, 0)
-        index = position.value if isinstance(position, Number) else tracer.read(position)
-        tracer.bind_view(view, x, take(tracer.read(x), axis, index, wrap=True).read())
-        return view
-
 
 def _known_truth(x: Tensor) -> bool:
     if isinstance(truth := Number.of(x, bool), Number):
@@ -149,23 +127,6 @@ def _known_truth(x: Tensor) -> bool:
             "Use an `if` in a function from a file or notebook, or tritongrad.cond.",
         )
     return bool(truth)
-
-
-def _is_position(item: Any) -> bool:
-    if isinstance(item, Number):
-        return item.value.dtype == torch.int64
-    return (
-        isinstance(item, Tensor)
-        and not item.ndim
-        and kind(item.dtype) == "i"
-        and item.dtype != torch.uint8
-    )
-
-
-def _axes_consumed(item: Any) -> int:
-    if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
-        return item.ndim
-    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
 
 
 def _refuse_unsupported(func: Any) -> None:

@@ -16,6 +16,7 @@ from tritongrad.frontend import replay, templates
 from tritongrad.frontend.containers import PLAIN
 from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.staging import lists
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer
@@ -23,13 +24,18 @@ from tritongrad.ir import Value, build
 from tritongrad.torch_internals import pytree
 
 
+class Measured(NamedTuple):
+    """A symbolic number, which the host computes from the inputs' shapes."""
+
+    position: int
+
+
 class View(NamedTuple):
     """How a returned tensor lies in memory that it shares with an input or another result."""
 
-    base_strides: tuple[int, ...]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
+    shape: tuple[int | Measured, ...]
+    strides: tuple[int | Measured, ...]
+    offset: int | Measured
     is_detached: bool
 
 
@@ -40,12 +46,13 @@ class Returned(NamedTuple):
     position: int
     view: View | tuple[int, ...] | None  # a tuple permutes the axes
     device: torch.device
+    base_strides: tuple[int | Measured, ...] = ()  # those that a result's views count on
 
 
 class Unwrapped(NamedTuple):
-    """A Python value that the call returns, and the tensors that it is made from."""
+    """A Python value that the call returns, and the leaves that it is made from."""
 
-    parts: Sequence[Returned]
+    parts: Sequence[Any]
     make: Callable[..., Any]
 
 
@@ -59,6 +66,7 @@ class Outputs:
     def __init__(self, tracer: Tracer, result: Any, state: Snapshot) -> None:
         self.tracer = tracer
         self.objects: list[int] = []
+        self.sizes: list[Any] = []  # for each `Measured`
         leaves, self.structure = self.flatten(result, state)
         leaves = [tracer.fake(x) if isinstance(x, Tensor) else x for x in leaves]
         self.values: list[Value] = []
@@ -78,7 +86,8 @@ class Outputs:
         """Most results are trees of tensors, which are quicker to rebuild than a template."""
 
         def is_computed(x: Any) -> bool:
-            return isinstance(x, Tensor | Number) or lists.has_runs(x)
+            is_symbolic = isinstance(x, torch.Size) and any(isinstance(n, SYMBOLIC) for n in x)
+            return isinstance(x, (Tensor, Number, *SYMBOLIC)) or is_symbolic or lists.has_runs(x)
 
         def existed(x: Any) -> bool:
             return not isinstance(x, Tensor | tuple | type) and state.position_of(x) is not None
@@ -101,7 +110,13 @@ class Outputs:
         return leaves, template
 
     def unwrapped(self, leaf: Any) -> Any:
-        if isinstance(leaf, Number):
+        if isinstance(leaf, torch.Size):
+            return Unwrapped([*map(self.unwrapped, leaf)], lambda *sizes: torch.Size(sizes))
+        if isinstance(leaf, SYMBOLIC) and self.tracer.sizes.is_known(leaf):
+            self.sizes.append(leaf)
+            return Measured(len(self.sizes) - 1)
+        if isinstance(leaf, (Number, *SYMBOLIC)):
+            leaf = Number.held(leaf)
             return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
         if not lists.has_runs(leaf):
             return leaf
@@ -121,29 +136,26 @@ class Outputs:
             cause = "the function returns a tensor that it made require grad"
             raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
         is_shared = storage.is_input or self.sharers[storage] > 1
-        is_known = all(
-            map(
-                self.tracer.sizes.is_known,
-                (*tensor.shape, *storage.strides, tensor.storage_offset()),
-            )
-        )
+        layout = (*tensor.shape, *storage.strides, offset := tensor.storage_offset())
+        is_known = all(map(self.tracer.sizes.is_known, layout))
         if not is_shared or not is_known or steps & {"gather", "extern"}:
             return self.laid_out(tensor)
         if not storage.is_input and storage not in self.bases:
             self.bases[storage] = self.add(storage.value)
-        offset = int(tensor.storage_offset())
-        view = View(
-            storage.strides, tensor.shape, tensor.stride(), offset, "stop_gradient" in steps
-        )
+        parts = storage.strides, tensor.shape, tensor.stride()
+        base, shape, strides = (tuple(map(self.unwrapped, part)) for part in parts)
+        view = View(shape, strides, self.unwrapped(offset), "stop_gradient" in steps)
         position = (self.inputs if storage.is_input else self.bases)[storage]
-        return Returned(storage.is_input, position, view if steps else None, tensor.device)
+        return Returned(storage.is_input, position, view if steps else None, tensor.device, base)
 
     def laid_out(self, tensor: Tensor) -> Returned:
         """A result of its own, computed in the order that it has in memory when run eagerly."""
         value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
-        is_known = all(map(self.tracer.sizes.is_known, (*tensor.shape, *tensor.stride())))
-        if not is_known or tensor.is_contiguous() or 0 in tensor.stride():
+        # Comparing symbolic strides would add guards, and a result's layout is only a courtesy.
+        strides = [self.tracer.sizes.example(stride) for stride in tensor.stride()]
+        long = [strides[axis] for axis in order if value.shape[axis] != 1]
+        if long == sorted(long, reverse=True) or 0 in (*strides, *value.shape):
             return Returned(False, self.add(value), None, tensor.device)
-        by_stride = sorted(order, key=lambda axis: -tensor.stride()[axis])
+        by_stride = sorted(order, key=lambda axis: -strides[axis])
         position = self.add(build.transpose(value, by_stride))
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)

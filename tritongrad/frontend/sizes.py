@@ -7,16 +7,17 @@ computes. One that the data decides, such as a `while`'s trip count, is a value 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Scope
-from tritongrad.ir import Dim, Location, Size, TensorType, Value, build, dims
-from tritongrad.ir.nodes import Operand
+from tritongrad.ir import Dim, Location, Loop, Op, Size, TensorType, Value, build, dims
+from tritongrad.ir.nodes import Operand, walk
 from tritongrad.ir.types import INDEX
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -43,15 +44,19 @@ def depends_on_data(what: str, location: Location | None = None) -> CaptureError
 
 
 class Sizes:
-    def __init__(self, env: Any, scope: Callable[[], Scope]) -> None:
-        """`env` is torch's store of symbols and guards. `scope` gives the region being traced."""
-        self.env, self.scope = env, scope
+    def __init__(self, shapes: InputShapes, scope: Callable[[], Scope]) -> None:
+        """`scope` gives the region being traced."""
+        self.env, self.divides, self.scope = shapes.env, shapes.divides, scope
         self.params: dict[Any, Value] = {}  # by sympy expression
         self._locals: dict[Any, Value] = {}
         self._homes: dict[Value, Scope] = {}
         self._symbolic: dict[Value, torch.SymInt] = {}
         self.least = 0  # what torch may assume of a size that the data decides
-        self._learned = len(env.replacements)
+        self._learned = len(self.env.replacements)
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self._symbolic)
 
     def is_known(self, x: Any) -> bool:
         """Whether a number is known before the function runs."""
@@ -59,6 +64,13 @@ class Sizes:
 
     def _is_known(self, expression: Any) -> bool:
         return not torch_internals.data_dependent_symbols(expression)
+
+    def example(self, size: Any) -> int:
+        """Its value in the call being captured, or 0 if the data decides it. It adds no guard."""
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        node: Any = size.node
+        return int(node.hint) if self.is_known(size) else 0
 
     def are_visible(self, shape: Iterable[Dim], scope: Scope | None) -> bool:
         around = set()
@@ -92,6 +104,8 @@ class Sizes:
         value = self.params.get(expression) or self._locals.get(expression)
         if value is None or not self.are_visible([Size.of(value)], self.scope()):
             if self._is_known(expression):
+                if not (expression.is_Symbol or self.divides):
+                    self._specialize(expression)
                 value = self.params[expression] = Value(INDEX, "n")
             else:
                 value = self._locals[expression] = self._emit(expression)
@@ -113,9 +127,21 @@ class Sizes:
         """Start over with constants for the symbols in `sizes`, if any follow from the inputs."""
         for value in dims.symbols(*sizes):
             if self.is_known(size := self.size(Size.of(value))):
-                for symbol in size.node.expr.free_symbols:
-                    int(torch_internals.symbolic_int(self.env, symbol))  # guards on its value
+                self._specialize(size.node.expr)
+
+    def _specialize(self, expression: Any) -> None:
+        for symbol in expression.free_symbols:
+            int(torch_internals.symbolic_int(self.env, symbol))  # guards on its value
         self.check()
+
+    def keep_widths(self, ops: Sequence[Op]) -> None:
+        """A cell is one kernel only at a constant width, which is worth a compile for each."""
+        for loop in (op for op in walk(ops) if isinstance(op, Loop)):
+            state = {size for carry in loop.carries for size in carry.current.shape}
+            dots = (op.operands[1] for op in walk([loop]) if op.name == "dot")
+            self.specialize(
+                size for weight in dots if weight.rank == 2 for size in state & {*weight.shape}
+            )
 
     def constant(self, size: Dim) -> int:
         self.specialize([size])

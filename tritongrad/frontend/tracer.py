@@ -64,6 +64,7 @@ class Staging:
     unrolled: Collection[Site] = ()  # loops that an earlier attempt showed cannot be staged
     speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
     blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
+    lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known
     depth: int = 0  # of staged statements around this point
     torch_calls: int = 0
     has_runs: bool = False  # whether any list holds a `Run`
@@ -79,7 +80,7 @@ class Tracer:
         """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
         self.shapes = shapes or InputShapes()
-        self.sizes = Sizes(self.shapes.env, lambda: self.scope)
+        self.sizes = Sizes(self.shapes, lambda: self.scope)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)
         self.staging = Staging()
         self.callee: Callable[[Any], Any] = lambda fn: fn  # what to run for a user's function

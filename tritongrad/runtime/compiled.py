@@ -15,10 +15,12 @@ from torch import Tensor
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
 from tritongrad.frontend import tracer
-from tritongrad.frontend.capture import capture
+from tritongrad.frontend.capture import Captured, capture
+from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.options import Options
 from tritongrad.runtime.dump import Dump
+from tritongrad.runtime.dynamic import ShapeHistory
 from tritongrad.runtime.executable import Compiler, compiling
 from tritongrad.runtime.graph import Graph
 from tritongrad.runtime.guards import Guard, Settings
@@ -59,6 +61,7 @@ class CompiledFunction:
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__, self.options = fn, options
         self._entries: list[_Entry] = []  # the newest first
+        self.shapes = ShapeHistory(options.dynamic)
         self._compiles = self._failures = 0
         self._warned: set[str] = set()
 
@@ -103,25 +106,31 @@ class CompiledFunction:
     ) -> tuple[Graph, Sequence[Tensor]]:
         fn = self.__wrapped__
         state = take_snapshot(fn, args, kwargs)
-        try:
-            captured = capture(
-                fn, args, kwargs, state, self.options.checkpoint, settings.is_transformed
-            )
+
+        def attempt(shapes: InputShapes) -> tuple[Captured, Graph]:
+            policy = self.options.checkpoint
+            captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, shapes)
+            assert not captured.measure or not isinstance(captured.measure(captured.inputs), str)
             dump = Dump.from_environment(captured.function.name)
-            graph = Graph(captured, Compiler(self.options.target, captured.device, dump))
+            return captured, Graph(captured, Compiler(self.options.target, captured.device, dump))
+
+        try:
+            # A transform's inputs are all tensors, so it has no place for sizes.
+            facts = () if settings.is_transformed else state.facts
+            captured, graph = self.shapes.compile(facts, attempt)
         except CaptureError as error:
             if not self.options.fullgraph and not isinstance(error, InputError):
                 tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
                 self._remember(_Entry(Guard(state.facts, tensors, settings), None))
                 self._failures += 1
             raise
-        self._remember(
-            _Entry(Guard(state.facts, captured.inputs, settings, captured.objects), graph)
-        )
+        self._remember(_Entry(Guard(state.facts, captured.inputs, settings, captured), graph))
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:
-            cause = f"{self._compiles} compilations so far, the last for a change in `{changed}`"
-            remedy = "Pass numbers that vary as tensors, and pad sizes that vary to a few lengths."
+            cause = (
+                f"{self._compiles} compilations so far, the last as the guard on `{changed}` failed"
+            )
+            remedy = "Pass numbers that vary as tensors, and pad such sizes to a few lengths."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
 

@@ -16,18 +16,21 @@ from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
-from tritongrad.runtime.results import rebuild
+from tritongrad.runtime.results import Results
 
 
 class Graph:
     def __init__(self, captured: Captured, compiler: Compiler) -> None:
-        wrt = [i for i, x in enumerate(captured.inputs) if x.requires_grad or i in captured.marked]
+        tracked = [x.requires_grad or i in captured.marked for i, x in enumerate(captured.inputs)]
+        wrt = [captured.size_count + i for i, is_tracked in enumerate(tracked) if is_tracked]
         self.compiled: Differentiable | Composable
         if captured.is_transformed:
             self.compiled = Composable(captured.function, compiler)
         else:
             self.compiled = Differentiable(captured.function, wrt, compiler)
         self.count = len(captured.inputs)  # of the tensors, which its `objects` follow
+        # Kernels are made for their arguments' strides, so those must not vary with the sizes.
+        self.packed = [i for i in captured.symbolic if not captured.inputs[i].is_contiguous()]
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
@@ -46,19 +49,23 @@ class Graph:
             # Backward may need the value that is about to be overwritten.
             is_overwritten = i in captured.written and torch.is_grad_enabled()
             args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
+        for i in self.packed:
+            args[i] = args[i].contiguous()
         if captured.is_random:
             args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
         return args
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        captured = self.captured
+    def __call__(self, fetched: Sequence[Any]) -> Any:
+        captured, inputs = self.captured, fetched[: self.count]
         for i in captured.marked:
             inputs[i].requires_grad_()
-        results = list(self.compiled(self.arguments(inputs[: self.count])))
+        sizes: Any = captured.measure(inputs) if captured.measure else ()
+        params = sizes[len(sizes) - captured.size_count :]
+        results = list(self.compiled([*params, *self.arguments(inputs)]))
         for i, value in zip(
             captured.written, results[len(results) - len(captured.written) :], strict=True
         ):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                 inputs[i].copy_(value)
-        return rebuild(captured, inputs[: self.count], inputs[self.count :], results)
+        return Results(inputs, fetched[self.count :], sizes, results).rebuild(captured)

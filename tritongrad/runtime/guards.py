@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
+from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.containers import cell_contents, same_value
 from tritongrad.frontend.python_state import Fact
 
@@ -21,6 +22,7 @@ _FAILS = {
     "keys": "(type({value}), list({value})) != {expected}",
     "names": "{value}.keys() & {expected}[0] != {expected}[1]",
     "input": "signature({value}) != {expected}",
+    "symbolic": "outline({value}) != {expected}",
     "tensor": "not isinstance({value}, Tensor)",
 }
 
@@ -28,6 +30,10 @@ _FAILS = {
 def signature(x: Tensor) -> tuple[Any, ...]:
     strides = x.stride() if x.layout == torch.strided else None
     return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad
+
+
+def outline(x: Tensor) -> tuple[Any, ...]:
+    return type(x), x.dtype, x.device, x.ndim, x.layout, x.requires_grad
 
 
 class Settings(NamedTuple):
@@ -62,14 +68,16 @@ class Guard:
         facts: Sequence[Fact],
         inputs: Sequence[Tensor],
         settings: Settings,
-        objects: Sequence[int] = (),
+        captured: Captured | None = None,
     ) -> None:
-        """It fetches the `inputs`, and then the values of the facts at `objects`."""
-        self._settings = settings
+        """It fetches the `inputs`, and then the values of the facts at `captured.objects`."""
+        self._settings, self._measure = settings, captured and captured.measure
+        symbolic = {id(inputs[i]) for i in captured.symbolic} if captured else ()
         scope: dict[str, Any] = {
             "cell_contents": cell_contents,
             "same_value": same_value,
             "signature": signature,
+            "outline": outline,
             "Tensor": Tensor,
         }
 
@@ -83,7 +91,10 @@ class Guard:
             source = "roots" if parent < 0 else f"v{parent}"
             lines.append(f"v{i} = {access.format(parent=source, key=constant(key))}")
             if test == "tensor" and id(expected) in used:
-                found[id(expected)], test, expected = f"v{i}", "input", signature(expected)
+                found[id(expected)], varies = f"v{i}", id(expected) in symbolic
+                test, expected = (
+                    ("symbolic", outline(expected)) if varies else ("input", signature(expected))
+                )
             if test == "alias":
                 fails = f"v{i} is not v{expected}"
             else:
@@ -97,7 +108,9 @@ class Guard:
                 lines.append(
                     f"if signature({found[id(x)]}) != {constant(signature(x))}: return 'a tensor'"
                 )
-        fetched = [found[id(x)] for x in inputs] + [f"v{i}" for i in objects]
+        fetched = [found[id(x)] for x in inputs] + [
+            f"v{i}" for i in (captured.objects if captured else ())
+        ]
         lines.append(f"return [{', '.join(fetched)}]")
         exec("def check(roots):\n    " + "\n    ".join(lines), scope)
         self._check: Callable[[Sequence[Any]], list[Tensor] | str] = scope["check"]
@@ -110,8 +123,12 @@ class Guard:
             inputs = self._check(roots)
         except (AttributeError, LookupError, TypeError):  # a path no longer leads anywhere
             return "the structure of an argument or attribute"
-        if not isinstance(inputs, str) and len(set(map(id, inputs))) != len(inputs):
+        if isinstance(inputs, str):
+            return inputs
+        if len(set(map(id, inputs))) != len(inputs):
             return "which tensors are one and the same"
+        if self._measure and isinstance(failed := self._measure(inputs), str):
+            return failed
         return inputs
 
 

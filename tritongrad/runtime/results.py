@@ -8,39 +8,45 @@ from typing import Any
 from torch import Tensor
 
 from tritongrad.frontend.capture import Captured
-from tritongrad.frontend.outputs import Existing, Returned, Unwrapped, View
+from tritongrad.frontend.outputs import Existing, Measured, Returned, Unwrapped, View
 
 
-def rebuild(
-    captured: Captured, inputs: Sequence[Tensor], objects: Sequence[Any], results: list[Tensor]
-) -> Any:
-    """This also replays what the call assigns to attributes and items."""
-    for leaf in captured.leaves:
-        if isinstance(leaf, Returned) and isinstance(leaf.view, View) and not leaf.is_input:
-            results[leaf.position] = _with_strides(results[leaf.position], leaf.view.base_strides)
-    leaves = [
-        objects[leaf.position] if isinstance(leaf, Existing) else _fetch(leaf, inputs, results)
-        for leaf in captured.leaves
-    ]
-    return captured.structure.unflatten(leaves)
+class Results:
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        objects: Sequence[Any],
+        sizes: Sequence[int],
+        tensors: list[Tensor],
+    ) -> None:
+        self.inputs, self.objects, self.sizes, self.tensors = inputs, objects, sizes, tensors
 
+    def rebuild(self, captured: Captured) -> Any:
+        """This also replays what the call assigns to attributes and items."""
+        return captured.structure.unflatten([*map(self.fetch, captured.leaves)])
 
-def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
-
-
-def _fetch(leaf: Any, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
-    if isinstance(leaf, Unwrapped):
-        return leaf.make(*(_fetch(part, inputs, results) for part in leaf.parts))
-    if not isinstance(leaf, Returned):
+    def fetch(self, leaf: Any) -> Any:
+        if isinstance(leaf, Returned):
+            x = self.view(leaf) if leaf.view else self.base(leaf)
+            return x if x.device == leaf.device else x.to(leaf.device)
+        if isinstance(leaf, Unwrapped):
+            return leaf.make(*map(self.fetch, leaf.parts))
+        if isinstance(leaf, Existing | Measured):
+            return (self.objects if isinstance(leaf, Existing) else self.sizes)[leaf.position]
         return leaf
-    x = (inputs if leaf.is_input else results)[leaf.position]
-    x = _view(x, leaf.view) if leaf.view else x
-    return x if x.device == leaf.device else x.to(leaf.device)
 
+    def base(self, leaf: Returned) -> Tensor:
+        if leaf.is_input:
+            return self.inputs[leaf.position]
+        x = self.tensors[leaf.position]
+        if leaf.base_strides and x.stride() != (strides := (*map(self.fetch, leaf.base_strides),)):
+            x = self.tensors[leaf.position] = x.new_empty_strided(x.shape, strides).copy_(x)
+        return x
 
-def _view(base: Tensor, view: View | tuple[int, ...]) -> Tensor:
-    if not isinstance(view, View):
-        return base.permute(view)
-    base = base.detach() if view.is_detached else base
-    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
+    def view(self, leaf: Returned) -> Tensor:
+        base, view = self.base(leaf), leaf.view
+        if not isinstance(view, View):
+            return base.permute(view or ())
+        base = base.detach() if view.is_detached else base
+        shape, strides = ([*map(self.fetch, sizes)] for sizes in (view.shape, view.strides))
+        return base.as_strided(shape, strides, base.storage_offset() + self.fetch(view.offset))

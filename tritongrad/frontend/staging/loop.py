@@ -115,6 +115,8 @@ class StagedLoop:
                 container.owner.append(markers[container])
                 self.tracer.staging.has_runs = True
             assert scope.index
+            if not isinstance(self.length, Number):
+                self.tracer.staging.lengths[scope.index] = self.length
             calls = self.tracer.staging.torch_calls
             return self.trip(Number(scope.index, self.sites))
 

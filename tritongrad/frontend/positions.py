@@ -1,0 +1,98 @@
+"""Indexing at positions that only the device knows, which torch would read on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.frontend.lowering.indexing import take
+from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.tracer import active
+from tritongrad.ir import Dim, Size, Value, build, dims
+from tritongrad.ir.ops import kind
+
+
+def is_position(item: Any) -> bool:
+    if isinstance(item, Number):
+        return item.value.dtype == torch.int64
+    is_integer = isinstance(item, Tensor) and kind(item.dtype) == "i" and item.dtype != torch.uint8
+    return is_integer and not item.ndim
+
+
+def _is_window(item: Any) -> bool:
+    return isinstance(item, slice) and any(isinstance(x, Number) for x in (item.start, item.stop))
+
+
+def _axes_consumed(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+        return item.ndim
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def apply(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """A view of `x` at the run-time positions in `index`, and the rest of the index."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(is_position(item) or _is_window(item) for item in items):
+        return x, index
+    spans = [_axes_consumed(item) for item in items]
+    axis, rest = 0, []
+    hidden = x.ndim - sum(spans)
+    for item, span in zip(items, spans, strict=True):
+        if is_position(item):
+            x = select(x, axis, item)
+            continue
+        if _is_window(item):
+            x, item = _window(x, axis, item), slice(None)
+        rest.append(item)
+        axis += hidden if item is Ellipsis else span
+    return x, tuple(rest)
+
+
+def select(x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
+    tracer = active()
+    with tracer.paused():
+        view = x.select(axis, 0)
+    index = position.value if isinstance(position, Number) else tracer.read(position)
+    tracer.bind_view(view, x, take(tracer.read(x), axis, index, wrap=True).read())
+    return view
+
+
+def _window(x: Tensor, axis: int, span: slice) -> Tensor:
+    """A slice whose bounds move with a loop's index. Its length must be the same on every trip."""
+    tracer = active()
+    bounds = [Number.held(bound) for bound in (span.start or 0, span.stop) if bound is not None]
+    start, *stop = (_polynomial(bound.value) for bound in bounds)
+    length = stop[0] - start if stop and span.step is None else None
+    if (
+        not isinstance(length, int)
+        or length < 1
+        or not _stays_within(start, x.shape[axis] - length)
+    ):
+        next(bound for bound in (span.start, span.stop) if isinstance(bound, Number)).needed()
+    if length == 1:
+        return select(x, axis, bounds[0]).unsqueeze(axis)
+    with tracer.paused():
+        view = x.narrow(axis, 0, length)
+    index = build.broadcast(bounds[0].value, (length,), ()) + build.iota((length,))
+    tracer.bind_view(view, x, take(tracer.read(x), axis, index).read())
+    return view
+
+
+def _polynomial(value: Value) -> Dim:
+    if op := value.made_by("add", "sub", "mul"):
+        a, b = map(_polynomial, op.operands)
+        return a * b if op.name == "mul" else a + b if op.name == "add" else a - b
+    return build.as_dim(value)
+
+
+def _stays_within(start: Dim, last: Any) -> bool:
+    """Whether `start` is in [0, last] on every trip. Python would cut the slice short elsewhere."""
+    tracer = active()
+    index, *others = dict.fromkeys(dims.symbols(start)) or [None]
+    trips = tracer.staging.lengths.get(index)
+    is_linear = isinstance(start, Size) and all(len(monomial) < 2 for monomial, _ in start.terms)
+    if others or trips is None or not is_linear:
+        return False
+    return all(0 <= dims.evaluate(start, lambda _, t=t: t) <= last for t in (0, trips - 1))  # type: ignore[misc]
