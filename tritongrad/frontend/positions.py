@@ -62,7 +62,11 @@ def select(x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
 def _window(x: Tensor, axis: int, span: slice) -> Tensor:
     """A slice whose bounds move with a loop's index. Its length must be the same on every trip."""
     tracer = active()
-    bounds = [Number.held(bound) for bound in (span.start or 0, span.stop) if bound is not None]
+    bounds = [
+        Number.held(bound)
+        for bound in (0 if span.start is None else span.start, span.stop)
+        if bound is not None
+    ]
     start, *stop = (_polynomial(bound.value) for bound in bounds)
     length = stop[0] - start if stop and span.step is None else None
     if (
