@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-models coverage bench-memory lint format
+.PHONY: demo test test-models coverage bench-kernels gpu-check bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -16,6 +16,12 @@ test-models: $(READY)  ## Pretrained models, which it downloads.
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md
+
+bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
+	$(BIN)/python benchmarks/kernels.py
+
+gpu-check:  ## On a GPU, with the torch and triton that are installed.
+	$(PYTHON) benchmarks/gpu_check.py
 
 bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Monomial: TypeAlias = "tuple[Value, ...]"
 
-# What cost models assume of a size that is known only at run time.
+# What cost models assume of a size that is known only at run time, and has no example.
 TYPICAL_SIZE = 64
 
 
@@ -90,7 +90,7 @@ def evaluate(dim: Dim, lookup: Callable[[Value], int]) -> int:
 
 
 def estimate(dim: Dim) -> int:
-    return max(evaluate(dim, lambda _: TYPICAL_SIZE), 0)
+    return max(evaluate(dim, lambda value: value.example or TYPICAL_SIZE), 0)
 
 
 def spell(dim: Dim, name: Callable[[Value], str]) -> str:

@@ -47,10 +47,11 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Va
 class Value:
     """An SSA value. Operators other than `==` emit ops into the block being built."""
 
-    __slots__ = ("name", "op", "serial", "type")
+    __slots__ = ("example", "name", "op", "serial", "type")
 
-    def __init__(self, type: TensorType, name: str = "") -> None:
+    def __init__(self, type: TensorType, name: str = "", example: int | None = None) -> None:
         self.type = type
+        self.example = example  # of a symbolic size, for cost models
         self.name = name  # a hint for printers; need not be unique
         self.op: Op | None = None  # None for the parameter of a region
         self.serial = next(_serials)

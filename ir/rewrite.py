@@ -80,7 +80,7 @@ class Rewriter:
     def parameters(self, olds: Iterable[Value]) -> list[Value]:
         params = []
         for old in olds:  # one by one: a parameter's type may mention an earlier parameter
-            params.append(Value(self.type(old.type), old.name))
+            params.append(Value(self.type(old.type), old.name, old.example))
             self.mapping[old] = params[-1]
         return params
 

@@ -122,7 +122,7 @@ class LoopCapture:
     def attempt(self, go: Value | None) -> tuple[Any, Any] | None:
         """Trace the body. Emit the loop, or return None if it has to be traced again."""
         tracer = self.tracer
-        if self.length is not None and self.policy is not None:  # its schedule is made for a length
+        if self.length is not None and isinstance(self.policy, int):  # Revolve plans for a length
             self.length = tracer.sizes.constant(tracer.sizes.dim(self.length))
         length = None if self.length is None else tracer.sizes.dim(self.length)
         loop = build.LoopBuilder(length, self.reverse)

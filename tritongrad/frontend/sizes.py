@@ -106,7 +106,8 @@ class Sizes:
             if self._is_known(expression):
                 if not (expression.is_Symbol or self.divides):
                     self._specialize(expression)
-                value = self.params[expression] = Value(INDEX, "n")
+                example = self.example(torch_internals.symbolic_int(self.env, expression))
+                value = self.params[expression] = Value(INDEX, "n", max(example, dims.TYPICAL_SIZE))
             else:
                 value = self._locals[expression] = self._emit(expression)
                 self._homes[value] = self.scope()
