@@ -102,6 +102,8 @@ class Definitions:
         step = self.of.get(tile.variable)
         if step is None:
             return int(tile == counter)
+        if tile.dtype.is_floating_point:
+            return None
         if (key := (tile.variable, counter)) not in self._rates:
             rates: list[Any] = [self.rate(x, counter) for x in reads(step)]
             factors = [n for x in reads(step) if (n := self.constant(x)) is not None]
@@ -109,9 +111,7 @@ class Definitions:
             if None not in rates and is_op(step, "add", "cast", "expand"):
                 self._rates[key] = sum(rates)
             elif None not in rates and is_op(step, "mul") and factors:
-                self._rates[key] = (
-                    sum(rates) * factors[0] if not tile.dtype.is_floating_point else None
-                )
+                self._rates[key] = sum(rates) * factors[0]
         return self._rates[key]
 
     def _factor(self, tile: Tile, axis: Axis, lanes: int) -> int:
