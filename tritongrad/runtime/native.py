@@ -17,12 +17,12 @@ from tritongrad.runtime import buffers, cache, launch, toolchain
 class _Entry:
     """A C function that takes the number of threads, and then addresses and sizes."""
 
-    def __init__(self, function: Callable[[bytes], None]) -> None:
+    def __init__(self, function: Callable[[bytes], int]) -> None:
         self.function = function
         self.capacity = launch.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
 
-    def __call__(self, *words: int) -> None:
-        self.function(struct.pack(f"{len(words) + 1}q", torch.get_num_threads(), *words))
+    def __call__(self, *words: int) -> int:
+        return self.function(struct.pack(f"{len(words) + 1}q", torch.get_num_threads(), *words))
 
 
 def _entries(module: Module) -> dict[str, _Entry]:
@@ -30,8 +30,9 @@ def _entries(module: Module) -> dict[str, _Entry]:
     assert compiler
     library = cache.library(compiler.key(module.text), lambda: compiler.build(module.text))
     functions: dict[str, Any] = {name: getattr(library, name) for name in module.loops}
-    for function in (library.run_kernel, *functions.values()):
-        function.restype = None
+    for function in functions.values():
+        function.restype = ctypes.c_int64
+    library.run_kernel.restype = None
     for name, symbol in module.symbols.items():
         kernel = ctypes.byref(ctypes.c_char.in_dll(library, symbol))
         functions[name] = functools.partial(library.run_kernel, kernel)

@@ -45,17 +45,40 @@ class _HostPrinter(HostPrinter):
         self.line(f"{kernel.name}({', '.join([programs, *pointers, *scalars])})")
 
     def stepped_for(self, s: host.For) -> None:
-        """Python allocates the slots that the trips write to in turn, and the final state."""
         if not is_native(s):
-            return super().stepped_for(s)
-        name, loop = self.identifier(id(s), "steps"), LoopPrinter(s, self.module.symbols)
-        self.module.loops[name] = loop.text(name)
+            super().stepped_for(s)
+            return
         self.cite(s.location)
+        first, end = (s.length - 1, -1) if s.reverse else (0, s.length)
+        self.trips(s, self.size(first), self.size(end))
+
+    def stepped_while(self, s: host.While) -> None:
+        """It comes back to Python only to grow its tapes."""
+        if not is_native(s):
+            super().stepped_while(s)
+            return
+        index, tapes = self.integer(s.index), [*map(self.tensor, s.tapes)]
+        self.cite(s.location)
+        for tape in s.tapes:
+            self.allocate(tape, "0")
+        self.line(f"{index} = 0")
+        with self.indented(f"while {self.tensor(s.condition)}:"):
+            for name in tapes:
+                self.line(f"{name} = grow({name}, {index})")
+            self.trips(s, index, f"len({tapes[0]})" if tapes else "-1")
+        self.line(f"{self.integer(s.count)} = {index}")
+        self.trim(s.tapes, index)
+
+    def trips(self, s: host.For | host.While, first: str, end: str) -> None:
+        name, loop = self.identifier(id(s), "trips"), LoopPrinter(s, self.module.symbols)
+        self.module.loops[name] = loop.text(name)
         own = [*loop.slots, *loop.finals.values()]
         for buffer in own:
             self.allocate(buffer)
         pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in loop.buffers]
-        self.line(f"{name}({', '.join([*pointers, *map(self.integer, loop.integers)])})")
+        arguments = ", ".join([first, end, *pointers, *map(self.integer, loop.integers)])
+        self.line(f"{self.integer(s.index)} = {name}({arguments})")
         for carry, final in loop.finals.items():
             self.line(f"{self.tensor(carry)} = {self.tensor(final)}")
-        return self.line(f"del {', '.join(map(self.tensor, own))}" if own else "pass")
+        if own:
+            self.line(f"del {', '.join(map(self.tensor, own))}")

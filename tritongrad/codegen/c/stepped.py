@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tritongrad.codegen.c.writer import CWriter
 from tritongrad.ir import Dim, Value, dims, host
@@ -19,91 +19,107 @@ def count_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
     return " * ".join(counts) or "1"
 
 
-def is_native(loop: host.For) -> bool:
-    """Whether its trips only launch kernels, on buffers of the same sizes."""
+def is_native(loop: host.For | host.While) -> bool:
+    """Whether its trips only branch and launch kernels, on buffers whose sizes do not change."""
     return all(
-        isinstance(s, host.Launch | host.Bind)
+        isinstance(s, host.Launch | host.Bind | host.If)
         or (isinstance(s, host.Allocate) and loop.index not in dims.symbols(*s.buffer.shape))
-        for s in loop.body
+        for s, _ in host.walk(loop.body)
     )
 
 
 class LoopPrinter(CWriter):
-    """The function takes the threads, then `buffers`, then `integers`."""
+    """The function takes the threads, the first trip and the last, `buffers`, and then `integers`.
+    It returns the trip that it stopped at.
 
-    def __init__(self, loop: host.For, symbols: Mapping[str, str]) -> None:
+    Each buffer that a trip allocates has `slots` to take turns in: one more than there are carries
+    to hold on to them. The carries are copied to `finals` at the end.
+    """
+
+    def __init__(self, loop: host.For | host.While, symbols: Mapping[str, str]) -> None:
         super().__init__()
         self.symbols = symbols
         self.buffers: dict[Value, str] = {}
         self.integers: dict[Value, str] = {}
         self.slots: list[Value] = []
-        self._locals = {loop.index: (t := self.fresh("t"))}
+        self._temporaries: dict[Value, str] = {}
         *_, last = loop.body
         assert isinstance(last, host.Bind)
         self.finals = {carry: Value(carry.type, "final") for carry in last.targets}
-        self.carries = ", ".join(map(self.pointer, self.finals))
-        length = self.size(loop.length)
-        header = (
-            f"{t} = {length} - 1; {t} >= 0; {t}--"
-            if loop.reverse
-            else f"{t} = 0; {t} < {length}; {t}++"
-        )
-        with self.braces(f"for (i64 {header})"):
-            for statement in loop.body:
-                self.statement(statement)
-            self.line("if (interrupted(&thread, POLL_WORK / 16)) break;")
+        self._carries = ", ".join(map(self.pointer, self.finals))
+        self._index = {loop.index: "t"}
+        test, step = "t != words[2]", "t++"
+        if isinstance(loop, host.While):
+            test += f" && *{self.pointer(loop.condition)}"
+        elif loop.reverse:
+            step = "t--"
+        with self.braces(f"for (; {test} && !interrupted(&thread, POLL_WORK / 16); {step})"):
+            self.block(loop.body)
         for carry, final in self.finals.items():
             pointers = ", ".join(map(self.pointer, (final, carry)))
-            if (nbytes := self.size(carry.type.nbytes)) != "0":
-                self.line(f"__builtin_memcpy({pointers}, {nbytes});")
+            self.line(f"copy({pointers}, {self.size(carry.type.nbytes)});")
 
     def text(self, name: str) -> str:
-        words = [
+        arguments = [
             *(f"char *{x} = (char *)" for x in self.buffers.values()),
             *(f"const i64 {x} = " for x in self.integers.values()),
         ]
         lines = [
-            *(f"{start}words[{i}];" for i, start in enumerate(words, 1)),
+            *(f"{start}words[{i}];" for i, start in enumerate(arguments, 3)),
+            *(f"char *{x};" for x in self._temporaries.values()),
             "Call call = enter(words[0]);",
             "Thread thread = {&call, 1};",
+            "i64 t = words[1];",
             *self.lines,
             "leave(&call);",
+            "return t;",
         ]
-        return f"void {name}(const i64 *words) {{\n" + "".join(f"    {x}\n" for x in lines) + "}\n"
+        return f"i64 {name}(const i64 *words) {{\n" + "".join(f"    {x}\n" for x in lines) + "}\n"
+
+    def _name(self, value: Value, names: dict[Value, str]) -> str:
+        if value not in names:
+            names[value] = self.fresh(value.label)
+        return names[value]
 
     def pointer(self, buffer: Value) -> str:
-        return self._name(buffer, self.buffers)
+        return self._temporaries.get(buffer) or self._name(buffer, self.buffers)
+
+    def target(self, buffer: Value) -> str:
+        return self.buffers.get(buffer) or self._name(buffer, self._temporaries)
 
     def size(self, dim: Dim) -> str:
-        return dims.spell(dim, lambda value: self._name(value, self.integers))
-
-    def _name(self, value: Value, arguments: dict[Value, str]) -> str:
-        if value not in self._locals and value not in arguments:
-            arguments[value] = self.fresh(value.label)
-        return self._locals.get(value) or arguments[value]
+        return dims.spell(dim, lambda x: self._index.get(x) or self._name(x, self.integers))
 
     def address(self, layout: Layout) -> str:
         offset = self.size(layout.offset * layout.buffer.dtype.itemsize)
         return self.pointer(layout.buffer) + f" + {offset}" * (offset != "0")
 
-    def declare(self, buffer: Value, pointer: str) -> None:
-        self._locals[buffer] = self.fresh(buffer.label)
-        self.line(f"char *{self._locals[buffer]} = {pointer};")
+    def block(self, body: Sequence[host.Statement]) -> None:
+        for s in body:
+            match s:
+                case host.Allocate(buffer):
+                    self.allocate(buffer)
+                case host.Launch(kernel):
+                    self.launch(kernel)
+                case host.Bind(targets, sources) if targets:
+                    with self.braces():  # all at once: one target may be another's source
+                        self.line(f"char *next[] = {{{', '.join(map(self.address, sources))}}};")
+                        for i, target in enumerate(targets):
+                            self.line(f"{self.target(target)} = next[{i}];")
+                case host.If(condition, bodies):
+                    headers = f"if (*({self.address(condition)}))", "else"
+                    for header, branch in zip(headers, bodies, strict=True):
+                        with self.braces(header):
+                            self.block(branch)
 
-    def statement(self, s: host.Statement) -> None:
-        match s:
-            case host.Allocate(buffer):
-                count = len(self.finals)
-                self.slots.append(slots := Value(buffer.type.stacked(count + 1), "slots"))
-                arguments = f"{self.pointer(slots)}, {self.size(buffer.type.nbytes)}, {count}"
-                self.declare(buffer, f"free_slot({arguments}, (void *[]){{{self.carries or 0}}})")
-            case host.Launch(kernel):
-                pointers = [f"(i64){self.pointer(buffer)}" for buffer in kernel.buffers]
-                words = ", ".join([*pointers, *map(self.size, kernel.scalars.values())]) or "0"
-                symbol, programs = self.symbols[kernel.name], count_programs(kernel, self.size)
-                self.line(f"launch(&call, &{symbol}, {programs}, (i64[]){{{words}}});")
-            case host.Bind(targets, sources):
-                for target, pointer in zip(targets, [*map(self.address, sources)], strict=True):
-                    self.declare(target, pointer)
-                for carry in (target for target in targets if target in self.finals):
-                    self.line(f"{self.buffers[carry]} = {self._locals.pop(carry)};")
+    def allocate(self, buffer: Value) -> None:
+        count, nbytes = len(self.finals), self.size(buffer.type.nbytes)
+        self.slots.append(slots := Value(buffer.type.stacked(count + 1), "slots"))
+        arguments = f"{self.pointer(slots)}, {nbytes}, {count}, (char *[]){{{self._carries or 0}}}"
+        self.line(f"{self.target(buffer)} = free_slot({arguments});")
+
+    def launch(self, kernel: Kernel) -> None:
+        pointers = [f"(i64){self.pointer(buffer)}" for buffer in kernel.buffers]
+        words = ", ".join([*pointers, *map(self.size, kernel.scalars.values())]) or "0"
+        symbol, programs = self.symbols[kernel.name], count_programs(kernel, self.size)
+        self.line(f"launch(&call, &{symbol}, {programs}, (i64[]){{{words}}});")

@@ -113,8 +113,12 @@ void run_kernel(const Kernel *kernel, const i64 *words) {
 }
 
 /* The first of a stepped loop's slots that none of its carries points into. */
-INLINE void *free_slot(char *slot, i64 bytes, int count, void *const *carries) {
+INLINE char *free_slot(char *slot, i64 bytes, int count, char *const *carries) {
     for (int i = 0; i < count; i++)
         if ((u64)carries[i] - (u64)slot < (u64)bytes) slot += bytes, i = -1;
     return slot;
+}
+
+INLINE void copy(char *to, const char *from, i64 bytes) {
+    if (bytes) __builtin_memcpy(to, from, bytes); /* an empty tensor's address is null */
 }
