@@ -17,7 +17,7 @@ import tritongrad
 from support import programs
 from support.programs import arguments
 from support.targets import Target, rand
-from tritongrad import scan, while_loop
+from tritongrad import cond, scan, while_loop
 from tritongrad.ir.ops import FLOAT_FUNCTIONS
 from tritongrad.runtime import buffers, toolchain
 
@@ -144,6 +144,42 @@ def test_a_stepped_loop_is_one_native_call(two_threads, steps):
     report = tritongrad.explain(CPU.compile(fn), *args)
     assert report.target == "cpu" and "for " not in "".join(report.host.values())
     assert steps < 2 or [s.schedule for s in report.schedules] == ["stepped"] * 2
+
+
+@pytest.mark.parametrize("trips", [0, 3, 40])
+def test_a_stepped_while_and_its_branch_stay_in_c(two_threads, trips):
+    def fn(u, trips):
+        def body(n, u):
+            return n + 1, cond(u.sum() > 0, lambda: u.roll(1, 0).sin() - 0.1, lambda: u.T + 0.1)
+
+        return while_loop(lambda n, u: n < trips, body, (0, u))[1]
+
+    args = rand(300, 300), torch.tensor(trips)
+    CPU.agree(fn, args)
+    assert "if " not in tritongrad.explain(CPU.compile(fn), *args).host["forward"]
+
+
+def test_cpu_tensors_get_c_by_default():
+    report = tritongrad.explain(programs.lstm, *arguments(programs.lstm, 3, 4, 16, torch.float32))
+    assert report.target == "cpu" and not report.library_calls
+    assert "tanh_f32x" in report.kernels["forward_scan_0"]
+
+
+@pytest.mark.parametrize("shape", [(1, 7, 9), (70, 300, 1), (33, 130, 67), (3, 40, 5, 64)])
+def test_small_matmuls(two_threads, shape):
+    *batch, m, k, n = shape
+    a, b, c = (rand(*batch, *x, dtype=torch.float32) for x in ((m, k), (k, n), (n, k)))
+    CPU.agree(lambda a, b, c: (a @ b, a @ c.mT), (a, b, c))
+
+
+def test_a_tile_that_is_read_across():
+    x, y = (rand(3, *shape, dtype=torch.float32) for shape in ((50, 70), (70, 50)))
+    CPU.agree(lambda x, y: (x.mT * y).tanh(), (x, y))
+
+
+def test_positions_compare_with_any_integer():
+    ends = torch.tensor([-(2**63), -(2**32), -1, 0, 17, 2**32 + 3, 2**63 - 1])[:, None]
+    CPU.agree(lambda n: (torch.arange(40) < n, 3 * torch.arange(40) == n), [ends])
 
 
 @pytest.mark.parametrize("bad", [50, -1, 2**40, -(2**63)])

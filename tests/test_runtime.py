@@ -218,20 +218,20 @@ def test_source_is_cached_by_content_and_a_damaged_file_is_rewritten(tmp_path, m
     def fn(x):
         return x * 1.25
 
-    tritongrad.compile(fn)(torch.ones(7))
+    tritongrad.compile(fn, target="triton")(torch.ones(7))
     files = {path: path.read_text() for path in tmp_path.iterdir()}
     assert sorted("@triton.jit" in text for text in files.values()) == [False, True]
     for path, text in files.items():
         if "@triton.jit" not in text:
             path.write_text("raise SystemExit")
-    assert tritongrad.compile(fn)(torch.ones(7)).sum() == 8.75
+    assert tritongrad.compile(fn, target="triton")(torch.ones(7)).sum() == 8.75
     assert {path: path.read_text() for path in tmp_path.iterdir()} == files
 
 
-def test_an_unusable_cache_folder(tmp_path, monkeypatch):
+def test_an_unusable_cache_folder(target, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITONGRAD_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert tritongrad.compile(lambda x: x * 1.75)(torch.ones(4)).sum() == 7
+    assert target.compile(lambda x: x * 1.75)(torch.ones(4)).sum() == 7
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

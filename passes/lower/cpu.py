@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,14 +9,27 @@ import torch
 
 from tritongrad.ir import Dim, Op, Shape, dims, kernel
 from tritongrad.ir.types import compute_dtype
-from tritongrad.passes.lower.architecture import Architecture, Grid, LoopTiles, power_of_two
+from tritongrad.passes.lower.architecture import (
+    Architecture,
+    Grid,
+    LoopTiles,
+    count_programs,
+    power_of_two,
+)
 
 _TILE_LANES = 2048  # a few such tiles fit the first-level cache
 _MIN_LANES = 256  # a smaller share of a trip is not worth a thread
 _DOT_ROWS = 4, 16  # the fewest that share a load of the weights well, and the most that gain
+_COLUMNS = 64  # a sum down columns still reads several cache lines of each row
 _MATMUL_SIDE = 64
 _SMALL_MATRIX = 256 * 256
-_WEIGHT_BYTES = 4 << 20
+_WEIGHT_BYTES = 32 << 20  # each thread packs a copy of its own
+_STENCIL_LANES = 4096
+_LAUNCH_BYTES = 32 << 10  # as many can be moved in the time of a launch
+
+
+def _cdiv(n: int, divisor: int) -> int:
+    return max(-(-n // max(divisor, 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,8 @@ class Cpu(Architecture):
     threads: int = 1
 
     fused_tile_limit = 8192
-    loop_tile_limit = 65536
+    loop_tile_limit = 1 << 22  # so that weights are packed once, in front of their loop
+    can_index_tiles = True
     avoids_triton_faults = False
 
     def padded(self, extent: int) -> int:
@@ -39,25 +52,42 @@ class Cpu(Architecture):
         """Share out `lanes` from the last, contiguous axis, in blocks that pad it little."""
         grid: Grid = {}
         for axis in sorted(extents, reverse=True):
-            extent, block = extents[axis], power_of_two(lanes + 1) // 2
-            if isinstance(extent, int):
-                block = self.padded(-(-extent // max(-(-extent // block), 1)))
+            extent, most = extents[axis], power_of_two(lanes + 1) // 2
+            # The size that an axis first had says little, so it gets at least a vector.
+            size = extent if isinstance(extent, int) else max(dims.estimate(extent), self.lanes)
+            block = self.padded(_cdiv(size, _cdiv(size, most)))
             if not isinstance(extent, int) or block < extent:
                 grid[axis] = extent, block
             lanes = max(lanes // block, 1)
         return grid
 
     def fused_grid(self, extents: Mapping[int, Dim], per_point: int, sums_columns: bool) -> Grid:
-        lanes = max(_TILE_LANES // self.padded(per_point), 1)
-        return self._share_out(extents, max(lanes, 64) if sums_columns else lanes)
+        lanes = _TILE_LANES // self.padded(per_point)
+        return self._share_out(extents, max(lanes, _COLUMNS if sums_columns else 1))
 
     def loop_tiles(
         self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
     ) -> Sequence[LoopTiles]:
-        """A program for each thread, if its tiles then fit the cache."""
-        share = power_of_two(-(-dims.estimate(dims.product(extents.values())) // self.threads))
+        """A program for each thread, or as few more as have their tiles fit the cache."""
         least, most = _DOT_ROWS if dots else (_MIN_LANES // per_point, _TILE_LANES // per_point)
-        return [LoopTiles(self._share_out(extents, max(min(share, most), least, 1)))]
+        points = dims.estimate(dims.product(extents.values()))
+        rounds = _cdiv(points, max(most, 1) * self.threads)
+        share = max(_cdiv(points, rounds * self.threads), least)
+        if dots and len(extents) == 1 and share < points:  # rows need not fill vectors
+            return [LoopTiles({axis: (n, share + share % 2) for axis, n in extents.items()})]
+        return [LoopTiles(self._share_out(extents, power_of_two(share)))]
+
+    def turns(self, grid: Grid, axis: int, width: int) -> int:
+        """A few partial results for each thread."""
+        extent, block = grid[axis]
+        wanted = _cdiv(count_programs(grid.values()), 4 * self.threads)
+        return min(wanted, _cdiv(extent, block)) if isinstance(extent, int) else wanted
+
+    def kernel_cost(self, moved: int, programs: int) -> float:
+        return _LAUNCH_BYTES + moved * max(self.threads / max(programs, 1), 1)
+
+    def is_crowded(self, grid: Grid, per_point: int) -> bool:
+        return per_point > _TILE_LANES and count_programs(grid.values()) < self.threads
 
     def is_small_matmul(self, dot: Op) -> bool:
         """Whether one of its three matrices fits a core's cache."""
@@ -70,11 +100,11 @@ class Cpu(Architecture):
         *batch, rows, columns = shape
         grid: Grid = {axis: (extent, 1) for axis, extent in enumerate(batch)}
         grid |= self._share_out({len(batch) + 1: columns}, _MATMUL_SIDE)
-        others = math.prod(-(-dims.estimate(extent) // block) for extent, block in grid.values())
+        others = count_programs(grid.values())
         height = dims.estimate(rows) * others // self.threads
         return grid | self._share_out({len(batch): rows}, min(max(height, 8), _MATMUL_SIDE))
 
-    def batches(self, dot: Op) -> bool:
+    def batches(self, op: Op) -> bool:
         return False
 
     def dot_operand(self, dtype: torch.dtype) -> torch.dtype:
@@ -83,9 +113,18 @@ class Cpu(Architecture):
     def dot_precision(self, dtype: torch.dtype, depth: int, has_narrow_load: bool) -> str | None:
         return "ieee" if dtype.is_floating_point else None
 
+    def warps(self, body: Sequence[kernel.Statement]) -> int:
+        return 1
+
+    def prefetch(self, body: Sequence[kernel.Statement]) -> None:
+        """The C printer does that."""
+
     def shortfall(self, body: Sequence[kernel.Statement]) -> str | None:
-        dots = [s for s in kernel.walk(body) if isinstance(s, kernel.Let) and s.op == "dot"]
-        weights = {x.variable: x.nbytes for dot in dots for x in dot.operands}
+        lets = [s for s in kernel.walk(body) if isinstance(s, kernel.Let)]
+        weights = {x.variable: x.nbytes for s in lets if s.op == "dot" for x in s.operands}
         if (needed := sum(weights.values())) > _WEIGHT_BYTES:
-            return f"its matmuls need {needed:,} bytes, more than a core's cache holds"
+            return f"its matmuls need {needed:,} bytes, more than the caches hold"
+        shifted = (s for s in lets if s.op == "take" and s.result.size > _STENCIL_LANES)
+        if not weights and any(shifted):
+            return "its stencil is large enough to share among threads"
         return None

@@ -1,14 +1,25 @@
-"""Where each tile comes from, and so how an index moves with the lanes and with the trips."""
+"""Where each tile comes from, and so how an index moves with the lanes."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tritongrad.codegen.c.steps import Index, is_op, reads, walk
+import numpy as np
+import torch
+
+from tritongrad.codegen.c.steps import Index, Step, is_op, reads, walk
 from tritongrad.ir.kernel import Axis, Let, Load, Tile, Variable
+from tritongrad.ir.ops import COMPARISONS
+
+_EVALUATED_TYPES = torch.bool, torch.int32
+_EVALUATORS = {
+    **{name: getattr(operator, name) for name in COMPARISONS},
+    "add": lambda a, b: np.add(a, b).astype(np.int32),
+}
 
 
 class Definitions:
@@ -17,7 +28,6 @@ class Definitions:
     def __init__(self, body: Sequence[Any]) -> None:
         self.of: dict[Variable, Let | Load] = {}
         self.inlined: set[Variable] = set()
-        self._rates: dict[tuple[Variable, Tile], int | None] = {}
         for step, _ in walk(body):
             if isinstance(step, Let | Load):
                 self.of[step.result.variable] = step
@@ -97,22 +107,24 @@ class Definitions:
                     return int(let.op == "rem")
         return None if any(slopes) else 0
 
-    def rate(self, tile: Tile, counter: Tile) -> int | None:
-        """How much an index grows with a loop's counter. It is a guess, good for prefetching."""
-        step = self.of.get(tile.variable)
-        if step is None:
-            return int(tile == counter)
-        if tile.dtype.is_floating_point:
+    def compares_positions(self, step: Step, axis: Axis, lanes: int) -> bool:
+        """Whether a 64-bit comparison needs only its first lane in 64 bits."""
+        if not is_op(step, *COMPARISONS) or reads(step)[0].dtype != torch.int64:
+            return False
+        slopes = (self.slope(x, axis, lanes) for x in reads(step))
+        return all(slope is not None and abs(slope) < 2**20 for slope in slopes)
+
+    def evaluate(self, tile: Tile, axis: Axis) -> Any:
+        """An array of its values, if `tile` follows from the positions along `axis` alone."""
+        let = self.renamed(tile) if tile.variable in self.inlined else None
+        if not isinstance(let, Let) or {*tile.axes} - {axis} or tile.dtype not in _EVALUATED_TYPES:
             return None
-        if (key := (tile.variable, counter)) not in self._rates:
-            rates: list[Any] = [self.rate(x, counter) for x in reads(step)]
-            factors = [n for x in reads(step) if (n := self.constant(x)) is not None]
-            self._rates[key] = 0 if rates.count(0) == len(rates) else None
-            if None not in rates and is_op(step, "add", "cast", "expand"):
-                self._rates[key] = sum(rates)
-            elif None not in rates and is_op(step, "mul") and factors:
-                self._rates[key] = sum(rates) * factors[0]
-        return self._rates[key]
+        if let.op in ("constant", "arange"):
+            return np.arange(axis.block) if tile.axes else np.int64(let.attrs["value"])
+        if let.op not in _EVALUATORS:
+            return None
+        operands = [self.evaluate(x, axis) for x in let.operands]
+        return None if any(x is None for x in operands) else _EVALUATORS[let.op](*operands)
 
     def _factor(self, tile: Tile, axis: Axis, lanes: int) -> int:
         """A number that divides the first lane of each of `tile`'s vectors."""

@@ -11,6 +11,7 @@ from tritongrad.codegen.c import ops
 from tritongrad.codegen.c.dots import print_dot
 from tritongrad.codegen.c.nest_printer import NestPrinter
 from tritongrad.codegen.c.nests import Nest, Schedule, written
+from tritongrad.codegen.c.prefetch import add_prefetches
 from tritongrad.codegen.c.writer import CWriter
 from tritongrad.ir import dims, kernel
 from tritongrad.ir.kernel import Kernel, Tile, Variable
@@ -21,7 +22,6 @@ _STACK_BYTES = 1024  # a larger tile goes on the heap, since threads have small 
 
 
 class _OpenLoop(NamedTuple):
-    loop: kernel.Repeat
     written: set[Variable]
     prologue: list[str]
 
@@ -104,18 +104,15 @@ class KernelPrinter(CWriter):
             header = f"for ({i} = {length} - 1; {i} >= 0; {i}--)" if loop.reverse else header
         else:
             header = f"while ({self.variable(loop.state[0].current)})"
+        add_prefetches(loop, self.schedule.definitions)
         start = len(self.lines)
-        self._loops.append(_OpenLoop(loop, set(written(loop.body)), []))
+        self._loops.append(_OpenLoop(set(written(loop.body)), []))
         with self.braces(header):
             self.block(loop.body)
             if not loop.length or loop.length.variable in self.source.scalars:
                 self.line(f"if (interrupted(thread, {min(self.work, 2**40)})) return;")
         self.insert(start, self._loops.pop().prologue)
         self.work = outside + self.work * self.trips(loop)
-
-    @property
-    def innermost_loop(self) -> kernel.Repeat | None:
-        return self._loops[-1].loop if self._loops else None
 
     def hoist(self, line: str, operand: Tile) -> None:
         """Print `line` in front of all the open loops that do not change `operand`."""

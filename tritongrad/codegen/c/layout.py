@@ -1,6 +1,6 @@
 """Chooses the axis that each step is vectorised along. Its result is stored with that axis last.
 
-Steps that hand a tile on elementwise share one choice. Each such group then takes, in turn, the
+Ops that hand a tile on elementwise share one choice. Each such group then takes, in turn, the
 axis that is cheapest given the choices of the others.
 """
 
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from networkx.utils import UnionFind
 
 from tritongrad.codegen.c import steps
@@ -20,6 +21,7 @@ from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.
 _STRIDED_ELEMENT = 1.5
+_TRANSPOSED = 0.25  # of that
 _HORIZONTAL_TOTAL = 4
 _TRIPS = 32
 _ROUNDS = 3
@@ -73,8 +75,23 @@ class Layouts:
             writer: Any = self._writers[tile.variable]
             last = self.vector_axis(writer)
             order.sort(key=lambda position: writer.result.axes[position] is last)
-        axes = [tile.axes[position] for position in order]
-        return {axis: steps.size(axes[i + 1 :]) for i, axis in enumerate(axes)}
+        return steps.row_major([tile.axes[position] for position in order])
+
+    def is_across(self, x: Tile, reader: Step) -> bool:
+        """Whether the lanes of the vectors that `reader` takes from `x` are apart."""
+        if (
+            not x.axes
+            or x.variable in self.definitions.inlined
+            or _key(reader) in self.definitions.inlined
+        ):
+            return False
+        axis = self.vector_axis(reader)
+        return any(a is axis and stride != 1 for a, stride in self.strides(x).items())
+
+    def is_transposed(self, x: Tile, reader: Step) -> bool:
+        """Whether they are, and shuffling whole vectors of `x` beats reading each element."""
+        is_float = x.dtype in (torch.float32, torch.float64)
+        return is_float and self.is_across(x, reader) and [*self.strides(x)][-1].block >= self.lanes
 
     def _arrays(self, step: Step) -> list[Tile]:
         inlined: set[Variable] = self.definitions.inlined
@@ -83,7 +100,8 @@ class Layouts:
     def _flows_into(self, x: Tile, step: Step) -> bool:
         writer: Any = self._writers[x.variable]
         is_same = {*steps.space(writer)} == {*x.axes} == {*steps.space(step)}
-        return is_same and writer.result == x and not steps.is_op(step, "expand")
+        is_free = isinstance(writer, Load) or isinstance(step, Store) or steps.is_op(step, "expand")
+        return is_same and writer.result == x and not is_free
 
     def _cost_with(self, group: Hashable, axis: Axis, users: Sequence[tuple[Step, int]]) -> float:
         self._axis[group] = axis
@@ -93,7 +111,8 @@ class Layouts:
         axis, size = self.vector_axis(step), steps.size(steps.space(step))
         assert axis
         lanes = lanes_along(axis, self.lanes)
-        strided = sum(self.strides(x).get(axis, 1) != 1 for x in self._arrays(step))
+        across = [x for x in self._arrays(step) if self.is_across(x, step)]
+        strided = sum(_TRANSPOSED if self.is_transposed(x, step) else 1 for x in across)
         if isinstance(step, Load | Store):
             strided += self.definitions.stride(step.address.terms, axis, lanes) != 1
         elif isinstance(step, Let) and step.op == "take":

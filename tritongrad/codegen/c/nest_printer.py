@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,9 @@ from tritongrad.passes.lower.tiles import COMBINE, identity
 
 if TYPE_CHECKING:
     from tritongrad.codegen.c.kernel import KernelPrinter
+
+
+_MAX_REPEATED_STEPS = 400
 
 
 def _across(total: Let) -> Axis:
@@ -39,10 +43,14 @@ class NestPrinter(ValuePrinter):
 
     def print(self) -> None:
         out, nest = self.out, self.nest
-        out.work += steps.size(nest.axes) // self.lanes * sum(map(ops.cost, nest.steps))
+        out.work += steps.size(nest.axes) // self.lanes * nest.cost
         if not nest.axes:
             self.body()
             return
+        for step in nest.steps:
+            for x in steps.reads(step)[steps.is_op(step, "take") :] if self.axis else ():
+                if x not in self.transposed and self.layouts.is_transposed(x, step):
+                    self.transpose(x)
         # Reduced axes go inside, where their totals can stay in registers.
         order = sorted(nest.axes, key=lambda a: (a is self.axis, a in map(_across, self.totals)))
         loops = [axis for axis in order if axis.block > self.step(axis)]
@@ -52,23 +60,69 @@ class NestPrinter(ValuePrinter):
             inner = [total for total in self.totals if _across(total) in loops[-1:]]
             for total in inner:
                 self.start(total)
-            with self.loop(loops[-1]) if loops else out.braces():
-                self.body()
+            if self.axis in loops:
+                self.runs(loops[-1])
+            else:
+                with self.loop(loops[-1]) if loops else out.braces():
+                    self.body()
             for total in inner:
                 self.put(self.accumulator(total), self.running[total.result])
         for total in self.totals:
             if total.result in self.partials:
                 self.fold(total)
 
+    def transpose(self, tile: Tile) -> None:
+        """Copy a tile that this nest would read across, outside the loops that do not change it."""
+        assert self.axis
+        out, old = self.out, self.layouts.strides(tile)
+        *outer, last = (axis for axis in old if axis is not self.axis)
+        new = steps.row_major([*outer, last, self.axis])
+        copy = out.array("transposed", tile.dtype, tile.size)
+        self.transposed[tile] = Place(copy, tile.dtype, [*new.items()])
+        counters = {axis: out.fresh("i") for axis in outer}
+        loops = "".join(f"for (i64 {i} = 0; {i} < {a.block}; {i}++) " for a, i in counters.items())
+        to, start = (
+            array + "".join(f" + {i} * {strides[axis]}" for axis, i in counters.items())
+            for array, strides in ((copy, new), (out.variable(tile), old))
+        )
+        shape = old[self.axis], last.block, self.axis.block, self.axis.block // self.lanes
+        out.hoist(
+            f"{loops}{self.words.call('pack', tile.dtype, self.lanes, to, start, 1, *shape)};", tile
+        )
+
     def step(self, axis: Axis) -> int:
         return self.lanes if axis is self.axis else 1
 
-    def loop(self, axis: Axis) -> contextlib.AbstractContextManager[None]:
+    def loop(
+        self, axis: Axis, start: int = 0, end: int | None = None
+    ) -> contextlib.AbstractContextManager[None]:
         self.counters[axis] = i = self.out.fresh("j" if axis is self.axis else "i")
-        return self.out.braces(f"for (i64 {i} = 0; {i} < {axis.block}; {i} += {self.step(axis)})")
+        bounds = f"i64 {i} = {start}; {i} < {end or axis.block}"
+        return self.out.braces(f"for ({bounds}; {i} += {self.step(axis)})")
+
+    def runs(self, axis: Axis) -> None:
+        """The loop along the vector axis, cut where masks change. So only its ends need them."""
+        count = axis.block // self.lanes
+        tiles = self.definitions.sources([x for s in self.nest.steps for x in steps.reads(s)])
+        values = {x: self.definitions.evaluate(x, axis) for x in tiles if x.dtype == torch.bool}
+        masks = {x: v.reshape(count, -1) for x, v in values.items() if x.axes and v is not None}
+        decided = [
+            {x: bool(v[i, 0]) for x, v in masks.items() if v[i].all() or not v[i].any()}
+            for i in range(count)
+        ]
+        runs = [(known, len([*same])) for known, same in itertools.groupby(decided)]
+        if count < 2 * len(runs) or len(runs) * len(self.nest.steps) > _MAX_REPEATED_STEPS:
+            runs = [({}, count)]
+        start = 0
+        for known, length in runs:
+            with self.loop(axis, start, start := start + length * self.lanes):
+                self.assume(known)
+                self.body()
 
     def body(self) -> None:
         assigned = []
+        for address in self.nest.prefetches:
+            self.prefetch(address)
         for step in self.nest.steps:
             self.out.cite(step.location)
             match step:

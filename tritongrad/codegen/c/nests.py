@@ -13,7 +13,8 @@ from tritongrad.codegen.c.definitions import Definitions
 from tritongrad.codegen.c.layout import Layouts, lanes_along
 from tritongrad.codegen.c.steps import Assign, Step
 from tritongrad.ir import kernel
-from tritongrad.ir.kernel import Axis, Let, Load, Store, Tile, Variable
+from tritongrad.ir.kernel import Address, Axis, Let, Load, Store, Tile, Variable
+from tritongrad.ir.ops import FLOAT_FUNCTIONS
 
 
 @dataclass(eq=False)
@@ -23,11 +24,16 @@ class Nest:
     axes: tuple[Axis, ...]
     vector_axis: Axis | None
     steps: list[Step] = field(default_factory=list)
-    held: set[Tile] = field(default_factory=set)  # what its later steps can read from registers
+    prefetches: list[Address] = field(default_factory=list)
 
     @property
     def is_dot(self) -> bool:
         return steps.is_op(self.steps[0], "dot")
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the instructions for each vector."""
+        return sum(16 if steps.is_op(step, *FLOAT_FUNCTIONS) else 1 for step in self.steps)
 
 
 def written(body: Sequence[Any]) -> Iterator[Variable]:
@@ -52,6 +58,14 @@ class Schedule:
         self._inline_loads(body)
         self.body = self._block(body)
 
+    def operands(self, step: Step) -> list[Tile]:
+        """What it reads from arrays or registers."""
+        sources = self.definitions.sources(steps.reads(step))
+        return [x for x in sources if x.variable not in self.definitions.inlined]
+
+    def _is_inlined(self, step: Step) -> bool:
+        return isinstance(step, Let | Load) and step.result.variable in self.definitions.inlined
+
     def _stop_inlining(self, body: Sequence[Any]) -> None:
         """A dot needs arrays. And state that is set from state must read it first."""
         assigns = [step for step, _ in steps.walk(body) if isinstance(step, Assign)]
@@ -66,18 +80,20 @@ class Schedule:
         found = list(steps.walk(body))
         written = {step.address.buffer for step, _ in found if isinstance(step, Store)}
         kept = self.arrays | {step.value.variable for step, _ in found if isinstance(step, Assign)}
-        deepest: dict[Variable, int] = defaultdict(int)
+        uses: dict[Variable, list[tuple[Step, Tile, int]]] = defaultdict(list)
         for step, depth in found:
-            for x in self.definitions.sources(steps.reads(step)):
-                deepest[x.variable] = max(deepest[x.variable], depth)
+            for x in self.operands(step):
+                uses[x.variable].append((step, x, depth))
         for step, depth in found:
             if isinstance(step, Load) and (axis := self.layouts.vector_axis(step)):
-                stride = self.definitions.stride(
-                    step.address.terms, axis, lanes_along(axis, self.lanes)
+                variable, lanes = step.result.variable, lanes_along(axis, self.lanes)
+                is_plain = self.definitions.stride(step.address.terms, axis, lanes) == 1
+                is_direct = all(
+                    loops == depth and not self.layouts.is_across(x, user)
+                    for user, x, loops in uses[variable]
                 )
-                is_plain = stride == 1 and step.address.buffer not in written
-                if is_plain and deepest[step.result.variable] == depth:
-                    self.definitions.inlined |= {step.result.variable} - kept
+                if is_plain and is_direct and step.address.buffer not in written:
+                    self.definitions.inlined |= {variable} - kept
 
     def lanes_of(self, nest: Nest) -> int:
         """As many as fit a register of the widest type that the nest holds in vectors."""
@@ -92,6 +108,8 @@ class Schedule:
             if isinstance(step, Load | Store):  # these are computed for the first lane only
                 terms = (x for x, _ in step.address.terms)
                 read -= {x for x in terms if definitions.slope(x, axis, lanes) is not None}
+            elif definitions.compares_positions(step, axis, lanes):
+                read.clear()
             tiles |= read
             pending += [definitions.renamed(x) for x in read if x.variable in definitions.inlined]
         is_wide = any(x.dtype.itemsize == 8 for x in tiles)
@@ -102,9 +120,7 @@ class Schedule:
         section = _Section(self)
         for s in body:
             if isinstance(s, Step):
-                if not (
-                    isinstance(s, Let | Load) and s.result.variable in self.definitions.inlined
-                ):
+                if not self._is_inlined(s):
                     section.add(s)
                 continue
             scheduled += section.nests
@@ -117,32 +133,30 @@ class Schedule:
 
 
 class _Section:
-    """The steps between two loops, branches or barriers. Each goes as early as it can."""
+    """The steps between two loops, branches or barriers. Each goes as early as it can: that makes
+    few nests, and puts the heavy arithmetic beside the loads that wait for memory."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.nests: list[Nest] = []
-        self.writer: dict[Variable, Nest] = {}
-        self.readers: dict[Variable, list[tuple[Nest, Tile]]] = defaultdict(list)
+        self.writers: dict[Variable, tuple[Step, Nest]] = {}
+        self.readers: dict[Variable, list[tuple[Tile, Nest]]] = defaultdict(list)
 
     def add(self, step: Step) -> None:
-        schedule, inlined = self.schedule, self.schedule.definitions.inlined
-        sources = schedule.definitions.sources(steps.reads(step))
-        operands = [x for x in sources if x.variable not in inlined]
+        operands = self.schedule.operands(step)
+        made = {x: self.writers[x.variable] for x in operands if x.variable in self.writers}
         # The nests that it must not precede, and whether it must even follow them.
-        bounds = [(n, x not in n.held) for x in operands if (n := self.writer.get(x.variable))]
+        bounds = [(nest, not _hands_on(writer, x)) for x, (writer, nest) in made.items()]
         if isinstance(step, Assign):
-            bounds += [(n, x != step.result) for n, x in self.readers[step.result.variable]]
+            bounds += [(nest, x != step.result) for x, nest in self.readers[step.result.variable]]
         nest = self._nest_for(step, bounds)
         nest.steps.append(step)
         for x in operands:
-            self.readers[x.variable].append((nest, x))
-            if x not in nest.held:
-                schedule.arrays.add(x.variable)
+            self.readers[x.variable].append((x, nest))
+            if x not in made or made[x][1] is not nest:
+                self.schedule.arrays.add(x.variable)
         if isinstance(step, Let | Load):
-            self.writer[step.result.variable] = nest
-            if not steps.is_op(step, "reduce", "dot"):
-                nest.held.add(step.result)
+            self.writers[step.result.variable] = step, nest
 
     def _nest_for(self, step: Step, bounds: Sequence[tuple[Nest, bool]]) -> Nest:
         axes, axis = steps.space(step), self.schedule.layouts.vector_axis(step)
@@ -153,3 +167,9 @@ class _Section:
         position = max((self.nests.index(nest) + 1 for nest, _ in bounds), default=0)
         self.nests.insert(position, nest := Nest(axes, axis))
         return nest
+
+
+def _hands_on(writer: Step, x: Tile) -> bool:
+    """Whether a step in the same nest could read `x` from a register."""
+    is_total = steps.is_op(writer, "reduce", "dot")
+    return isinstance(writer, Let | Load) and x == writer.result and not is_total

@@ -7,10 +7,7 @@ import math
 import numpy as np
 import torch
 
-from tritongrad.codegen.c.steps import Step
-from tritongrad.ir.kernel import Let
 from tritongrad.ir.nodes import Scalar
-from tritongrad.ir.ops import FLOAT_FUNCTIONS
 from tritongrad.ir.types import DTYPE_NAMES, compute_dtype
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -53,11 +50,6 @@ def string(text: str) -> str:
     plain = {byte for byte in range(32, 127) if chr(byte) not in '"\\?'}
     encoded = text.encode(errors="replace")
     return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in encoded) + '"'
-
-
-def cost(step: Step) -> int:
-    """Roughly, the instructions for each vector of a step."""
-    return 16 if isinstance(step, Let) and step.op in FLOAT_FUNCTIONS else 1
 
 
 class Vocabulary:

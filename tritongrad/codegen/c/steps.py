@@ -104,5 +104,9 @@ def taken(take: Let) -> tuple[Tile, dict[Axis, Tile], Sequence[Tile]]:
     return tile, dict(zip(axes, rest, strict=False)), rest[len(axes) :]
 
 
+def row_major(axes: Sequence[Axis]) -> dict[Axis, int]:
+    return {axis: size(axes[i + 1 :]) for i, axis in enumerate(axes)}
+
+
 def size(axes: Sequence[Axis]) -> int:
     return math.prod(axis.block for axis in axes)

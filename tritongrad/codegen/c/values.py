@@ -38,7 +38,18 @@ class ValuePrinter:
         self.out, self.words, self.axis, self.lanes = out, out.words, axis, lanes
         self.definitions, self.layouts = out.schedule.definitions, out.schedule.layouts
         self.counters: dict[Axis, str] = {}  # an axis with one trip has none
+        self.transposed: dict[Tile, Place] = {}  # copies that have the vector axis last
+        self._decided: Mapping[Tile, bool] = {}
         self._known: dict[tuple[Tile, int], str] = {}
+
+    def assume(self, masks: Mapping[Tile, bool]) -> None:
+        """Start a trip in which each of `masks` is the same in all lanes."""
+        self._decided = masks
+        self._known = {
+            (x, lanes): self.words.call("splat", x.dtype, lanes, -truth)
+            for x, truth in masks.items()
+            for lanes in (1, self.lanes)
+        }
 
     def splat(self, scalar: str, dtype: torch.dtype) -> str:
         return self.words.call("splat", dtype, self.lanes, scalar) if self.axis else scalar
@@ -56,12 +67,12 @@ class ValuePrinter:
             return self.define(self.definitions.renamed(tile), lanes)
         if not tile.axes:
             return self.out.variable(tile)
-        return self._hold(tile, lanes, "read", self.get(self.in_tile(tile), lanes))
+        place = self.transposed.get(tile) or self.in_tile(tile)
+        return self._hold(tile, lanes, "read", self.get(place, lanes))
 
     def define(self, step: Let | Load, lanes: int) -> str:
         result = step.result
         if isinstance(step, Load):
-            self._prefetch(step.address, lanes, writes=False)
             value = self.get(self.in_tensor(step.address), lanes)
             if result.dtype == torch.bool:
                 value = self.words.call("from_bytes", torch.bool, lanes, value)
@@ -91,6 +102,11 @@ class ValuePrinter:
                 strides = self.layouts.strides(tile)
                 terms = [(indices.get(axis, axis), stride) for axis, stride in strides.items()]
                 return self.get(Place(self.out.variable(tile), dtype, terms, 0, masks), lanes)
+        if self.axis and lanes > 1 and self.definitions.compares_positions(let, self.axis, lanes):
+            a, b = (self.definitions.slope(x, self.axis, lanes) or 0 for x in let.operands)
+            gap = f"gap({', '.join(self.read(x, 1) for x in let.operands)})"
+            left = f"{self.words.call('iota', torch.int32, lanes, 0)} * {a - b}"
+            return self.words.call(let.op, torch.int32, lanes, left, self.splat(gap, torch.int32))
         operands = [self.vector(x) if lanes > 1 else self.read(x, 1) for x in let.operands]
         if let.op == "cast":
             return self.words.cast(operands[0], let.operands[0].dtype, dtype, lanes)
@@ -100,7 +116,6 @@ class ValuePrinter:
         value = self.vector(store.value)
         if store.value.dtype == torch.bool:
             value = self.words.call("to_bytes", torch.bool, self.lanes, value)
-        self._prefetch(store.address, self.lanes, writes=True)
         self.put(self.in_tensor(store.address), value, adds=store.adds)
 
     def in_tile(self, tile: Tile) -> Place:
@@ -134,15 +149,9 @@ class ValuePrinter:
         line = self._access("store", place, self.lanes, mask, value)
         self.out.line(f"if ({condition}) {line};" if condition else f"{line};")
 
-    def _prefetch(self, address: Address, lanes: int, *, writes: bool) -> None:
-        """Fetch the next trip's vector. The hardware does not follow a loop's many short runs."""
-        place, loop = self.in_tensor(address), self.out.innermost_loop
-        if lanes > 1 and loop and loop.index and self._is_contiguous(place):
-            rates = [(self.definitions.rate(x, loop.index), n) for x, n in address.terms]
-            drift = sum((rate or 0) * stride for rate, stride in rates)
-            if abs(drift) >= lanes and all(rate is not None for rate, _ in rates):
-                ahead = place._replace(offset=place.offset + (-drift if loop.reverse else drift))
-                self.out.line(f"__builtin_prefetch({self._pointer(ahead, '0')}, {writes:d}, 2);")
+    def prefetch(self, address: Address) -> None:
+        if self.axis and self._is_contiguous(place := self.in_tensor(address)):
+            self.out.line(f"__builtin_prefetch({self._pointer(place, '0')}, 0, 2);")
 
     def _access(self, verb: str, place: Place, lanes: int, mask: str, *value: str) -> str:
         pointer = self._pointer(place, "0")
@@ -172,8 +181,11 @@ class ValuePrinter:
 
     def _masks(self, place: Place, lanes: int) -> tuple[str, str]:
         """The condition on the whole vector, and the mask of its lanes. Either may be empty."""
-        varying = [x for x in place.masks if lanes > 1 and self.axis in x.axes]
-        uniform = [self.read(x, 1) for x in place.masks if x not in varying]
+        if not all(self._decided.get(x, True) for x in place.masks):
+            return "0", ""
+        masks = [x for x in place.masks if x not in self._decided]
+        varying = [x for x in masks if lanes > 1 and self.axis in x.axes]
+        uniform = [self.read(x, 1) for x in masks if x not in varying]
         return " & ".join(uniform), " & ".join(map(self.vector, varying))
 
     def _each_lane(self, condition: str, mask: str, line: str) -> None:

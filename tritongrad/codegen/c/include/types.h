@@ -37,6 +37,12 @@ ELEMENT(u32, unsigned);
 ELEMENT(u16, unsigned short);
 ELEMENT(u8, unsigned char);
 
+/* b - a, or if that is large, a large i32 of its sign. */
+INLINE i32 gap(i64 a, i64 b) {
+    const u64 distance = a < b ? (u64)b - a : (u64)a - b;
+    return (a < b ? 1 : -1) * (i32)(distance < 1 << 30 ? distance : 1 << 30);
+}
+
 /* For the preprocessor: each element's width, negated for a float. */
 #define BITS_f64 -64
 #define BITS_f32 -32
