@@ -5,10 +5,8 @@ import torch
 
 from support import kernel_audit
 from support.targets import Target
-from tritongrad.runtime import executable
 
 _CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-_OF_TRITON = "test_kernels", "test_explain"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -22,13 +20,6 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(1234)  # the oracle draws its cotangents from small seeds
-
-
-@pytest.fixture(autouse=True)
-def auto_target(request, monkeypatch):
-    """In the tests of Triton's kernels, "auto" picks Triton for CPU tensors too."""
-    if request.module.__name__ in _OF_TRITON or "audit" in request.fixturenames:
-        monkeypatch.setitem(executable.AUTO_TARGETS, "cpu", "triton")
 
 
 @contextlib.contextmanager

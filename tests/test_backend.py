@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tritongrad
 from support import oracle
 from support.targets import leaf, rand
+from tritongrad.runtime.executable import Executable
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +117,10 @@ def test_results_alias_as_they_would_eagerly(compile):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "tritongrad"])
-def test_our_combinators_are_a_graph_break_that_we_compile(backend, audit):
+def test_our_combinators_are_a_graph_break_that_we_compile(backend, monkeypatch):
+    ran, run = [], Executable.__call__
+    monkeypatch.setattr(Executable, "__call__", lambda *a: ran.append(a[0].function) or run(*a))
+
     def cube(x):
         state = torch.tensor(0), torch.ones_like(x)
         return tritongrad.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * x), state)[1] + 0
@@ -125,7 +129,7 @@ def test_our_combinators_are_a_graph_break_that_we_compile(backend, audit):
     for value in (2.0, 3.0):
         x = leaf(value)
         assert torch.autograd.grad(compiled(x), x)[0] == 3 * value**2
-    assert [launch.name for launch in audit.launches].count("forward_while_0") == 2
+    assert sum(op.name == "while" for function in ran for op in function.ops) == 2
 
 
 def test_a_compiled_function_under_torch_compile():

@@ -5,17 +5,17 @@ from torch import nn
 
 import tritongrad
 from support import kernel_audit, programs
-from support.targets import rand
+from support.targets import TRITON, rand
 
 ARGS = programs.arguments(programs.lstm, 3, 20, 16)
 
 
 def test_the_report_says_what_then_runs():
     with kernel_audit.watch() as audit:
-        report = tritongrad.explain(programs.lstm, *ARGS)
+        report = TRITON.explain(programs.lstm, *ARGS)
     assert not audit.launches and not audit.torch_ops
     compiled, cotangent, saved = (
-        tritongrad.compile(programs.lstm),
+        TRITON.compile(programs.lstm),
         torch.ones(3, 20, 16).double(),
         [],
     )
@@ -35,7 +35,7 @@ def test_the_report_says_what_then_runs():
 
 
 def test_the_stages_are_in_order():
-    stages = list(tritongrad.explain(programs.lstm, *ARGS).stages)
+    stages = list(TRITON.explain(programs.lstm, *ARGS).stages)
     passes = [
         "capture",
         "linearize",
@@ -52,7 +52,7 @@ def test_library_calls_externs_and_host_loops():
     def fn(x, conv):
         return tritongrad.scan(lambda h, row: ((h + row).i0(), None), x[0], conv(x))[0]
 
-    report = tritongrad.explain(fn, torch.randn(2, 5), conv=nn.Conv1d(2, 2, 1))
+    report = TRITON.explain(fn, torch.randn(2, 5), conv=nn.Conv1d(2, 2, 1))
     assert report.library_calls == ["aten.convolution.default", "aten.convolution_backward.default"]
     assert "aten.i0.default" in report.externs
     assert report.launches[0].in_host_loop and report.host_reads == 0
@@ -65,9 +65,9 @@ def test_it_uses_the_options_of_a_compiled_function():
 
 
 def test_the_dump_folder_has_the_same_as_numbered_files(tmp_path, monkeypatch):
-    report = tritongrad.explain(programs.lstm, *ARGS)
+    report = TRITON.explain(programs.lstm, *ARGS)
     monkeypatch.setenv("TRITONGRAD_DUMP", str(tmp_path / "dump"))
-    y = tritongrad.compile(programs.lstm)(*ARGS)
+    y = TRITON.compile(programs.lstm)(*ARGS)
     torch.autograd.grad(y, ARGS, torch.ones_like(y))
     files = sorted(path for path in (tmp_path / "dump").rglob("*") if path.is_file())
     assert files[0].name.endswith("00_capture.ir")

@@ -10,7 +10,7 @@ from torch import nn
 import tritongrad
 from support import kernel_audit, programs
 from support.programs import arguments
-from support.targets import rand
+from support.targets import TRITON, rand
 
 
 def name_of(program):
@@ -35,7 +35,7 @@ def test_programs_match_eager(target, program, size):
 
 @pytest.mark.parametrize("program", programs.ROW_WISE, ids=name_of)
 def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
-    report = tritongrad.explain(program, *arguments(program, 6, 256, 32, torch.float32))
+    report = TRITON.explain(program, *arguments(program, 6, 256, 32, torch.float32))
     assert [(s.direction, s.schedule) for s in report.schedules] == [
         ("forward", "resident"),
         ("backward", "resident"),
@@ -47,7 +47,7 @@ def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
 
 @pytest.mark.parametrize("program", programs.ROW_WISE[:-1], ids=name_of)
 def test_a_scan_costs_the_same_few_calls_at_every_length(program):
-    compiled, counts = tritongrad.compile(program, fullgraph=True), set()
+    compiled, counts = TRITON.compile(program), set()
     for steps in (3, 16, 33):
         audit = training_step(compiled, arguments(program, steps, 4, 16, torch.float32))
         counts.add(len(audit.launches) + audit.torch_ops.total())
@@ -85,13 +85,11 @@ def test_a_cell_is_one_kernel_however_its_gates_are_split(target, style):
         return tritongrad.scan(lambda state, x: (step(layer, state, x), None), state, xs)[0]
 
     target.agree(fn, args)
-    assert [s.schedule for s in tritongrad.explain(fn, *args).schedules] == ["resident"] * 2
+    assert [s.schedule for s in TRITON.explain(fn, *args).schedules] == ["resident"] * 2
 
 
 def test_the_trip_count_is_a_run_time_value():
-    reports = [
-        tritongrad.explain(programs.lstm, *arguments(programs.lstm, n, 4, 16)) for n in (4, 999)
-    ]
+    reports = [TRITON.explain(programs.lstm, *arguments(programs.lstm, n, 4, 16)) for n in (4, 999)]
     assert reports[0].kernels == reports[1].kernels
 
 
@@ -99,16 +97,13 @@ def test_the_trip_count_is_a_run_time_value():
     "program", [programs.newton, programs.adaptive_ode, programs.sinkhorn], ids=name_of
 )
 def test_a_while_reads_the_host_once(program):
-    audit = training_step(tritongrad.compile(program, fullgraph=True), arguments(program, 5, 4, 6))
+    audit = training_step(TRITON.compile(program), arguments(program, 5, 4, 6))
     assert audit.syncs == 1 and len(audit.launches) + audit.torch_ops.total() <= 12
 
 
 def test_a_while_with_no_gradient_never_reads_the_host():
     with torch.no_grad():
-        assert (
-            tritongrad.explain(programs.newton, *arguments(programs.newton, 5, 4, 6)).host_reads
-            == 0
-        )
+        assert TRITON.explain(programs.newton, *arguments(programs.newton, 5, 4, 6)).host_reads == 0
 
 
 @pytest.mark.parametrize(
@@ -123,7 +118,7 @@ def test_a_while_with_no_gradient_never_reads_the_host():
 )
 def test_other_schedules(target, program, size, schedule, reason):
     args = arguments(program, *size)
-    first = tritongrad.explain(program, *args).schedules[0]
+    first = TRITON.explain(program, *args).schedules[0]
     assert first.schedule == schedule and reason in first.reason
     target.agree(program, args)
 
@@ -131,7 +126,7 @@ def test_other_schedules(target, program, size, schedule, reason):
 def test_a_lookups_gradient_does_not_cost_its_table_on_each_trip():
     def loop_bytes(rows):
         tokens, _, wh = arguments(programs.token_rnn, 8, 4, 16)
-        audit = training_step(tritongrad.compile(programs.token_rnn), (tokens, rand(rows, 16), wh))
+        audit = training_step(TRITON.compile(programs.token_rnn), (tokens, rand(rows, 16), wh))
         return [x.bytes_loaded + x.bytes_stored for x in audit.launches if "map" not in x.name]
 
     assert loop_bytes(50) == loop_bytes(5000)
@@ -160,7 +155,7 @@ def test_a_chain_with_row_reductions_is_one_kernel():
         y = x * F.silu(gate)
         return (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + 1e-6)).softmax(-1)
 
-    assert len(tritongrad.explain(fn, torch.randn(64, 512), torch.randn(64, 512)).launches) == 1
+    assert len(TRITON.explain(fn, torch.randn(64, 512), torch.randn(64, 512)).launches) == 1
 
 
 def test_offsets_past_two_billion_are_64_bit():
@@ -172,7 +167,7 @@ def test_offsets_past_two_billion_are_64_bit():
 
 
 def test_the_source_names_the_users_values_and_lines():
-    report = tritongrad.explain(programs.gated, *arguments(programs.gated, 3, 2, 4))
+    report = TRITON.explain(programs.gated, *arguments(programs.gated, 3, 2, 4))
     source = report.kernels["forward_scan_0"]
     assert re.search(r"# programs.py:\d+: gate = torch.sigmoid\(x \* gain \+ h\)\n", source)
     assert "gate = tl.sigmoid(" in source and "decay = tl.load(decay_ptr" in source
@@ -181,7 +176,7 @@ def test_the_source_names_the_users_values_and_lines():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_matmuls_in_a_loop_use_tl_dot(dtype):
     args = arguments(programs.lstm, 2, 20, 64, dtype)
-    audit = training_step(tritongrad.compile(programs.lstm), args)
+    audit = training_step(TRITON.compile(programs.lstm), args)
     assert not audit.faults and not audit.hazards
     loops = [kernel for kernel in audit.compile_for("sm_90") if "scan" in kernel.name]
     # Full float32 is owed unless torch allows TF32, and that rules out tensor cores.

@@ -8,7 +8,7 @@ from torch import nn
 
 import tritongrad
 from support import kernel_audit
-from support.targets import rand
+from support.targets import TRITON, rand
 from tritongrad import cond, scan, while_loop
 
 
@@ -78,7 +78,7 @@ def test_a_dense_use_makes_the_gradient_dense(target):
 
 def bytes_moved(model, n):
     with kernel_audit.watch() as audit:
-        tritongrad.compile(model, fullgraph=True)(sentences(), torch.tensor(n)).sum().backward()
+        TRITON.compile(model)(sentences(), torch.tensor(n)).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)
 
 

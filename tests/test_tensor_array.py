@@ -5,7 +5,7 @@ import torch
 
 import tritongrad
 from support import kernel_audit
-from support.targets import rand
+from support.targets import TRITON, rand
 from tritongrad import TensorArray, cond, scan, while_loop
 
 
@@ -112,7 +112,7 @@ def test_an_array_goes_in_and_out_of_a_compiled_function(target):
 
 def bytes_moved(fn, *args):
     with kernel_audit.watch() as audit:
-        outputs = tritongrad.compile(fn, fullgraph=True)(*args)
+        outputs = TRITON.compile(fn)(*args)
         (outputs if isinstance(outputs, torch.Tensor) else outputs[0]).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)
 

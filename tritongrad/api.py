@@ -49,8 +49,8 @@ def compile(
     """Compile a function or module, and its gradient. Also a decorator, with or without options.
 
     Args:
-        target: "triton", "reference" (the IR's interpreter), or "auto" to choose by device.
-            "triton:sm_80" or "triton:gfx942" plans for that architecture.
+        target: "triton", "cpu" (native code), "reference" (the IR's interpreter), or "auto" to
+            choose by device. "triton:sm_80" or "triton:gfx942" plans for that architecture.
         fullgraph: raise CaptureError for what cannot be compiled, instead of running it eagerly.
         dynamic: None makes a size symbolic once it has changed. True makes every size of the
             arguments symbolic from the start, and False compiles for each shape.

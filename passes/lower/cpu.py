@@ -116,6 +116,9 @@ class Cpu(Architecture):
     def warps(self, body: Sequence[kernel.Statement]) -> int:
         return 1
 
+    def reorder(self, body: list[kernel.Statement]) -> None:
+        """The C printer orders statements itself."""
+
     def prefetch(self, body: Sequence[kernel.Statement]) -> None:
         """The C printer does that."""
 

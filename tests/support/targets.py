@@ -15,6 +15,9 @@ class Target:
     def compile(self, fn, **options):
         return tritongrad.compile(fn, target=self.name, fullgraph=True, **options)
 
+    def explain(self, fn, *args, **kwargs):
+        return tritongrad.explain(self.compile(fn), *args, **kwargs)
+
     def agree(self, fn, *calls, plain=None, **options):
         """`fn`, compiled, matches eager PyTorch running `plain`, or else `fn` itself."""
         compile = self.compile if plain is None else lambda _: self.compile(fn)
@@ -22,6 +25,9 @@ class Target:
 
     def gradcheck(self, fn, *args, fast=False):
         assert torch.autograd.gradcheck(self.compile(fn), args, fast_mode=fast, nondet_tol=1e-12)
+
+
+TRITON = Target("triton")
 
 
 def rand(*shape, dtype=torch.float64):

@@ -28,7 +28,6 @@ from tritongrad.runtime.dump import Dump
 
 # Lowering a kernel recurses along its longest chain of ops.
 _RECURSION_LIMIT = 100_000
-AUTO_TARGETS = {"cpu": "cpu", "cuda": "triton"}  # by the type of device
 
 
 @contextlib.contextmanager
@@ -55,7 +54,7 @@ def _deep_recursion() -> Iterator[None]:
 def _architecture(target: str, device: torch.device) -> Architecture | None:
     kind, _, name = target.partition(":")
     if kind == "auto":
-        kind = AUTO_TARGETS.get(device.type, "reference")
+        kind = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
     if kind == "cpu" and device.type != "cpu":
         raise OptionError(f"target='cpu' was given tensors on {device}", "Use target='auto'.")
     if kind == "triton":
