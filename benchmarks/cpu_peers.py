@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import statistics
 import time
@@ -11,78 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from peers import Step, jax_step, torch_step, vendor_lstm
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import programs
 import tritongrad
 
-# One training step. It returns the output, and then the gradients.
-Step = Callable[[], Sequence[Any]]
-
 _TOLERANCE = 2e-3  # of a result's largest element
-_TESTS_PER_TRIP = {"adaptive_ode": 2, "sinkhorn": 1}
-
-
-def torch_step(fn: Callable[..., Tensor], args: Sequence[Tensor], cotangent: Tensor) -> Step:
-    wrt = [x for x in args if x.requires_grad]
-
-    def step() -> Sequence[Tensor]:
-        y = fn(*args)
-        return y, *torch.autograd.grad(y, wrt, cotangent)
-
-    return step
 
 
 def our_step(fn: Callable[..., Tensor], args: Sequence[Tensor], cotangent: Tensor) -> Step:
     return torch_step(tritongrad.compile(fn, target="cpu", fullgraph=True), args, cotangent)
-
-
-def _vendor_lstm(args: Sequence[Tensor], cotangent: Tensor) -> Step:
-    xs, wx, wh, bias = args
-    layer = torch.nn.LSTM(*[wh.shape[0]] * 2)
-    weights = wx.T, wh.T, bias, torch.zeros_like(bias)
-    layer.load_state_dict(dict(zip(layer.state_dict(), weights, strict=True)))
-    wrt = [xs, *[*layer.parameters()][:3]]
-
-    def step() -> Sequence[Tensor]:
-        y = layer(xs)[0]
-        d_xs, d_wx, d_wh, d_bias = torch.autograd.grad(y, wrt, cotangent)
-        return y, d_xs, d_wx.T, d_wh.T, d_bias
-
-    return step
-
-
-class _CountTests(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += func is Tensor.__bool__
-        return func(*args, **(kwargs or {}))
-
-
-def _jax_step(name: str, args: Sequence[Tensor], cotangent: Tensor) -> Step:
-    """Forward and backward are one XLA program, on arrays that JAX already holds."""
-    import jax
-    import programs_jax
-
-    fn = getattr(programs_jax, name)
-    if name in _TESTS_PER_TRIP:
-        with _CountTests() as tests:
-            getattr(programs, name)(*args)
-        fn = functools.partial(fn, trips=(tests.count - 1) // _TESTS_PER_TRIP[name])
-    wrt = [i for i, x in enumerate(args) if x.requires_grad]
-
-    @jax.jit
-    def both_ways(seed: Any, *arrays: Any) -> Sequence[Any]:
-        def of_wrt(*chosen: Any) -> Any:
-            return fn(*(dict(enumerate(arrays)) | dict(zip(wrt, chosen, strict=True))).values())
-
-        y, pullback = jax.vjp(of_wrt, *(arrays[i] for i in wrt))
-        return y, *pullback(seed)
-
-    arrays = [jax.numpy.array(x.detach().numpy()) for x in (cotangent, *args)]
-    return lambda: jax.block_until_ready(both_ways(*arrays))
 
 
 def contenders(name: str, size: str) -> dict[str, Step]:
@@ -92,9 +30,9 @@ def contenders(name: str, size: str) -> dict[str, Step]:
     cotangent = torch.randn(fn(*args).shape, generator=torch.Generator().manual_seed(0))
     steps = {"eager": torch_step(fn, args, cotangent), "tritongrad": our_step(fn, args, cotangent)}
     if importlib.util.find_spec("jax"):
-        steps["JAX"] = _jax_step(name, args, cotangent)
+        steps["JAX"] = jax_step(name, args, cotangent)
     if name == "lstm":
-        steps["nn.LSTM"] = _vendor_lstm(args, cotangent)
+        steps["nn.LSTM"] = vendor_lstm(args, cotangent)
     if name == "gated_norm":
         steps["Inductor"] = torch_step(torch.compile(fn), args, cotangent)
     check(name, steps)

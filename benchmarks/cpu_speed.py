@@ -12,12 +12,13 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from cpu_peers import Step, check, contenders, our_step, race, torch_step
+from cpu_peers import check, contenders, our_step, race
+from peers import Step, table, torch_step
 
 import programs
 import tritongrad
@@ -26,11 +27,6 @@ from tritongrad.runtime import buffers
 # Which of a program's sizes is its length. `sinkhorn` runs until it settles.
 _LENGTHS = {name: 0 for name in programs.SIZES if name not in ("sinkhorn", "gated_norm")}
 _LENGTHS["adaptive_ode"] = 1
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def fastest_peer(times: Mapping[str, float]) -> str:

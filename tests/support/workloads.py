@@ -1,0 +1,96 @@
+"""Measures the benchmark programs with no GPU: audited when small, compiled when large."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import tritongrad
+from support import kernel_audit
+from support.gpu_compile import Compiled, Specialization
+from tritongrad.ir.kernel import Kernel
+from tritongrad.runtime.executable import Executable
+from tritongrad.runtime.launch import Launcher
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import programs
+
+NAMES = list(programs.SIZES)
+WHILES = "adaptive_ode", "sinkhorn"  # in bfloat16 they never finish
+
+
+def make(name, size):
+    """`size` names one of the program's sizes, or is one."""
+    if isinstance(size, str):
+        return programs.make(name, size)
+    with mock.patch.dict(programs.SIZES[name], other=size):
+        return programs.make(name, "other")
+
+
+def audit_step(fn, args):
+    """The audit of forward plus backward, once both are compiled and any tape has its size."""
+    wrt, y = [x for x in args if x.requires_grad], fn(*args)
+    cotangent = torch.ones_like(y)
+    torch.autograd.grad(y, wrt, cotangent)
+    with kernel_audit.watch() as audit:
+        torch.autograd.grad(fn(*args), wrt, cotangent)
+    return audit
+
+
+def least_bytes(fn, args):
+    """Forward reads the arguments and writes the output. Backward reads the arguments and the
+    output's gradient, and writes theirs."""
+    return sum(x.nbytes * (2 + x.requires_grad) for x in args) + 2 * fn(*args).nbytes
+
+
+@dataclass
+class Plan:
+    report: tritongrad.Report
+    kernels: list[Kernel]
+
+    @property
+    def calls(self):
+        report = self.report
+        return len(report.launches) + len(report.library_calls) + len(report.externs)
+
+    @property
+    def loops(self):
+        return [x for x in self.report.launches if "scan" in x.name or "while" in x.name]
+
+    def compile(self, arch) -> list[Compiled]:
+        """As for aligned tensors. Raises if a kernel fails, or does not fit in shared memory."""
+        jobs = []
+        for kernel in self.kernels:
+            launcher = Launcher(kernel, torch.device("cpu"))
+            args = [torch.empty(1, dtype=x.dtype) for x in kernel.buffers] + [1] * len(
+                kernel.scalars
+            )
+            jobs.append(Specialization(launcher.function, args, launcher.options))
+        return [job.compile(arch) for job in jobs]
+
+
+def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan:
+    """What `explain` makes of a program, captured from fake CUDA tensors."""
+    with torch.device("meta"):
+        fn, examples = make(name, size)
+    with FakeTensorMode():
+        args = [
+            torch.empty(x.shape, dtype=dtype if x.is_floating_point() else x.dtype, device="cuda")
+            for x in examples
+        ]
+    args = [x.requires_grad_(like.requires_grad) for x, like in zip(args, examples, strict=True)]
+    kernels, real = [], Executable.plan
+
+    def recording(*arguments):
+        program = real(*arguments)
+        kernels.extend(program.kernels)
+        return program
+
+    compiled = tritongrad.compile(fn, target=f"triton:{arch}", fullgraph=True, **options)
+    with mock.patch.object(Executable, "plan", recording):
+        return Plan(tritongrad.explain(compiled, *args), kernels)
