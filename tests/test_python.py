@@ -16,6 +16,8 @@ from support import oracle
 from support.python_programs import PROGRAMS
 from support.targets import leaf, rand
 from tritongrad import CaptureError, FallbackWarning
+from tritongrad.frontend.capture import capture
+from tritongrad.runtime.compiled import take_snapshot
 
 
 def captured(fn, *args):
@@ -282,3 +284,24 @@ def test_two_lambdas_on_one_line():
     first, second = (lambda x: x if x > 0 else x * 2), (lambda x: x if x > 0 else x * 3)
     results = [tritongrad.compile(fn, fullgraph=True)(leaf(-1.0)) for fn in (first, second)]
     assert results == [-2, -3]
+
+
+def test_capture_notes_the_loops_that_it_unrolls():
+    def fn(xs, weights):
+        for _ in range(3):
+            xs = xs.sin()
+        for w in weights:
+            xs = xs * w
+        for i in range(len(xs)):
+            xs = xs + xs[: i + 1].sum()
+        for x in xs:  # this one is staged
+            xs = xs + x
+        for name in ("no", "torch"):
+            name.upper()
+        return xs
+
+    args = torch.ones(10, 2), [torch.ones(2), torch.ones(2)]
+    unrolled = capture(fn, args, {}, take_snapshot(fn, args, {}), "auto").unrolled
+    causes = {at.line - fn.__code__.co_firstlineno: cause for at, cause in unrolled}
+    assert causes.keys() == {1, 3, 5}
+    assert "literal range" in causes[1] and "`list`" in causes[3]

@@ -9,7 +9,7 @@ from tritongrad.source import caller, describe
 
 class _LocatedError(TritongradError):
     def __init__(self, cause: str, remedy: str = "", location: Location | None = None) -> None:
-        self.location = location or caller()
+        self.cause, self.location = cause, location or caller()
         super().__init__(describe(self.location, cause, remedy) if remedy else cause)
 
 

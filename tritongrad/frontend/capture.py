@@ -21,7 +21,7 @@ from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import StartOver, depends_on_data
 from tritongrad.frontend.tracer import Site, Tracer
-from tritongrad.ir import Function, build
+from tritongrad.ir import Function, Location, build
 from tritongrad.torch_internals import pytree
 
 _RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
@@ -42,6 +42,7 @@ class Captured:
     symbolic: Sequence[int]  # the inputs whose shapes may vary
     measure: Measure | None  # gives the `Measured` leaves, and then the sizes that `function` takes
     size_count: int
+    unrolled: Sequence[tuple[Location, str]]  # Python's loops that are no loops of the IR, and why
 
 
 def capture(
@@ -59,18 +60,19 @@ def capture(
             f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
-    unrolled: set[Site] = set()
+    refused: dict[Site, str] = {}
     while True:
         tracer = Tracer(checkpoint, is_transformed, shapes)
-        tracer.staging.unrolled = unrolled
+        tracer.staging.refused = refused
         try:
             return _attempt(tracer, fn, args, kwargs, state)
         except StartOver:
             continue
         except Exception as error:
-            if not (suspects := _suspects(tracer, error) - unrolled):
+            if not (suspects := _suspects(tracer, error) - refused.keys()):
                 raise
-            unrolled |= suspects
+            cause = error.cause if isinstance(error, CaptureError) else repr(error)
+            refused |= dict.fromkeys(suspects, cause)
 
 
 def _suspects(tracer: Tracer, error: Exception) -> set[Site]:
@@ -161,6 +163,7 @@ def _attempt(
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
+        list(tracer.staging.unrolled.items()),
     )
 
 

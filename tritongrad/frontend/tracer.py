@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
@@ -61,7 +61,8 @@ class Input(NamedTuple):
 class Staging:
     """How Python's control flow has fared so far."""
 
-    unrolled: Collection[Site] = ()  # loops that an earlier attempt showed cannot be staged
+    refused: Mapping[Site, str] = field(default_factory=dict)  # by an earlier attempt, and why
+    unrolled: dict[Location, str] = field(default_factory=dict)  # and why
     speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
     blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
     lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known

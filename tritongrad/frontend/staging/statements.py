@@ -11,8 +11,9 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from tritongrad import source
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.staging import forms, lists
 from tritongrad.frontend.staging.branch import stage_branch
@@ -30,6 +31,11 @@ _RESULT = "the result"
 _SHORT_RANGE = 8  # a constant range of up to this many is unrolled
 _PEELED = 1  # trips that may run first as Python, to give the state its lasting type
 _MOST_GUARDED = 1024  # trips unrolled after a jump that may have been taken
+
+
+class _Obstacle(NamedTuple):
+    cause: str
+    lasts: bool  # else it may be gone after a trip
 
 
 class Flow:
@@ -128,9 +134,10 @@ class Flow:
         otherwise: Block | None,
         site: Site | None = None,
     ) -> None:
-        is_short = isinstance(items, range) and len(items) <= _SHORT_RANGE
-        if is_short or (steps := steps_of(items)) is None:
-            self._unroll(items, body)
+        if isinstance(items, range) and len(items) <= _SHORT_RANGE:
+            self._unroll(items, body, f"it is a literal range of up to {_SHORT_RANGE}")
+        elif (steps := steps_of(items)) is None:
+            self._unroll(items, body, f"it runs over Python's `{type(items).__name__}`")
         else:
             self._for_from(0, steps, body, site or body.__code__)
         self._leave(otherwise)
@@ -143,22 +150,22 @@ class Flow:
         length = None if steps.length is None else steps.length - first
         if isinstance(length, Number):
             return self._stage(trip, [body], length, length > 0)
-        may_peel = first < _PEELED
+        may_peel, obstacle = first < _PEELED, None
         if type(length) is not int or length > 1:
-            try:
-                if self._speculate(trip, [body], length, site):
-                    return None
-            except NotWorthStaging:
-                may_peel = False
+            if not (obstacle := self._speculate(trip, [body], length, site)):
+                return None
+            may_peel &= not obstacle.lasts
         if may_peel and (length is None or length > 0):
             self._trip(body, steps.at(first))
             return self.proceed(functools.partial(self._for_from, first + 1, steps, body, site))
         trips = itertools.count(first) if length is None else range(first, steps.length)
-        return self._unroll(map(steps.at, trips), body)
+        return self._unroll(map(steps.at, trips), body, obstacle and obstacle.cause)
 
-    def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any]) -> None:
-        guarded = 0
-        for item in lists.whole(items):
+    def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any], cause: str | None) -> None:
+        guarded, calls = 0, active().staging.torch_calls
+        for trips, item in enumerate(lists.whole(items)):
+            if trips == 1 and cause:
+                _note_unrolled(cause, calls)
             if self._running() is True:
                 self._trip(body, item)
             else:
@@ -181,13 +188,15 @@ class Flow:
             return both(self._running(), test) if test else self._running()
 
         go, attempts = test() if test else True, _PEELED + 1
+        calls = active().staging.torch_calls
         while go is True:
-            try:
-                if attempts > 0 and self._speculate(trip, [test, body], None, body.__code__):
+            if attempts > 0:
+                if not (obstacle := self._speculate(trip, [test, body], None, body.__code__)):
                     break
-            except NotWorthStaging:
-                attempts = 0
-            go, attempts = trip(None), attempts - 1
+                attempts = 0 if obstacle.lasts else attempts - 1
+            elif obstacle:
+                _note_unrolled(obstacle.cause, calls)
+            go = trip(None)
         if isinstance(go, Number):
             self._stage(trip, [test, body], None, go)
         if not test and self._state["broke"] is False:
@@ -210,21 +219,30 @@ class Flow:
 
     def _speculate(
         self, trip: Callable[[Number], Any], bodies: list[Any], length: Any, site: Site
-    ) -> bool:
-        """Stage a loop that Python could also run. Returns whether that worked."""
+    ) -> _Obstacle | None:
+        """Stage a loop that Python could also run, or say what prevents that."""
         tracer = active()
-        if site in tracer.staging.unrolled or not (length is None or length > 0):
-            raise NotWorthStaging
+        if site in tracer.staging.refused or not (length is None or length > 0):
+            return _Obstacle(tracer.staging.refused.get(site, "it has no trips"), lasts=True)
         refusal = tracer.refusal
         try:
             self._stage(trip, bodies, length, True, site)
+        except NotWorthStaging:
+            return _Obstacle("Python alone decides its trips", lasts=True)
         except CaptureError as error:
             if site not in (tracer.staging.blamed.get(error) or [site]):
                 raise
             tracer.refusal = refusal
-            return False
+            return _Obstacle(error.cause, lasts=False)
         tracer.staging.speculated[site] = length
-        return True
+        return None
+
+
+def _note_unrolled(cause: str, calls_before: int) -> None:
+    """For `explain`. A loop that has called no torch function is of no interest."""
+    staging = active().staging
+    if staging.torch_calls > calls_before and (location := source.caller()):
+        staging.unrolled.setdefault(location, cause)
 
 
 def _nothing() -> None:
