@@ -5,6 +5,10 @@ class TritongradError(Exception):
     """Base class of the errors that tritongrad raises."""
 
 
+class TapeLimitError(TritongradError, RuntimeError):
+    """A `while` loop would save more for backward than one loop may."""
+
+
 class VerifyError(TritongradError):
     """An IR function breaks a typing or scoping rule."""
 

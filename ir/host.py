@@ -42,6 +42,7 @@ class TapedLaunch:
     count: Value
     capacity: Value
     tapes: Sequence[Value]
+    location: Location | None
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.ir import dims, extern
+from tritongrad.ir import dims, extern, tapes
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.errors import TritongradError
 from tritongrad.ir.nodes import Carry, Function, Loop, Op, Region, Value
@@ -100,18 +100,21 @@ class Interpreter:
             if self.arrays.get(carry.current) is carry:
                 state[i] = state[i].clone(memory_format=torch.contiguous_format)
         length = None if loop.count else self.size(loop.trips)
-        trips: list[list[Tensor]] = []
-        while state[0] if length is None else len(trips) < length:
-            index = length - 1 - len(trips) if length and loop.reverse else len(trips)
+        stacks: Sequence[Tensor] = [
+            torch.empty(length or 0, *self.shape(y.item), dtype=y.item.dtype, device=self.device)
+            for y in loop.ys
+        ]
+        trips = 0
+        while state[0] if length is None else trips < length:
+            index = length - 1 - trips if length and loop.reverse else trips
+            stacks = tapes.grow(stacks, trips, loop.location)
             position = torch.tensor(index, device=self.device)
             results = self.region(loop.body, [position, *state, *(x[index] for x in xs)])
-            state = results[: len(state)]
-            trips.append(results[len(state) :])
-        stacks = [torch.stack(ys) for ys in zip(*trips[:: -1 if loop.reverse else 1], strict=True)]
-        if not trips:
-            stacks = [self.full(y.item, 0).expand(0, *self.shape(y.item)) for y in loop.ys]
-        count = [torch.tensor(len(trips), device=self.device)] if loop.count else []
-        return count + state + stacks
+            state, trips = results[: len(state)], trips + 1
+            for stack, item in zip(stacks, results[len(state) :], strict=True):
+                stack[index] = item
+        count = [torch.tensor(trips, device=self.device)] if loop.count else []
+        return [*count, *state, *(stack[:trips] for stack in stacks)]
 
     def full(self, like: Value, number: Any) -> Tensor:
         scalar = torch.tensor(number, dtype=like.dtype, device=self.device)

@@ -11,7 +11,7 @@ from tritongrad.errors import (
     RecompileWarning,
 )
 from tritongrad.explanation import explain
-from tritongrad.ir.errors import ParseError, TritongradError, VerifyError
+from tritongrad.ir.errors import ParseError, TapeLimitError, TritongradError, VerifyError
 from tritongrad.recurrence import recurrent
 from tritongrad.report import Report
 from tritongrad.tensor_array import TensorArray
@@ -26,6 +26,7 @@ __all__ = [
     "ParseError",
     "RecompileWarning",
     "Report",
+    "TapeLimitError",
     "TensorArray",
     "TritongradError",
     "VerifyError",

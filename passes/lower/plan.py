@@ -314,7 +314,7 @@ class _Planner:
                 self.allocate(value)
         self.prepare(kernel)
         if count and capacity:
-            self.statements.append(host.TapedLaunch(kernel, count, capacity, stacks))
+            self.statements.append(host.TapedLaunch(kernel, count, capacity, stacks, op.location))
             self.integers.add(count)
         else:
             self.statements.append(host.Launch(kernel))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tritongrad.codegen.writer import Writer
-from tritongrad.ir import Dim, Op, Value, dims, extern, host
+from tritongrad.ir import Dim, Location, Op, Value, dims, extern, host
 from tritongrad.ir.host import Layout, Statement
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.layouts import dense
@@ -155,13 +155,17 @@ class HostPrinter(Writer):
 
     def taped_launch(self, s: host.TapedLaunch) -> None:
         capacity, count = self.integer(s.capacity), self.integer(s.count)
-        with self.indented(f"for {capacity} in capacities({s.kernel.name}):"):
+        enough = f"{s.kernel.name}.capacity"
+        trip_bytes = sum(dims.product(x.shape[1:]) * x.dtype.itemsize for x in s.tapes)
+        tries = f"capacities({enough}, {self.size(trip_bytes)}, device, {_place(s.location)})"
+        with self.indented(f"for {capacity} in {tries}:"):
             for tape in s.tapes:
                 self.allocate(tape, capacity)
             self.launch(s.kernel)
             self.line(f"{count} = int({self.tensor(s.count)})")
             with self.indented(f"if {count} <= {capacity}:"):
                 self.line("break")
+        self.line(f"{enough} = {capacity}")
         self.trim(s.tapes, count)
 
     def stepped_for(self, s: host.For) -> None:
@@ -178,8 +182,8 @@ class HostPrinter(Writer):
             self.allocate(tape, "0")
         self.line(f"{index} = 0")
         with self.indented(f"while {self.tensor(s.condition)}:"):
-            for name in map(self.tensor, s.tapes):
-                self.line(f"{name} = grow({name}, {index})")
+            if tapes := ", ".join(map(self.tensor, s.tapes)):
+                self.line(f"[{tapes}] = grow([{tapes}], {index}, {_place(s.location)})")
             self.block(s.body)
             self.line(f"{index} += 1")
         self.line(f"{self.integer(s.count)} = {index}")
@@ -209,6 +213,10 @@ class HostPrinter(Writer):
                 self.line(line)
         else:
             self.line(line)
+
+
+def _place(location: Location | None) -> str:
+    return repr(location and tuple(location))
 
 
 def _keywords(kwargs: dict[str, Any]) -> str:

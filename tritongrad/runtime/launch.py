@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor
 from tritongrad import triton_internals
 from tritongrad.codegen.host import print_host
 from tritongrad.codegen.triton import print_kernel
-from tritongrad.ir import extern, host, kernel
+from tritongrad.ir import extern, host, kernel, tapes
 from tritongrad.runtime import cache
-
-FIRST_CAPACITY = 64
 
 
 def architecture_of(device: torch.device) -> str:
@@ -40,7 +38,7 @@ class Launcher:
         self.function = _jit_function(print_kernel(source), source.name)
         self.device, self.pointers = device, len(source.buffers)
         self.binaries: dict[tuple[bool, ...], Any] = {}
-        self.capacity = FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+        self.capacity = tapes.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
         # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
         self.options: dict[str, Any] = {
             "num_warps": source.warps,
@@ -78,26 +76,8 @@ class Launcher:
             self.binaries[tuple(key)] = self.function[(programs,)](*args, **self.options)
 
 
-def _capacities(launcher: Launcher) -> Iterator[int]:
-    """Tape sizes to try, from the last one that was enough."""
-    capacity = launcher.capacity
-    while True:
-        yield capacity
-        launcher.capacity = capacity = 2 * capacity
-
-
 def _view(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
     return x.as_strided(shape, strides, x.storage_offset() + offset)
-
-
-def _grow(tape: Tensor, used: int) -> Tensor:
-    """`tape`, with room for one more trip."""
-    if used < len(tape):
-        return tape
-    larger = tape.new_empty(max(2 * used, 4), *tape.shape[1:])
-    if used:
-        larger[:used] = tape
-    return larger
 
 
 def provided(device: torch.device) -> dict[str, Any]:
@@ -109,8 +89,8 @@ def provided(device: torch.device) -> dict[str, Any]:
         "cdiv": lambda n, block: -(-n // block),
         "quot": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
         "view": _view,
-        "grow": _grow,
-        "capacities": _capacities,
+        "grow": tapes.grow,
+        "capacities": tapes.capacities,
         "invoke": extern.invoke,
         "seeded": extern.seeded,
     }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tritongrad.codegen.c.module import Module
+from tritongrad.ir import tapes
 from tritongrad.runtime import buffers, cache, launch, toolchain
 
 
@@ -19,7 +20,7 @@ class _Entry:
 
     def __init__(self, function: Callable[[bytes], int]) -> None:
         self.function = function
-        self.capacity = launch.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
+        self.capacity = tapes.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
 
     def __call__(self, *words: int) -> int:
         return self.function(struct.pack(f"{len(words) + 1}q", torch.get_num_threads(), *words))
