@@ -1,4 +1,5 @@
-"""Every private Triton API that tritongrad relies on: running a kernel in its interpreter.
+"""Every private Triton API that tritongrad relies on: running a kernel in its interpreter, and
+compiling one for a GPU that is not there.
 
 TRITON_INTERPRET=1 is process-wide and rules out compiling, so the interpreter is switched on for
 one launch at a time instead. A few of its faults are mended for that launch too.
@@ -7,18 +8,25 @@ one launch at a time instead. A few of its faults are mended for that launch too
 from __future__ import annotations
 
 import functools
+import re
+import subprocess
+import tempfile
 import threading
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
+from triton.backends.compiler import BaseBackend, GPUTarget
+from triton.compiler import ASTSource, make_backend
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 # Interpreting patches `triton.language` for the whole process, so nothing may compile meanwhile.
 lock = threading.RLock()
@@ -136,3 +144,54 @@ def _mend(scope: Any) -> None:
     scope.set_attr(
         builder, "create_dot", lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
     )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    shared_bytes: int
+    asm: Mapping[str, Any]  # "ttir", "ttgir", and then "ptx" and "cubin", or "amdgcn"
+
+    @property
+    def tensor_cores(self) -> bool:
+        assembly = self.asm["ptx" if "ptx" in self.asm else "amdgcn"]
+        return bool(re.search(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)", assembly))
+
+    @property
+    def registers_and_stack(self) -> tuple[int, int]:
+        """Per thread. The stack holds register spills and local arrays, in bytes."""
+        if "cubin" in self.asm:
+            with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+                cubin.write(self.asm["cubin"])
+                cubin.flush()
+                tool = triton.knobs.nvidia.cuobjdump.path
+                usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+            patterns = r"REG:(\d+)", r"STACK:(\d+)"
+        else:
+            usage = self.asm["amdgcn"]
+            patterns = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
+        registers, stack = (int(re.findall(pattern, usage)[0]) for pattern in patterns)
+        return registers, stack
+
+
+class Specialization:
+    """What compiling a launch needs, without keeping its tensors alive."""
+
+    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        bind = create_function_from_signature(kernel.signature, kernel.params, BaseBackend)
+        bound, self.spec, self.options = bind(*args, **kwargs)
+        typed = zip(bound, self.spec, strict=True)  # name, (type, hint such as alignment)
+        self.values = {n: bound[n] if kind == "constexpr" else hint for n, (kind, hint) in typed}
+        self.kernel = kernel
+        self.key = kernel.fn, repr(self.spec), repr(sorted(self.options.items()))
+
+    def compile(self, arch: str) -> Compiled:
+        """As a launch on that GPU would."""
+        is_nvidia = arch.startswith("sm_")
+        target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
+        with lock:
+            options, *source = self.kernel._pack_args(
+                make_backend(target), self.options, self.values, self.spec, self.options
+            )
+            binary = triton.compile(ASTSource(self.kernel, *source), target, options.__dict__)
+        return Compiled(self.kernel.fn.__name__, binary.metadata.shared, binary.asm)
