@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tritongrad
 from support import kernel_audit
 from support.gpu_compile import Compiled, Specialization
+from support.variants import VARIANTS
 from tritongrad.ir.kernel import Kernel
 from tritongrad.runtime.executable import Executable
 from tritongrad.runtime.launch import Launcher
@@ -26,10 +27,14 @@ WHILES = "adaptive_ode", "sinkhorn"  # in bfloat16 they never finish
 
 def make(name, size):
     """`size` names one of the program's sizes, or is one."""
-    if isinstance(size, str):
-        return programs.make(name, size)
-    with mock.patch.dict(programs.SIZES[name], other=size):
-        return programs.make(name, "other")
+    if name in VARIANTS:
+        fn, arguments, sizes = VARIANTS[name]
+    else:
+        fn, sizes = getattr(programs, name), programs.SIZES[name]
+        arguments = programs.ARGUMENTS[fn]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return fn, arguments(*sizes.get(size, size))
 
 
 def audit_step(fn, args):
