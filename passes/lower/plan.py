@@ -1,14 +1,13 @@
-"""Turns a function into a host program: gives values buffers, and groups of ops kernels."""
+"""Turns a function into a host program: a kernel for each group of ops, and what the host does
+between them."""
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from tritongrad.ir import (
-    Carry,
     Dim,
     Function,
     Loop,
@@ -16,19 +15,15 @@ from tritongrad.ir import (
     Region,
     Size,
     Value,
-    build,
     dims,
-    extern,
     host,
 )
-from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
-from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
-from tritongrad.passes.lower.axes import INLINED
+from tritongrad.passes.lower.bufferize import Bufferizer
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import fused_kernel
 from tritongrad.passes.lower.fusion import Step, fuse, put_off
@@ -38,7 +33,6 @@ from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
 from tritongrad.passes.lower.restructure import restructure_loops
 from tritongrad.passes.lower.reuse import reuse_buffers
-from tritongrad.passes.lower.schedule import schedule
 
 # An argument is a Python int, a contiguous tensor, or a tensor with these strides.
 ArgumentKind: TypeAlias = Literal["int", "dense"] | tuple[int, ...]
@@ -53,36 +47,33 @@ def plan(
     """`after` is shown each pass's output."""
     function = after(f"{function.name}.legalize", legalize(function, architecture))
     function = after(f"{function.name}.restructure", restructure_loops(function, architecture))
-    program = _Planner(function, architecture).program(kinds)
+    program = _Planner(function, kinds, architecture).program()
     reuse_buffers(program)
     return program
 
 
 class _Planner:
-    def __init__(self, function: Function, architecture: Architecture) -> None:
+    def __init__(
+        self, function: Function, kinds: Sequence[ArgumentKind], architecture: Architecture
+    ) -> None:
         self.function, self.architecture = function, architecture
-        self.layouts: dict[Value, Layout] = {}
-        self.integers: set[Value] = set()
+        pairs = list(zip(function.params, kinds, strict=True))
+        self.integers = {x for x, kind in pairs if kind == "int"}
+        self.layouts = {
+            x: layouts.dense(x) if kind == "dense" else Layout(x, x.shape, kind)
+            for x, kind in pairs
+            if kind != "int"
+        }
+        self.expressions = host_expressions(function, self.integers)
+        self.buffers = Bufferizer(function, architecture, self.layouts, self.expressions)
         self.statements: list[host.Statement] = []
         self.schedules: list[host.Scheduled] = []
-        self.tilings: dict[Op, Tiling | str] = {}
-        self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
         self.parts: dict[Value, Sequence[tuple[Dim, int]]] = {}
-        self.expressions: dict[Value, host.Expression] = {}
         self.constants: dict[Value, host.Define] = {}
         self.numbers = itertools.count()
-        self.arrays = find_arrays(function.ops)
 
-    def program(self, kinds: Sequence[ArgumentKind]) -> host.Program:
+    def program(self) -> host.Program:
         function = self.function
-        for param, kind in zip(function.params, kinds, strict=True):
-            if kind == "int":
-                self.integers.add(param)
-            else:
-                self.layouts[param] = (
-                    layouts.dense(param) if kind == "dense" else Layout(param, param.shape, kind)
-                )
-        self.expressions = host_expressions(function, self.integers)
         params = [self.layouts.get(param, param) for param in function.params]
         sizes = set(dims.symbols(*(dim for result in function.results for dim in result.shape)))
         passed_on = {x: self.layouts.get(x, x) for x in function.params}
@@ -124,134 +115,39 @@ class _Planner:
         self, region: Region, results: Sequence[Value], writes: Sequence[tuple[Value, Layout]] = ()
     ) -> list[Layout]:
         """Plan a region. Returns `results` in dense memory, and puts `writes` where they say."""
-        uses = Counter(
-            [
-                *region.results,
-                *(x for op in region.ops for x in (op.reads if op.regions else op.operands)),
-            ]
-        )
-        fresh = (op.results[0] for op in region.ops if op.name in ("scatter", "dot", *ELEMENTWISE))
-        disposable = {x for x in fresh if uses[x] == 1}  # their one reader may overwrite them
-        with build.block() as ops:
-            for op in region.ops:
-                with build.at(op.location):
-                    self.bufferize(op, disposable)
-            held = [self.stored(x, dense=True) for x in results]
-            copies = [self.write(value, layout) for value, layout in writes]
+        ops, held, copies = self.buffers.block(region, results, writes)
         for step in self.steps(region, ops, [*held, *copies]):
             self.emit(step)
         return [self.known(x) for x in held]
 
     def steps(self, region: Region, ops: Sequence[Op], results: Sequence[Value]) -> list[Step]:
         def can_wait(op: Op) -> bool:
-            return self.runs_on(op) == "fused"
+            return self.buffers.runs_on(op) == "fused"
 
         # Beside a loop a launch is nothing, and the kernels should not depend on its length.
         has_loop = any(isinstance(op, Loop) for op in region.ops)
         slack = 0 if has_loop else self.architecture.slack
         if region is not self.function:
-            calls = {op for op in ops if op in self.in_memory and op.attrs["op"].name == "dot"}
+            calls = {
+                op for op in ops if op in self.buffers.in_memory and op.attrs["op"].name == "dot"
+            }
             ops = put_off(ops, calls, can_wait)
         return fuse_splitting(
             ops,
-            lambda trial: fuse(trial, results, self.runs_on, slack),
+            lambda trial: fuse(trial, results, self.buffers.runs_on, slack),
             can_wait,
             self.layouts,
             self.architecture,
         )
 
-    def runs_on(self, op: Op) -> str:
-        if op in self.in_memory or op in self.tilings:
-            return "host" if op in self.in_memory else "own"
-        reads_array = op.name == "gather" and op.operands[0] in self.arrays
-        return "here" if reads_array or op.name in ("scatter", "fence") else "fused"
-
-    def is_call(self, op: Op) -> bool:
-        return op.name == "extern" or (op.name == "dot" and self.architecture.is_library_dot(op))
-
-    def copy(self, value: Value, destination: Layout | None = None) -> Value:
-        with build.at(value.op.location if value.op else None):
-            if value.dtype.is_complex:
-                return self.copy_complex(value, destination)
-            copy = build.one("copy", [value], value.type)
-        copy.name = value.name
-        self.layouts[copy] = destination or layouts.dense(copy)
-        return copy
-
-    def write(self, value: Value, destination: Layout) -> Value:
-        if not value.made_by("partial"):
-            return self.copy(value, destination)
-        self.layouts[value] = destination  # nothing else reads it
-        return value
-
-    def copy_complex(self, value: Value, destination: Layout | None) -> Value:
-        args = [value]
-        if destination:
-            args.insert(0, target := Value(value.type))
-            self.layouts[target] = destination
-        with build.block() as ops:
-            (copy,) = extern.emit(
-                "aten.copy_.default" if destination else "aten.clone.default",
-                args,
-                {},
-                [value.type],
-            )
-        self.bufferize(ops[0], ())
-        return copy
-
-    def stored(self, value: Value, *, dense: bool = False) -> Value:
-        """`value` or a copy of it, in memory."""
-        layout = self.layouts.get(value)
-        return value if layout and (not dense or layouts.is_dense(layout)) else self.copy(value)
-
-    def start(self, carry: Carry) -> Value:
-        """A stepped loop's initial state. An array gets a buffer of its own, to write to."""
-        is_array = self.arrays.get(carry.current) is carry
-        return self.copy(carry.init) if is_array else self.stored(carry.init, dense=True)
-
-    def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
-        """Say where the op's results will be if they are stored, and copy what it needs copied."""
-        if op.name == "parts":  # the kernel that computes them says how many there are
-            return
-        if op.results and op.results[0] in self.expressions:
-            reads = sizes_in(self.expressions[op.result])
-            self.in_memory[stand_in := Op("host", reads, [], {"op": op}, (), op.location)] = []
-            build.insert(stand_in)
-            return
-        if op.name in INLINED:
-            source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
-            if source and (view := layouts.view(op, source)):
-                self.layouts[op.result] = view
-            return
-        self.layouts.update({result: layouts.dense(result) for result in op.results})
-        if op.name in CONTROL_FLOW:
-            self.tilings[op] = schedule(op, self.architecture)
-            if isinstance(op, Loop) and op.count and isinstance(self.tilings[op], str):
-                del self.layouts[op.count]  # the host counts the trips itself
-        if op.name == "scatter":  # it writes to its table, or else to a copy
-            table = op.operands[0]
-            table = table if table in disposable or op.result in self.arrays else self.copy(table)
-            op = Op(op.name, [table, *op.operands[1:]], op.results, op.attrs, (), op.location)
-        elif self.is_call(op) or isinstance(self.tilings.get(op), str):
-            carries = op.carries if isinstance(op, Loop) else ()
-            operands = [self.start(carry) for carry in carries]
-            operands += map(self.stored, op.operands[len(carries) :])
-            # Fusion sees what the host needs through a stand-in that reads just that.
-            captures = [x for region in op.regions for x in region.captures]
-            stand_in = Op(
-                "host", [*operands, *captures, *op.sizes], [], {"op": op}, (), op.location
-            )
-            self.in_memory[stand_in], op = operands, stand_in
-        build.insert(op)
-
     def emit(self, step: Step) -> None:
         op = step.ops[0]
         if step.shape is not None:
             self.fused(step)
-        elif op in self.tilings:
+        elif op in self.buffers.tilings:
             self.whole_loop(op, step)
         else:
-            self.on_host(op.attrs["op"], self.in_memory[op])
+            self.on_host(op.attrs["op"], self.buffers.in_memory[op])
 
     def on_host(self, op: Op, operands: Sequence[Value]) -> None:
         known = list(map(self.known, operands))
@@ -262,7 +158,7 @@ class _Planner:
             self.statements.append(host.Call(op, known))
             return
         self.schedules.append(
-            host.Scheduled(op.name, op.location, "stepped", str(self.tilings[op]))
+            host.Scheduled(op.name, op.location, "stepped", str(self.buffers.tilings[op]))
         )
         if isinstance(op, Loop):
             self.stepped(op, known)
@@ -297,7 +193,7 @@ class _Planner:
             self.statements.append(host.Launch(kernel))
 
     def whole_loop(self, op: Op, step: Step) -> None:
-        tiling = self.tilings[op]
+        tiling = self.buffers.tilings[op]
         assert isinstance(tiling, Tiling)
         count = op.count if isinstance(op, Loop) and op.ys else None
         stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []

@@ -1,0 +1,131 @@
+"""Says where each value lives if it is stored, and adds the copies that memory calls for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, extern
+from tritongrad.ir.arrays import find_arrays
+from tritongrad.ir.host import Expression, Layout
+from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
+from tritongrad.passes.lower import layouts
+from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.axes import INLINED
+from tritongrad.passes.lower.host_integers import sizes_in
+from tritongrad.passes.lower.loop_kernel import Tiling
+from tritongrad.passes.lower.schedule import schedule
+
+
+class Bufferizer:
+    def __init__(
+        self,
+        function: Function,
+        architecture: Architecture,
+        known: dict[Value, Layout],
+        expressions: Mapping[Value, Expression],
+    ) -> None:
+        """It adds to the `known` layouts. The host works out the `expressions` itself."""
+        self.architecture, self.layouts, self.expressions = architecture, known, expressions
+        self.arrays = find_arrays(function.ops)
+        self.tilings: dict[Op, Tiling | str] = {}
+        self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
+
+    def block(
+        self, region: Region, results: Sequence[Value], writes: Sequence[tuple[Value, Layout]]
+    ) -> tuple[list[Op], list[Value], list[Value]]:
+        """The ops to fuse, and the values among them that hold `results` and do the `writes`."""
+        reads = (x for op in region.ops for x in (op.reads if op.regions else op.operands))
+        uses = Counter([*region.results, *reads])
+        fresh = (op.results[0] for op in region.ops if op.name in ("scatter", "dot", *ELEMENTWISE))
+        disposable = {x for x in fresh if uses[x] == 1}  # their one reader may overwrite them
+        with build.block() as ops:
+            for op in region.ops:
+                with build.at(op.location):
+                    self.bufferize(op, disposable)
+            held = [self.stored(x, dense=True) for x in results]
+            return ops, held, [self.write(value, layout) for value, layout in writes]
+
+    def runs_on(self, op: Op) -> str:
+        if op in self.in_memory or op in self.tilings:
+            return "host" if op in self.in_memory else "own"
+        reads_array = op.name == "gather" and op.operands[0] in self.arrays
+        return "here" if reads_array or op.name in ("scatter", "fence") else "fused"
+
+    def is_call(self, op: Op) -> bool:
+        return op.name == "extern" or (op.name == "dot" and self.architecture.is_library_dot(op))
+
+    def copy(self, value: Value, destination: Layout | None = None) -> Value:
+        with build.at(value.op.location if value.op else None):
+            if value.dtype.is_complex:
+                return self.copy_complex(value, destination)
+            copy = build.one("copy", [value], value.type)
+        copy.name = value.name
+        self.layouts[copy] = destination or layouts.dense(copy)
+        return copy
+
+    def write(self, value: Value, destination: Layout) -> Value:
+        if not value.made_by("partial"):
+            return self.copy(value, destination)
+        self.layouts[value] = destination  # nothing else reads it
+        return value
+
+    def copy_complex(self, value: Value, destination: Layout | None) -> Value:
+        args = [value]
+        if destination:
+            args.insert(0, target := Value(value.type))
+            self.layouts[target] = destination
+        with build.block() as ops:
+            (copy,) = extern.emit(
+                "aten.copy_.default" if destination else "aten.clone.default",
+                args,
+                {},
+                [value.type],
+            )
+        self.bufferize(ops[0], ())
+        return copy
+
+    def stored(self, value: Value, *, dense: bool = False) -> Value:
+        """`value` or a copy of it, in memory."""
+        layout = self.layouts.get(value)
+        return value if layout and (not dense or layouts.is_dense(layout)) else self.copy(value)
+
+    def start(self, carry: Carry) -> Value:
+        """A stepped loop's initial state. An array gets a buffer of its own, to write to."""
+        is_array = self.arrays.get(carry.current) is carry
+        return self.copy(carry.init) if is_array else self.stored(carry.init, dense=True)
+
+    def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
+        """Say where the op's results will be if they are stored, and copy what it needs copied."""
+        if op.name == "parts":  # the kernel that computes them says how many there are
+            return
+        if op.results and op.results[0] in self.expressions:
+            reads = sizes_in(self.expressions[op.result])
+            self.in_memory[stand_in := Op("host", reads, [], {"op": op}, (), op.location)] = []
+            build.insert(stand_in)
+            return
+        if op.name in INLINED:
+            source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
+            if source and (view := layouts.view(op, source)):
+                self.layouts[op.result] = view
+            return
+        self.layouts.update({result: layouts.dense(result) for result in op.results})
+        if op.name in CONTROL_FLOW:
+            self.tilings[op] = schedule(op, self.architecture)
+            if isinstance(op, Loop) and op.count and isinstance(self.tilings[op], str):
+                del self.layouts[op.count]  # the host counts the trips itself
+        if op.name == "scatter":  # it writes to its table, or else to a copy
+            table = op.operands[0]
+            table = table if table in disposable or op.result in self.arrays else self.copy(table)
+            op = Op(op.name, [table, *op.operands[1:]], op.results, op.attrs, (), op.location)
+        elif self.is_call(op) or isinstance(self.tilings.get(op), str):
+            carries = op.carries if isinstance(op, Loop) else ()
+            operands = [self.start(carry) for carry in carries]
+            operands += map(self.stored, op.operands[len(carries) :])
+            # Fusion sees what the host needs through a stand-in that reads just that.
+            captures = [x for region in op.regions for x in region.captures]
+            stand_in = Op(
+                "host", [*operands, *captures, *op.sizes], [], {"op": op}, (), op.location
+            )
+            self.in_memory[stand_in], op = operands, stand_in
+        build.insert(op)
