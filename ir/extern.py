@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from tritongrad.ir import build
 from tritongrad.ir.nodes import Function, Op, Value
@@ -15,6 +16,7 @@ from tritongrad.ir.ops import Slot, Symbol
 from tritongrad.ir.types import TensorType
 
 _DEVICE = Symbol("device")
+_borrowing = threading.Lock()
 
 
 class Pullback(NamedTuple):
@@ -94,18 +96,30 @@ def tensors(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-@contextlib.contextmanager
-def seeded(seed: torch.Tensor) -> Iterator[None]:
-    """Draw from `seed` inside the block, and leave torch's generator as it was."""
+def draw(seed: torch.Tensor, target: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Invoke a random operator as a function of `seed`, and leave torch's generator as it was."""
+    if overloads := _taking_generator(target):
+        own = torch.Generator(seed.device).manual_seed(int(seed))
+        return invoke(overloads, *args, **kwargs | {"generator": own})
     generator = torch.default_generator
     if seed.is_cuda:
         generator = torch.cuda.default_generators[seed.device.index]
-    state = generator.get_state()
-    generator.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        generator.set_state(state)
+    with _borrowing:
+        state = generator.get_state()
+        generator.manual_seed(int(seed))
+        try:
+            return invoke(target, *args, **kwargs)
+        finally:
+            generator.set_state(state)
+
+
+@functools.cache
+def _taking_generator(target: Any) -> Any:
+    """The operator or its family, if that can do without the generator that all threads share."""
+    for candidate in (target, target.overloadpacket):
+        if any("generator" in x.parameters for x in get_signature_for_torch_op(candidate) or ()):
+            return candidate
+    return None
 
 
 def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -116,5 +130,5 @@ def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tor
 
 def run(op: Op, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     args, kwargs = arguments(op, operands, device)
-    with seeded(operands[-1]) if "seed" in op.attrs else contextlib.nullcontext():
-        return invoke(operator(op), *args, **kwargs)
+    call = functools.partial(draw, operands[-1]) if "seed" in op.attrs else invoke
+    return call(operator(op), *args, **kwargs)

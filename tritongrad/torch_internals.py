@@ -42,6 +42,8 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_CPU = torch.device("cpu")
+
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 UNDECIDABLE = symbolic_shapes.GuardOnDataDependentSymNode
 NO_FAKE_KERNEL = (
@@ -215,6 +217,11 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
         lambda mask, is_causal=None, size=None: is_causal is True
     ),
 }
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device` takes microseconds, and only a function mode can change it."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def allows_tf32() -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import keyword
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _PROVIDED = (
     "cdiv",
     "quot",
     "invoke",
-    "seeded",
+    "draw",
     "capacities",
 )
 
@@ -199,20 +200,19 @@ class HostPrinter(Writer):
         if op.name == "dot":
             self.line(f"{results} = torch.matmul({operands[0]}, {operands[1]})")
             return
-        target = op.attrs["target"]
-        assert re.fullmatch(r"\w+(\.\w+)+", target), "an operator's name goes into source code"
         args, kwargs = extern.arguments(op, list(map(_Code, operands)), _Code("device"))
         arguments = [
-            f"torch.ops.{target}",
+            functools.reduce(_attribute, op.attrs["target"].split("."), "torch.ops"),
             *map(_literal, args),
             *([f"**{{{_keywords(kwargs)}}}"] if kwargs else []),
         ]
-        line = f"[{results}] = invoke({', '.join(arguments)})"
-        if "seed" in op.attrs:
-            with self.indented(f"with seeded({operands[-1]}):"):
-                self.line(line)
-        else:
-            self.line(line)
+        start = f"draw({operands[-1]}, " if "seed" in op.attrs else "invoke("
+        self.line(f"[{results}] = {start}{', '.join(arguments)})")
+
+
+def _attribute(owner: str, name: str) -> str:
+    is_plain = name.isidentifier() and not keyword.iskeyword(name)  # unlike `aten.random.from`
+    return f"{owner}.{name}" if is_plain else f"getattr({owner}, {name!r})"
 
 
 def _place(location: Location | None) -> str:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.input_shapes import InputShapes, Measure
 from tritongrad.frontend.interception import recording
@@ -61,11 +59,13 @@ def capture(
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
     refused: dict[Site, str] = {}
+    global_state = GlobalState()
     while True:
-        tracer = Tracer(checkpoint, is_transformed, shapes)
+        tracer = Tracer(checkpoint, is_transformed, shapes, global_state)
         tracer.staging.refused = refused
         try:
-            return _attempt(tracer, fn, args, kwargs, state)
+            with global_state.kept():
+                return _attempt(tracer, fn, args, kwargs, state)
         except StartOver:
             continue
         except Exception as error:
@@ -91,7 +91,6 @@ def _attempt(
     state: Snapshot,
 ) -> Captured:
     is_grad_enabled = torch.is_grad_enabled()
-    generators = _generator_states()
     try:
         with (
             torch_internals.without_modes(),
@@ -127,14 +126,6 @@ def _attempt(
         ) from None
     finally:
         state.undo_changes()
-        drew = pickle.dumps(generators) != pickle.dumps(_generator_states())
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        with torch_internals.without_modes():
-            torch.set_rng_state(torch.from_numpy(generators[2]))
-    if drew:
-        cause = "the function seeds a random generator, or draws from Python's or NumPy's"
-        raise CaptureError(cause, "Seed outside. Use torch.rand and its kin, or pass draws in.")
 
     refuse_across_trips(ops)
     inputs = list(tracer.inputs.values())
@@ -165,11 +156,6 @@ def _attempt(
         len(sizes),
         list(tracer.staging.unrolled.items()),
     )
-
-
-def _generator_states() -> tuple[Any, Any, Any]:
-    with torch_internals.without_modes():
-        return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
 
 
 def _modes() -> tuple[bool, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
+from tritongrad.frontend.global_state import TORCH_GENERATOR
 from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.lowering.table import Rule
 from tritongrad.frontend.sizes import SYMBOLIC
@@ -44,7 +45,6 @@ class DispatchCapture(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
-        self.generator = _generator_state()  # drawing fake numbers does not advance it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self.tracer, kwargs or {}
@@ -126,7 +126,8 @@ class DispatchCapture(TorchDispatchMode):
             cause = "draws from an explicit torch.Generator cannot be compiled"
             raise CaptureError(cause, "Seed with torch.manual_seed, or pass the draws in.")
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if is_random and not decomposition_for(func) and _generator_state() != self.generator:
+        state = is_random and not decomposition_for(func) and self.tracer.global_state
+        if state and state.has_changed(TORCH_GENERATOR):
             cause = f"{_name(func)} draws from a generator that the function has seeded"
             raise CaptureError(cause, "Seed outside the function.")
         is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
@@ -221,11 +222,6 @@ class DispatchCapture(TorchDispatchMode):
             else:
                 tracer.write(target, build.cast(tracer.read(result), target.dtype))
         return self.run_fake(func, args, kwargs)
-
-
-def _generator_state() -> bytes:
-    with torch_internals.without_modes(), torch_internals.plain_calls():
-        return torch.get_rng_state().numpy().tobytes()
 
 
 def _guarded(x: Any) -> Any:

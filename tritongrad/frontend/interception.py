@@ -49,8 +49,6 @@ def recording(tracer: Tracer) -> Iterator[None]:
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        # These would make a recurrent layer one opaque op, with a workspace that fakes lack.
-        stack.enter_context(torch_internals.without_vendor_libraries())
         stack.enter_context(torch_internals.own_autograd(pack=id))  # no backward runs on it
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
@@ -85,8 +83,12 @@ class _FunctionCapture(TorchFunctionMode):
                 return _known_truth(args[0])
             if func is Tensor.item and args[0].numel() == 1:
                 return Number.of(args[0])
-            if func in LAYERS and (layers := LAYERS[func](*fake_args)) is not NotImplemented:
-                return layers
+            if func in LAYERS:
+                if (layers := LAYERS[func](*fake_args)) is not NotImplemented:
+                    return layers
+                # These would make it one opaque op, with a workspace that fakes lack.
+                with torch_internals.without_vendor_libraries():
+                    return arguments.call(func, fake_args, fake_kwargs)
             if (
                 func in (torch.select, Tensor.select)
                 and args[2:]

@@ -24,7 +24,7 @@ SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class StartOver(BaseException):
-    """Torch has learned that a symbol equals another size, so the types made so far are stale.
+    """Capture has learned what it needed from the start: that a symbol equals another size, say.
 
     It is no Exception, so that the user's code lets it through.
     """

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
 from tritongrad.frontend.sizes import Sizes
@@ -77,10 +78,12 @@ class Tracer:
         checkpoint: str | int = "auto",
         tracks_all: bool = False,
         shapes: InputShapes | None = None,
+        global_state: GlobalState | None = None,
     ) -> None:
         """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
         self.shapes = shapes or InputShapes()
+        self.global_state = global_state  # None where none of the user's code runs
         self.sizes = Sizes(self.shapes, lambda: self.scope)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)
         self.staging = Staging()

@@ -89,17 +89,26 @@ class CompiledFunction:
     def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Graph | None, Sequence[Tensor]]:
-        roots, changed = _roots(self.__wrapped__, args, kwargs), ""
-        settings = Settings.now()
+        roots, settings = _roots(self.__wrapped__, args, kwargs), Settings.now()
+        if not isinstance(found := self._find(roots, settings), str):
+            return found
+        if self._failures >= _GIVE_UP_AFTER_FAILURES:
+            return None, ()
+        with compiling():  # another thread may have compiled it while this one waited
+            found = self._find(roots, settings)
+            return self._compile(args, kwargs, found, settings) if isinstance(found, str) else found
+
+    def _find(
+        self, roots: Sequence[Any], settings: Settings
+    ) -> tuple[Graph | None, Sequence[Tensor]] | str:
+        """The graph that fits and its inputs, or else what has changed since the newest."""
+        changed = ""
         for guard, graph in self._entries:
             inputs = guard(roots, settings)
             if not isinstance(inputs, str):
                 return graph, inputs
             changed = changed or inputs
-        if self._failures >= _GIVE_UP_AFTER_FAILURES:
-            return None, ()
-        with compiling():
-            return self._compile(args, kwargs, changed, settings)
+        return changed
 
     def _compile(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str, settings: Settings
@@ -124,6 +133,7 @@ class CompiledFunction:
                 self._remember(_Entry(Guard(state.facts, tensors, settings), None))
                 self._failures += 1
             raise
+        graph.load(captured.inputs)
         self._remember(_Entry(Guard(state.facts, captured.inputs, settings, captured), graph))
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:

@@ -6,7 +6,6 @@ advance, and nothing is saved but the inputs: each derivative is a new function 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from tritongrad.ir import Function
 from tritongrad.runtime.differentiable import measured, owned, plain
-from tritongrad.runtime.executable import Compiler, Executable, compiling
+from tritongrad.runtime.executable import Compiler, Executable, compiled_once
 
 
 class Composable:
@@ -23,8 +22,8 @@ class Composable:
         self.compiler, self.captured = compiler, function
         self.function = compiler.passes.prepare(function)
         self.executable = Executable(self.function, compiler)
-        self.reverse_mode = functools.cache(self._reverse_mode)
-        self.forward_mode = functools.cache(self._forward_mode)
+        self.reverse_mode = compiled_once(self._reverse_mode)
+        self.forward_mode = compiled_once(self._forward_mode)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         outputs: Sequence[Tensor] = _ComposableFunction.apply(self, *inputs)
@@ -34,17 +33,15 @@ class Composable:
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
     ) -> tuple[Composable, list[int], list[int], list[tuple[int, int]]]:
         """(inputs, cotangents) -> gradients, the results and inputs of those, and the open axes."""
-        with compiling():
-            linearized = self.compiler.passes.differentiate(self.function, wrt)
-            backward, reached = self.compiler.passes.backward(linearized, given)
-            vjp = Composable(linearized.from_inputs(backward), self.compiler)
+        linearized = self.compiler.passes.differentiate(self.function, wrt)
+        backward, reached = self.compiler.passes.backward(linearized, given)
+        vjp = Composable(linearized.from_inputs(backward), self.compiler)
         seeded = [i for i in linearized.active if given[i]]
         return vjp, seeded, [wrt[i] for i in reached], linearized.open_axes(backward)
 
     def _forward_mode(self, wrt: tuple[int, ...]) -> tuple[Composable, list[int]]:
-        with compiling():
-            function, active = self.compiler.passes.forward_mode(self.captured, wrt)
-            return Composable(function, self.compiler), active
+        function, active = self.compiler.passes.forward_mode(self.captured, wrt)
+        return Composable(function, self.compiler), active
 
 
 class _ComposableFunction(torch.autograd.Function):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from tritongrad import torch_internals
 from tritongrad.ir import Function, flow
 from tritongrad.ir.derivatives import gradient_edges
 from tritongrad.passes.optimize.sparse import sparse_tables
-from tritongrad.runtime.executable import Compiler, Executable, compiling
+from tritongrad.runtime.executable import Compiler, Executable, compiled_once
 
 
 class Backward(NamedTuple):
@@ -40,8 +39,8 @@ class Differentiable:
         self.forward = Executable(
             self.linearized.forward if self.linearized else prepared, compiler
         )
-        self.backward = functools.cache(self._compile_backward)
-        self.higher_order = functools.cache(self._compile_higher_order)
+        self.backward = compiled_once(self._compile_backward)
+        self.higher_order = compiled_once(self._compile_higher_order)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
         if self.linearized is None:
@@ -56,11 +55,10 @@ class Differentiable:
     def _compile_backward(self, given: tuple[bool, ...]) -> Backward:
         """A result without a cotangent is left out: zeros for it could make 0 * inf."""
         assert self.linearized
-        with compiling():
-            function, reached = self.compiler.passes.backward(self.linearized, given)
-            computed = [self.wrt[i] for i in reached]
-            sparse = [position for position, i in enumerate(computed) if i in self.sparse]
-            executable = Executable(function, self.compiler, sparse)
+        function, reached = self.compiler.passes.backward(self.linearized, given)
+        computed = [self.wrt[i] for i in reached]
+        sparse = [position for position, i in enumerate(computed) if i in self.sparse]
+        executable = Executable(function, self.compiler, sparse)
         results = itertools.compress(self.function.results, given)
         connected = flow.sources(self.function.ops, results, gradient_edges)
         zero = [i for i in self.wrt if i not in computed and self.function.params[i] in connected]
@@ -85,8 +83,7 @@ class Differentiable:
     ) -> Differentiable:
         assert self.linearized
         function = self.linearized.from_inputs(self.backward(given).function)
-        with compiling():
-            return Differentiable(function, wrt, self.compiler)
+        return Differentiable(function, wrt, self.compiler)
 
 
 def _sparse(indices: Tensor, rows: Tensor, shape: Any, unused: set[int]) -> Tensor:

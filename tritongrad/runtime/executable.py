@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +28,9 @@ from tritongrad.passes.pipeline import PassManager
 from tritongrad.runtime import launch, native, toolchain
 from tritongrad.runtime.dump import Dump
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 # Lowering a kernel recurses along its longest chain of ops.
 _RECURSION_LIMIT = 100_000
 
@@ -39,6 +44,25 @@ def compiling() -> Iterator[None]:
         torch_internals.without_functorch(),
     ):
         yield
+
+
+# A child would inherit another thread's compilation half done, with its patches and its lock.
+os.register_at_fork(
+    before=triton_internals.lock.acquire,
+    after_in_parent=triton_internals.lock.release,
+    after_in_child=triton_internals.lock.release,
+)
+
+
+def compiled_once(compile: Callable[P, R]) -> Callable[P, R]:
+    """Cache `compile`. Threads that ask at the same time wait for one result."""
+    cached = functools.cache(compile)
+
+    def locked(*args: Any) -> R:
+        with compiling():
+            return cached(*args)
+
+    return cast(Callable[P, R], functools.cache(locked))
 
 
 @contextlib.contextmanager
@@ -114,7 +138,7 @@ class Executable:
         self.function, self.split = split_rows(compiler.passes.optimize(function, sparse), sparse)
         if self.split:
             compiler.passes.after(f"{function.name}.split_rows", self.function)
-        self._runners: dict[tuple[ArgumentKind, ...], Callable[..., list[Any]]] = {}
+        self.load = compiled_once(self._load)
 
     def plan(self, kinds: Sequence[ArgumentKind]) -> host.Program:
         """The kernels and host code for arguments with these strides."""
@@ -132,12 +156,9 @@ class Executable:
         return program
 
     def __call__(self, args: Sequence[Tensor | int]) -> list[Any]:
-        kinds = tuple(map(argument_kind, args))
-        if (run := self._runners.get(kinds)) is None:
-            run = self._runners[kinds] = self._load(kinds)
-        return run(*args)
+        return self.load(*map(argument_kind, args))(*args)
 
-    def _load(self, kinds: Sequence[ArgumentKind]) -> Callable[..., list[Any]]:
+    def _load(self, *kinds: ArgumentKind) -> Callable[..., list[Any]]:
         """Calls to torch run without autocast: its casts are in the IR already."""
         compiler, function = self.compiler, self.function
         without_autocast = torch_internals.without_autocast()

@@ -14,7 +14,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
-from tritongrad.runtime.executable import Compiler
+from tritongrad.runtime.executable import Compiler, argument_kind
 from tritongrad.runtime.guards import overlap
 from tritongrad.runtime.results import Results
 
@@ -42,7 +42,14 @@ class Graph:
                     "Pass a clone of one of them.",
                 )
 
-    def arguments(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def load(self, inputs: Sequence[Tensor]) -> None:
+        """Build forward's kernels now, so that a failure comes before the call has any effect."""
+        if isinstance(self.compiled, Differentiable):
+            kinds = map(argument_kind, self._arguments(inputs)[1])
+            self.compiled.forward.load(*kinds, *["dense"] * self.captured.is_random)
+
+    def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
+        """The measured sizes, and all of the function's arguments but its seed."""
         captured, args = self.captured, []
         for i, x in enumerate(inputs):
             x = x if x.device == captured.device else x.to(captured.device)
@@ -51,17 +58,17 @@ class Graph:
             args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
         for i in self.packed:
             args[i] = args[i].contiguous()
-        if captured.is_random:
-            args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
-        return args
+        sizes: Any = captured.measure(inputs) if captured.measure else ()
+        return sizes, [*sizes[len(sizes) - captured.size_count :], *args]
 
     def __call__(self, fetched: Sequence[Any]) -> Any:
         captured, inputs = self.captured, fetched[: self.count]
         for i in captured.marked:
             inputs[i].requires_grad_()
-        sizes: Any = captured.measure(inputs) if captured.measure else ()
-        params = sizes[len(sizes) - captured.size_count :]
-        results = list(self.compiled([*params, *self.arguments(inputs)]))
+        sizes, args = self._arguments(inputs)
+        if captured.is_random:
+            args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
+        results = list(self.compiled(args))
         for i, value in zip(
             captured.written, results[len(results) - len(captured.written) :], strict=True
         ):

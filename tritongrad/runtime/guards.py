@@ -16,7 +16,7 @@ from tritongrad.frontend.python_state import Fact
 # When a fact no longer holds of `{value}`. `{expected}` is what the snapshot noted.
 _FAILS = {
     "is": "{value} is not {expected}",
-    "equal": "not same_value({value}, {expected})",
+    "equal": "{value} is not {expected} and not same_value({value}, {expected})",
     "type": "type({value}) is not {expected}",
     "length": "(type({value}), len({value})) != {expected}",
     "keys": "(type({value}), list({value})) != {expected}",
@@ -44,15 +44,13 @@ class Settings(NamedTuple):
 
     @staticmethod
     def now() -> Settings:
-        autocast = [
-            torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
-        ]
         others = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            *autocast,
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             torch.get_default_dtype(),
-            torch.get_default_device(),
+            torch_internals.default_device(),
             torch_internals.allows_tf32(),
             torch.are_deterministic_algorithms_enabled(),
             *map(tuple, torch_internals.global_module_hooks()),

@@ -92,7 +92,7 @@ def provided(device: torch.device) -> dict[str, Any]:
         "grow": tapes.grow,
         "capacities": tapes.capacities,
         "invoke": extern.invoke,
-        "seeded": extern.seeded,
+        "draw": extern.draw,
     }
 
 

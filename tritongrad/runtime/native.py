@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,11 @@ import torch
 from tritongrad.codegen.c.module import Module
 from tritongrad.ir import tapes
 from tritongrad.runtime import buffers, cache, launch, toolchain
+
+# OpenMP's threads do not survive a fork, and the child would wait for them for ever. So they are
+# let go first (a "soft pause"), and each process starts new ones when it needs them.
+if _pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    os.register_at_fork(before=functools.partial(_pause, 1))
 
 
 class _Entry:

@@ -1,0 +1,139 @@
+"""The random generators and torch's settings, which capture must leave as it found them.
+
+Another thread may change them meanwhile. That must be neither refused nor undone, so a change
+that could be another's makes capture start over, this time noting which code it runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tritongrad import source, torch_internals
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.sizes import StartOver
+
+
+class Setting(NamedTuple):
+    label: str
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+    names: Collection[str]  # code that changes it uses one of these
+
+
+def _torch_generator() -> bytes:
+    with torch_internals.without_modes(), torch_internals.plain_calls():
+        return torch.default_generator.get_state().numpy().tobytes()
+
+
+def _put_torch_generator(state: bytes) -> None:
+    with torch_internals.without_modes(), torch_internals.plain_calls():
+        torch.default_generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+TORCH_GENERATOR = Setting(
+    "torch's random generator",
+    _torch_generator,
+    _put_torch_generator,
+    {"manual_seed", "seed", "set_rng_state", "default_generator"},  # fake draws do not advance it
+)
+_SETTINGS = (
+    TORCH_GENERATOR,
+    Setting("Python's random generator", random.getstate, random.setstate, random.__all__),
+    Setting(
+        "NumPy's random generator",
+        lambda: pickle.dumps(np.random.get_state(legacy=False)),
+        lambda state: np.random.set_state(pickle.loads(state)),
+        [name for name in dir(np.random.RandomState) if not name.startswith("_")],
+    ),
+    Setting(
+        "the default dtype",
+        torch.get_default_dtype,
+        torch.set_default_dtype,
+        {"set_default_dtype", "set_default_tensor_type"},
+    ),
+    Setting(
+        "whether algorithms are deterministic",
+        torch.get_deterministic_debug_mode,
+        torch.set_deterministic_debug_mode,
+        {"use_deterministic_algorithms", "set_deterministic_debug_mode"},
+    ),
+    *(
+        Setting(
+            "autocast's dtype",
+            functools.partial(torch.get_autocast_dtype, device),
+            functools.partial(torch.set_autocast_dtype, device),
+            {"autocast", "set_autocast_dtype"},
+        )
+        for device in ("cpu", "cuda")
+    ),
+)
+
+
+class GlobalState:
+    def __init__(self) -> None:
+        self._before = {setting.get: setting.get() for setting in _SETTINGS}
+        self._was_alone = threading.active_count() == 1
+        self._must_note = self._is_noting = False
+        self._names: set[str] = set()  # those used by the code that this thread has run
+
+    def has_changed(self, setting: Setting) -> bool:
+        """Whether this thread has changed it."""
+        if setting.get() == self._before[setting.get]:
+            return False
+        if self._was_alone and threading.active_count() == 1:
+            return True
+        if not self._is_noting:
+            self._must_note = True
+            raise StartOver
+        return not self._names.isdisjoint(setting.names)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what the block changes, and refuse it if nothing else went wrong."""
+        self._is_noting = self._must_note
+        try:
+            with self._noting_names() if self._is_noting else contextlib.nullcontext():
+                yield
+        except Exception:
+            self._undo()
+            raise
+        except BaseException:  # Ctrl-C must get through
+            with contextlib.suppress(StartOver):
+                self._undo()
+            raise
+        if changed := self._undo():
+            raise CaptureError(
+                f"the function changes {changed[0].label}, which compiled code would do only once",
+                "Seed and set things outside. Draw with torch.rand and its kin, or pass draws in.",
+            )
+
+    def _undo(self) -> list[Setting]:
+        changed = list(filter(self.has_changed, _SETTINGS))
+        for setting in changed:
+            setting.put(self._before[setting.get])
+        return changed
+
+    @contextlib.contextmanager
+    def _noting_names(self) -> Iterator[None]:
+        def note(frame: FrameType, event: str, _: Any) -> None:
+            self._names.add(frame.f_code.co_name)
+            if not source.is_library(frame.f_globals.get("__name__")):
+                self._names.update(frame.f_code.co_names)
+
+        debugger = sys.gettrace()
+        sys.settrace(note)
+        try:
+            yield
+        finally:
+            sys.settrace(debugger)
