@@ -10,10 +10,10 @@ from tritongrad.errors import (
     OptionError,
     RecompileWarning,
 )
-from tritongrad.explanation import explain
+from tritongrad.inspection.explanation import explain
+from tritongrad.inspection.report import Report
 from tritongrad.ir.errors import ParseError, TapeLimitError, TritongradError, VerifyError
 from tritongrad.recurrence import recurrent
-from tritongrad.report import Report
 from tritongrad.tensor_array import TensorArray
 
 __version__ = "0.1.0"

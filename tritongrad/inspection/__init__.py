@@ -1,0 +1,1 @@
+"""`explain`, and the summary and the page that it makes."""

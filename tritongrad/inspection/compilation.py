@@ -1,0 +1,99 @@
+"""One call, compiled forward and backward for one target, and never run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tritongrad.frontend.capture import capture
+from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.ir import Location, host
+from tritongrad.ir.nodes import walk
+from tritongrad.options import Options
+from tritongrad.passes.lower.plan import ArgumentKind
+from tritongrad.runtime.compiled import take_snapshot
+from tritongrad.runtime.differentiable import Differentiable
+from tritongrad.runtime.dump import Dump
+from tritongrad.runtime.dynamic import ShapeHistory
+from tritongrad.runtime.executable import Compiler, argument_kind, compiling
+from tritongrad.runtime.graph import Graph
+
+
+def compile_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+) -> Compilation:
+    """As the first call of a compiled function would."""
+
+    def attempt(shapes: InputShapes) -> Compilation:
+        captured = capture(fn, args, kwargs, state, options.checkpoint, shapes=shapes)
+        dump = Dump.from_environment(captured.function.name) or Dump()
+        graph = Graph(captured, Compiler(options.target, captured.device, dump))
+        measured = captured.measure(captured.inputs) if captured.measure else []
+        assert isinstance(graph.compiled, Differentiable) and not isinstance(measured, str)
+        sizes = measured[len(measured) - captured.size_count :]
+        kinds = [*map(argument_kind, sizes)]
+        for i, x in enumerate(captured.inputs):
+            kinds.append("dense" if i in graph.packed else argument_kind(x))
+        if captured.is_random:
+            kinds.append("dense")
+        return Compilation(graph.compiled, kinds, sizes, captured.unrolled)
+
+    with compiling():
+        state = take_snapshot(fn, args, kwargs)
+        return ShapeHistory(options.dynamic).compile(state.facts, attempt)
+
+
+class Compilation:
+    """It holds none of the call's tensors."""
+
+    def __init__(
+        self,
+        differentiable: Differentiable,
+        kinds: Sequence[ArgumentKind],
+        sizes: Sequence[int],
+        unrolled: Sequence[tuple[Location, str]],
+    ) -> None:
+        """`sizes` are the values that the function's leading, symbolic parameters had."""
+        self.differentiable, self.compiler = differentiable, differentiable.compiler
+        self.kinds, self.sizes, self.unrolled = kinds, sizes, unrolled
+        self.executables = {"forward": differentiable.forward}
+        if differentiable.linearized:
+            backward = differentiable.backward(tuple(differentiable.tracked))
+            self.executables["backward"] = backward.executable
+        self.programs = self._plan() if self.compiler.architecture else {}
+
+    def _plan(self) -> dict[str, host.Program]:
+        forward = self.executables["forward"].plan(self.kinds)
+        if not (backward := self.executables.get("backward")):
+            return {"forward": forward}
+        passed_on = dict(zip(forward.params, self.kinds, strict=True))
+        saved: list[ArgumentKind] = [
+            passed_on.get(x, "dense" if isinstance(x, host.Layout) else "int")
+            for x in forward.results[len(self.differentiable.tracked) :]
+        ]
+        cotangents: list[ArgumentKind] = ["dense"] * (len(backward.function.params) - len(saved))
+        return {"forward": forward, "backward": backward.plan(saved + cotangents)}
+
+    def retarget(self, target: str) -> Compilation:
+        device = torch.device("cpu") if target == "cpu" else self.compiler.device
+        function, wrt = self.differentiable.function, self.differentiable.wrt
+        with compiling():
+            other = Differentiable(function, wrt, Compiler(target, device, Dump()))
+            return Compilation(other, self.kinds, self.sizes, self.unrolled)
+
+    @property
+    def stages(self) -> dict[str, str]:
+        assert self.compiler.dump
+        texts = self.compiler.dump.texts.items()
+        return {name.removesuffix(".ir"): text for name, text in texts if name.endswith(".ir")}
+
+    @cached_property
+    def locations(self) -> list[Location]:
+        """Every line of the user's that left a trace."""
+        function = self.differentiable.function
+        functions = [function, *(x.function for x in self.executables.values())]
+        found = [op.location for x in functions for op in walk(x.ops) if op.location]
+        return list(dict.fromkeys([*found, *(location for location, _ in self.unrolled)]))

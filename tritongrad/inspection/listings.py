@@ -1,0 +1,85 @@
+"""Generated code, with the user's line that each of its lines came from.
+
+Kernels cite those lines in comments. Triton's compiler cites the kernel's lines in turn, so the
+link reaches down to each PTX instruction.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tritongrad.inspection.diff import Line
+from tritongrad.ir import Location
+
+_CITATION = re.compile(r"\s*(?:#|/\*) (.*?):(\d+)\b")
+_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)")
+_REFERENCE = re.compile(r' loc\((?:[^()"]|"[^"]*"|\([^()]*\))*\)')
+
+
+class Citations:
+    def __init__(self, locations: Iterable[Location]) -> None:
+        self.by_line: defaultdict[int, list[Location]] = defaultdict(list)
+        for location in locations:
+            self.by_line[location.line].append(location)
+
+    def find(self, line: str) -> Location | None:
+        if not (cited := _CITATION.match(line)):
+            return None
+        choices = self.by_line[int(cited[2])]
+        return max(choices, key=lambda x: os.path.basename(x.file) == cited[1], default=None)
+
+    def kernel(self, text: str) -> list[Line]:
+        """A citation holds until the next one, or the end of the function."""
+        lines, location = [], None
+        for line in text.rstrip().split("\n"):
+            location = (self.find(line) or location) if line[:1].isspace() else None
+            lines.append(Line(line, location))
+        return lines
+
+    def host(self, text: str) -> list[Line]:
+        """A citation holds for the next line only."""
+        lines = text.rstrip().split("\n")
+        cited = [None, *map(self.find, lines)]
+        return [Line(line, cited[i + 1] or cited[i]) for i, line in enumerate(lines)]
+
+
+def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[str, list[Line]]]:
+    """Each language that Triton took the kernel `source` through, without debug information."""
+    origins = {number: line.location for number, line in enumerate(source, 1)}
+    for name, read in {
+        "ttir": _mlir,
+        "ttgir": _mlir,
+        "ptx": _assembly,
+        "amdgcn": _assembly,
+    }.items():
+        if name in asm:
+            yield name.upper(), [Line(text, origins.get(at)) for text, at in read(asm[name])]
+
+
+def _mlir(text: str) -> Iterator[tuple[str, int]]:
+    lines = text.rstrip().split("\n")
+    aliases = {alias[1]: alias[2] for alias in map(_ALIAS.fullmatch, lines) if alias}
+
+    def resolve(location: str) -> int:
+        """The last reference of a call site is the caller's."""
+        if references := re.findall(r"#loc\d*", re.sub(r'"[^"]*"', "", location)):
+            return resolve(aliases.get(references[-1], ""))
+        return int(found[1]) if (found := re.search(r'":(\d+):\d+', location)) else 0
+
+    for line in lines:
+        if not _ALIAS.fullmatch(line):
+            references = _REFERENCE.findall(line)
+            yield _REFERENCE.sub("", line), resolve(references[-1]) if references else 0
+
+
+def _assembly(text: str) -> Iterator[tuple[str, int]]:
+    code, at = re.split(r"\n\s*\.section\s+\.(?:debug|rodata)", text)[0], 0
+    for line in code.rstrip().split("\n"):
+        if line.lstrip().startswith((".loc\t", ".loc ")):
+            own = re.findall(r"(?:\.loc|inlined_at)\s+1 (\d+)", line)  # file 1 is the kernel's
+            at = int(own[-1]) if own else at
+        elif not re.match(r"\s*(\.file\b|(\$L__|\.L)tmp\d+:|// (begin|end) inline asm)", line):
+            yield line, at

@@ -1,0 +1,123 @@
+"""What backward gets from forward, and what it works out again, in the user's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tritongrad.ir import Function, Location, Loop, Op, Value, dims, flow, interpret
+from tritongrad.ir.nodes import walk
+from tritongrad.ir.ops import GENERATORS, VIEWS
+from tritongrad.passes.autodiff.reverse import Linearized
+
+_WORDS = {"dot": "matmul", "gather": "lookup", "cond": "branch", "hash": "random draw"}
+# Unless the user named their result, these are too cheap to mention.
+_TRIVIAL = {
+    *VIEWS,
+    *GENERATORS,
+    *("add", "sub", "mul", "div", "neg", "cast", "select", "concat", "eq", "ne", "lt", "le"),
+    *("and", "or", "not", "xor", "shl", "shr", "check_index", "stop_gradient", "fence"),
+}
+
+
+class Saved(NamedTuple):
+    name: str  # the user's variable, or else what computed it
+    location: Location | None
+    loop: Location | None  # the loop that tapes it
+    nbytes: int
+    per_trip: bool  # whether `nbytes` counts one trip, as the data decides their number
+
+
+class Recomputed(NamedTuple):
+    name: str
+    location: Location | None
+    loop: Location | None
+
+
+def saved(linearized: Linearized, sizes: Sequence[int]) -> list[Saved]:
+    """All but the arguments. `sizes` are the values of the leading parameters."""
+    forward = linearized.forward
+    makers = {result: op for op in walk(forward.ops) for result in op.results}
+    values = [x for x in linearized.residuals if x not in forward.params]
+    symbols = set(dims.symbols(*(x.type.nbytes for x in values)))
+    known = {x: n for x in symbols if (n := _evaluate(forward, x, sizes)) is not None}
+    found = []
+    for value in values:
+        nbytes = dims.evaluate(value.type.nbytes, lambda size: known.get(size, 1))
+        per_trip = any(size not in known for size in dims.symbols(value.type.nbytes))
+        found.append(Saved(*_origin(value, makers), nbytes, per_trip))
+    return found
+
+
+def _evaluate(function: Function, size: Value, sizes: Sequence[int]) -> int | None:
+    """None if it takes more than the arguments' shapes to know."""
+    params = function.params[: len(sizes)]
+    part = Function(params, flow.producers(function.ops, [size]), [size])
+    return None if part.captures else int(interpret(part, sizes, torch.device("cpu"))[0])
+
+
+def _origin(
+    value: Value, makers: Mapping[Value, Op]
+) -> tuple[str, Location | None, Location | None]:
+    """Follow a value into the loops that stacked it, and the branches that handed it out."""
+    loop = None
+    while op := makers.get(value):
+        if isinstance(op, Loop):
+            if value is op.count:
+                return "trip count", op.location, op.location
+            items = dict(op.ys)
+            if value not in items:
+                return value.name or "final state", op.location, op.location
+            value, loop = items[value], op.location
+        elif op.name in ("cond", "recompute"):  # the branch that does not save it gives zeros
+            choices = [region.results[op.results.index(value)] for region in op.regions]
+            value = max(choices, key=lambda x: x.constant is None)
+        elif op.name in VIEWS and not value.name:
+            value = op.operands[0]
+        else:
+            return value.name or _word(op), op.location, loop
+    return value.name or "state", loop, loop
+
+
+def _word(op: Op) -> str:
+    """What the user would call it."""
+    if op.name == "extern":
+        return str(op.attrs["target"]).split(".")[1]
+    return str(op.attrs["kind"]) if op.name == "reduce" else _WORDS.get(op.name, op.name)
+
+
+def recomputed(linearized: Linearized) -> list[Recomputed]:
+    """The forward ops that have a twin among the ops of the linear part that no tangent reaches."""
+
+    def identity(op: Op) -> Hashable:
+        return op.name, op.location, op.results[0].name, str(op.results[0].type)
+
+    linear = linearized.linear
+    transposes = (op.regions[0] for op in walk(linear.ops) if op.name == "linear_call")
+    seeds = [
+        *linear.params[len(linearized.residuals) :],
+        *(x for r in transposes for x in r.params),
+    ]
+    tangents = flow.dependents(linear.ops, seeds)
+    originals = {identity(op) for op, _ in _plain_ops(linearized.forward.ops)}
+    found = (
+        Recomputed(op.results[0].name or _word(op), op.location, loop)
+        for op, loop in _plain_ops(linear.ops)
+        if tangents.isdisjoint(op.results)
+        and identity(op) in originals
+        and op.name not in (VIEWS | GENERATORS if op.results[0].name else _TRIVIAL)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _plain_ops(
+    ops: Sequence[Op], loop: Location | None = None
+) -> Iterator[tuple[Op, Location | None]]:
+    """Each op with results and no regions, and the innermost loop around it."""
+    for op in ops:
+        for region in op.regions:
+            yield from _plain_ops(region.ops, op.location if isinstance(op, Loop) else loop)
+        if op.results and not op.regions:
+            yield op, loop

@@ -1,0 +1,222 @@
+"""A report on one screen: each loop, and then the totals. The page shows the same rows."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tritongrad import source
+from tritongrad.inspection.memory import Recomputed, Saved
+from tritongrad.ir import Location, Loop, Op, host, kernel
+from tritongrad.ir.ops import CONTROL_FLOW
+
+if TYPE_CHECKING:
+    from tritongrad.inspection.report import Report
+
+_LISTED = 6  # of a longer list, the rest are counted
+_LABEL_WIDTH = 15
+
+
+class Row(NamedTuple):
+    label: str
+    headline: str  # a schedule or a total
+    details: str
+
+
+class Section(NamedTuple):
+    """The loops or branches of one line."""
+
+    location: Location | None
+    place: str
+    code: str
+    note: str
+    rows: Sequence[Row]
+
+
+class Summary:
+    def __init__(self, report: Report) -> None:
+        self.report, self.compilation = report, report._compilation
+        self.files = {x.file: file_name(x.file) for x in self.compilation.locations}
+        function = self.compilation.differentiable.function
+        tensors = function.params[len(self.compilation.sizes) :]
+        sizes = {x: f"n{i or ''}" for i, x in enumerate(function.params)}
+        types = [f"{x.label}: {x.type.spell(sizes.__getitem__)}" for x in tensors]
+        self.name, self.parameters, self.target = report.name, _some(types), report.target
+        self.sections = list(self._sections())
+        self.totals = list(self._totals())
+
+    def text(self) -> str:
+        width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
+        head = source.printable(f"{self.name}({self.parameters}) for {self.target}")
+        blocks = [textwrap.wrap(head, width, subsequent_indent="    ")]
+        for section in self.sections:
+            note = f"  [{section.note}]" if section.note else ""
+            code = textwrap.shorten(section.code, max(width - len(section.place + note) - 2, 20))
+            rows = [line for row in section.rows for line in _wrap(row, "  ", ", ", width)]
+            blocks.append([f"{section.place}  {code}".rstrip() + note, *rows])
+        blocks.append([line for row in self.totals for line in _wrap(row, "", ": ", width)])
+        return "\n\n".join(map("\n".join, blocks))
+
+    def place(self, location: Location | None, near: Location | None = None) -> str:
+        if location is None:
+            return "(no source)"
+        if near and near.file == location.file:
+            return f"line {location.line}"
+        return f"{self.files.get(location.file) or file_name(location.file)}:{location.line}"
+
+    def _sections(self) -> Iterator[Section]:
+        report = self.report
+        written: dict[Location | None, list[Op]] = {}
+        for op, around in _control_flow(self.compilation.differentiable.function.ops):
+            if all(outer.location != op.location for outer in around):
+                written.setdefault(op.location, []).append(op)
+        # Where each loop that survived is, and whether it is in another loop or a branch.
+        nested = {
+            (way, op.location): bool(around)
+            for way, executable in self.compilation.executables.items()
+            for op, around in _control_flow(executable.function.ops)
+            if isinstance(op, Loop)
+        }
+        locations = {location for _, location in nested} | {s.location for s in report.schedules}
+        locations |= {location for location, _ in report.unrolled}
+        files = list(self.files)
+        for at in sorted(locations, key=lambda x: (files.index(x.file), x.line) if x else (-1, 0)):
+            rows = [Row("unrolled", "", f"as {why}") for x, why in report.unrolled if x == at]
+            for way in self.compilation.executables:
+                rows += self._schedule(at, way, nested.get((way, at)))
+            if ("backward", at) in nested:
+                rows += self._memory(at)
+            code = source.quote(at) if at else ""
+            note = _trips(written.get(at, []))
+            yield Section(at, self.place(at), code, note, list(dict.fromkeys(rows)))
+
+    def _schedule(self, at: Location | None, way: str, is_nested: bool | None) -> list[Row]:
+        own = [s for s in self.report.schedules if (s.location, s.direction) == (at, way)]
+        if own or is_nested is None:
+            return [Row(way, s.schedule, f"as {self._shortened(s.reason)}") for s in own]
+        if not self.compilation.programs:
+            return [Row(way, "interpreted", "")]
+        return [Row(way, "", "inside the kernel around it" if is_nested else "needs no loop")]
+
+    def _shortened(self, text: str) -> str:
+        for file, name in self.files.items():
+            text = text.replace(f" {file}:", f" {name}:")
+        return text
+
+    def _memory(self, loop: Location | None) -> Iterator[Row]:
+        taped = [x for x in self.report.saved if loop and x.loop == loop]
+        yield Row("taped", "", self._sizes(taped, loop) or "nothing")
+        if again := [x for x in self.report.recomputed if loop and x.loop == loop]:
+            yield Row("recomputed", "", self._names(again, loop))
+
+    def _sizes(self, saved: Iterable[Saved], near: Location | None) -> str:
+        """The largest first. The layers of a model save the same values, which are added up."""
+        sizes: Counter[tuple[str, bool]] = Counter()
+        for x in saved:
+            sizes[self._describe(x, near), x.per_trip] += x.nbytes
+        return _some([f"{name} {in_bytes(n, per)}" for (name, per), n in sizes.most_common()])
+
+    def _names(self, values: Iterable[Recomputed], near: Location | None) -> str:
+        return _some([self._describe(x, near) for x in values])
+
+    def _describe(self, value: Saved | Recomputed, near: Location | None) -> str:
+        is_obvious = value.location in (None, near)
+        return value.name if is_obvious else f"{value.name} ({self.place(value.location, near)})"
+
+    def _totals(self) -> Iterator[Row]:
+        report = self.report
+        kernels = [x.name + " (every trip)" * x.in_host_loop for x in report.launches]
+        if len(kernels) > _LISTED:
+            kinds = Counter(x.direction + " every trip" * x.in_host_loop for x in report.launches)
+            kernels = [f"{count} {kind}" for kind, count in kinds.items()]
+        yield Row("launches", str(len(report.launches)), ", ".join(kernels))
+        yield Row("library calls", str(len(report.library_calls)), _tally(report.library_calls))
+        reads = [self._read(*read) for read in report._reads]
+        yield Row("host reads", str(report.host_reads), _tally(reads))
+        externs = [f"{op.attrs['target']} at {self.place(op.location)}" for op in report._externs]
+        yield Row("extern ops", str(len(externs)), _tally(externs))
+        if "backward" not in self.compilation.executables:
+            yield Row("saved", "nothing", "no result requires grad, so there is no backward")
+            return
+        fixed, growing = (sum(x.nbytes for x in report.saved if x.per_trip == b) for b in (0, 1))
+        parts = [in_bytes(n, per_trip) for n, per_trip in ((fixed, False), (growing, True)) if n]
+        shown = {s.location for s in self.sections if any(row.label == "taped" for row in s.rows)}
+        shown -= {None}
+        rest = self._sizes((x for x in report.saved if x.loop not in shown), None)
+        is_taping = any(x.loop in shown for x in report.saved)
+        details = ", ".join(filter(None, ["the tapes above" * is_taping, rest]))
+        yield Row("saved", " + ".join(parts) or "nothing", details)
+        if again := [x for x in report.recomputed if x.loop not in shown]:
+            yield Row("recomputed", "", self._names(again, None))
+
+    def _read(self, statement: host.Statement, in_loop: bool) -> str:
+        match statement:
+            case host.TapedLaunch():
+                loops = (s for s in statement.kernel.body if isinstance(s, kernel.Repeat))
+                what, at = "the trip count", next((s.location for s in loops if not s.length), None)
+            case host.While() | host.If():
+                what, at = "the condition", statement.location
+            case host.Read():
+                what, at = "a size", statement.value.op.location if statement.value.op else None
+        repeats = in_loop or isinstance(statement, host.While)
+        return what + f" at {self.place(at)}" * bool(at) + " (every trip)" * repeats
+
+
+def _control_flow(
+    ops: Sequence[Op], around: Sequence[Op] = ()
+) -> Iterator[tuple[Op, Sequence[Op]]]:
+    for op in ops:
+        if is_control := op.name in CONTROL_FLOW:
+            yield op, around
+        for region in op.regions:
+            yield from _control_flow(region.ops, [*around, op] if is_control else around)
+
+
+def _trips(ops: Sequence[Op]) -> str:
+    def describe(loop: Loop) -> str:
+        if isinstance(loop.trips, int):
+            return f"{loop.trips:,} trip" + "s" * (loop.trips != 1)
+        return "the data decides its trips" if loop.count else "any number of trips"
+
+    return _tally([describe(op) for op in ops if isinstance(op, Loop)])
+
+
+def file_name(file: str) -> str:
+    """Short, and such that a terminal can open it where possible."""
+    try:
+        name = str(Path(file).relative_to(os.getcwd()))
+    except (OSError, ValueError):
+        name = os.path.basename(file)
+    return source.printable(name if len(name) <= 40 else os.path.basename(file))
+
+
+def in_bytes(count: int, per_trip: bool = False) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    number = f"{count / 1024**power:.1f}".removesuffix(".0")
+    return f"{number} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" + " a trip" * per_trip
+
+
+def _some(items: Sequence[str]) -> str:
+    if len(items) > _LISTED + 1:
+        items = [*items[:_LISTED], f"and {len(items) - _LISTED} more"]
+    return ", ".join(items)
+
+
+def _tally(items: Iterable[str]) -> str:
+    return _some([f"{n} x {item}" if n > 1 else item for item, n in Counter(items).most_common()])
+
+
+def _wrap(row: Row, indent: str, separator: str, width: int) -> list[str]:
+    return textwrap.wrap(
+        source.printable(separator.join(filter(None, row[1:]))),
+        width,
+        initial_indent=(indent + row.label).ljust(_LABEL_WIDTH),
+        subsequent_indent=" " * _LABEL_WIDTH,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
