@@ -18,4 +18,4 @@ class ParseError(TritongradError):
 
     def __init__(self, message: str, line: int, column: int) -> None:
         super().__init__(f"line {line}, column {column}: {message}")
-        self.line, self.column = line, column
+        self.cause, self.line, self.column = message, line, column

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
+import reprlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -18,16 +20,26 @@ from tritongrad.ir.types import DTYPE_NAMES, INDEX, TensorType
 T = TypeVar("T")
 
 _MAX_NESTING = 64
+_MAX_DIGITS = 20
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _WORDS = {"true": True, "false": False, "none": None}
+_KINDS = {
+    "value": "a value such as %x",
+    "float": "a number",
+    "integer": "an integer",
+    "word": "a name",
+    "symbol": "a name such as @f",
+    "string": "a string",
+    "end": "the end",
+}
 _TOKEN = re.compile(
     r"""(?P<skip>[\s\ufeff]+|//[^\r\n]*)
       | (?P<value>%\w+)
-      | (?P<float>\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+|(?:inf|nan)\b)
-      | (?P<integer>\d{1,40})
+      | (?P<float>(?:[0-9]+\.[0-9]*|[0-9]+(?=[eE][-+]?[0-9]))(?:[eE][-+]?[0-9]+)?|(?:inf|nan)\b)
+      | (?P<integer>[0-9]+)
       | (?P<word>[A-Za-z_][\w.]*)
       | (?P<symbol>@\w+)
-      | (?P<string>"(?:[^"\\\n]|\\.)*")
+      | (?P<string>"(?:[^"\\\r\n]|\\.)*")
       | (?P<mark>.)""",
     re.VERBOSE,
 )
@@ -44,10 +56,16 @@ def parse(text: str) -> Function:
     return _Parser(text).function()
 
 
+def parse_in_place(text: str, file: str) -> Function:
+    """Each op's location is its own line of `file`, for errors that should point there."""
+    return _Parser(text, file).function()
+
+
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.tokens = [*self.tokenize(), _Token("end", "", len(text))][::-1]
+    def __init__(self, text: str, own_file: str | None = None) -> None:
+        self.text, self.own_file = text.removeprefix("\ufeff"), own_file
+        self.line_starts = [0, *(x.end() for x in re.finditer(r"\r\n?|\n", self.text))]
+        self.tokens = [*self.tokenize(), _Token("end", "", len(self.text.rstrip()))][::-1]
         self.scope: ChainMap[str, Value] = ChainMap()
         self.files: dict[int, str] = {}
         self.nesting = 0
@@ -61,14 +79,17 @@ class _Parser:
     def next(self) -> _Token:
         return self.tokens[-1]
 
+    def line_of(self, token: _Token) -> int:
+        return bisect.bisect_right(self.line_starts, token.offset)
+
     def fail(self, message: str, token: _Token | None = None) -> NoReturn:
-        lines = re.split(r"\r\n?|\n", self.text[: (token or self.next).offset])
-        raise ParseError(message, len(lines), len(lines[-1].lstrip("\ufeff")) + 1)
+        line = self.line_of(token := token or self.next)
+        raise ParseError(message, line, token.offset - self.line_starts[line - 1] + 1)
 
     def unexpected(self, wanted: str) -> NoReturn:
-        self.fail(
-            f"expected {wanted}, found {repr(self.next.text) if self.next.text else 'the end'}"
-        )
+        text = self.next.text
+        found = {"": "the end", '"': "a string with no end"}.get(text) or reprlib.repr(text)
+        self.fail(f"expected {wanted}, found {found}")
 
     def accept(self, text: str) -> bool:
         return self.next.text == text and bool(self.tokens.pop())
@@ -80,11 +101,14 @@ class _Parser:
 
     def take(self, kind: str) -> _Token:
         if self.next.kind != kind:
-            self.unexpected(f"{'an' if kind[0] in 'ie' else 'a'} {kind}")
+            self.unexpected(_KINDS[kind])
         return self.tokens.pop()
 
     def integer(self) -> int:
-        return int(self.take("integer").text)
+        token = self.take("integer")
+        if len(token.text) > _MAX_DIGITS:
+            self.fail("this integer does not fit in 64 bits", token)
+        return int(token.text)
 
     def string(self) -> str:
         token = self.take("string")
@@ -143,6 +167,12 @@ class _Parser:
             sign = 1 if self.accept("+") else -1 if self.accept("-") else 0
         return total
 
+    def extent(self) -> Dim:
+        token, size = self.next, self.dim()
+        if isinstance(size, int) and size < 0:
+            self.fail("a size cannot be negative", token)
+        return size
+
     def factor(self) -> Dim:
         return Size.of(self.use()) if self.next.kind == "value" else self.integer()
 
@@ -150,7 +180,7 @@ class _Parser:
         if self.next.text not in _DTYPES:
             self.unexpected("a type such as f32[2, 3]")
         dtype = _DTYPES[self.take("word").text]
-        shape = self.enclosed("[", self.dim, "]") if self.next.text == "[" else []
+        shape = self.enclosed("[", self.extent, "]") if self.next.text == "[" else []
         return TensorType(dtype, tuple(shape))
 
     def param(self) -> Value:
@@ -174,12 +204,25 @@ class _Parser:
             sign * float(self.take("float").text) if self.next.kind == "float" else self.dim(sign)
         )
 
-    def attribute(self) -> tuple[str, Any]:
-        key = self.take("word").text
-        self.expect("=")
-        return key, self.literal()
+    def attributes(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
 
-    def location(self) -> Location | None:
+        def attribute() -> None:
+            key = self.take("word")
+            if key.text in found:
+                self.fail(f"{key.text} is given twice", key)
+            self.expect("=")
+            found[key.text] = self.literal()
+
+        if self.next.text == "<":
+            self.enclosed("<", attribute, ">")
+        return found
+
+    def location(self, head: _Token) -> Location | None:
+        written = self.written_location()
+        return Location(self.own_file, self.line_of(head)) if self.own_file else written
+
+    def written_location(self) -> Location | None:
         if not self.accept("loc"):
             return None
         self.expect("(", "#")
@@ -197,7 +240,9 @@ class _Parser:
         if version != VERSION:
             self.fail(f"this release reads version {VERSION} of the IR, not {version}", token)
         while self.accept("#"):
-            number = self.integer()
+            token, number = self.next, self.integer()
+            if number in self.files:
+                self.fail(f"file #{number} is already declared", token)
             self.expect("=")
             self.files[number] = self.string()
         self.expect("func")
@@ -210,6 +255,8 @@ class _Parser:
         self.expect("{")
         ops = []
         while not self.accept(terminator):
+            if self.next.kind != "value" and self.next.text not in RULES:
+                self.unexpected(f"an op or {terminator!r}")
             ops.append(self.nested(self.op))
         return ops
 
@@ -239,11 +286,11 @@ class _Parser:
         if head.text in ("scan", "while"):
             return self.loop(head, tokens)
         operands = self.uses()
-        attrs = dict(self.enclosed("<", self.attribute, ">")) if self.next.text == "<" else {}
+        attrs = self.attributes()
         regions = []
         while self.next.text in ("(", "{"):
             regions.append(self.region())
-        return Op(head.text, operands, self.results(tokens), attrs, regions, self.location())
+        return Op(head.text, operands, self.results(tokens), attrs, regions, self.location(head))
 
     def binding(self, leading_axes: int) -> tuple[Value, Value]:
         token = self.take("value")
@@ -257,7 +304,7 @@ class _Parser:
         length = None
         if head.text == "scan":
             self.expect("in")
-            length = self.dim()
+            length = self.extent()
         reverse = self.accept("reverse")
         state = self.group("carries", lambda: self.binding(0))
         xs = [Sequenced(*pair) for pair in self.group("xs", lambda: self.binding(1))]
@@ -271,4 +318,6 @@ class _Parser:
         trips = next(results) if length is None else length
         carries = [Carry(*pair, new, next(results)) for pair, new in zip(state, nexts, strict=True)]
         ys = [Sequenced(next(results), item) for item in items]
-        return Loop(trips, index, carries, xs, ys, ops, reverse=reverse, location=self.location())
+        return Loop(
+            trips, index, carries, xs, ys, ops, reverse=reverse, location=self.location(head)
+        )

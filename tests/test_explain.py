@@ -1,5 +1,10 @@
 """`explain`, and TRITONGRAD_DUMP."""
 
+import gc
+import re
+import weakref
+
+import pytest
 import torch
 from torch import nn
 
@@ -31,7 +36,6 @@ def test_the_report_says_what_then_runs():
         x.nbytes for x in saved if all(x.data_ptr() != arg.data_ptr() for arg in ARGS)
     )
     assert all(f"def {name}(" in source for name, source in report.kernels.items())
-    assert "forward scan at" in str(report) and "resident" in str(report)
 
 
 def test_the_stages_are_in_order():
@@ -73,3 +77,105 @@ def test_the_dump_folder_has_the_same_as_numbered_files(tmp_path, monkeypatch):
     assert files[0].name.endswith("00_capture.ir")
     expected = {*report.stages.values(), *report.kernels.values(), *report.host.values()}
     assert {path.read_text() for path in files} == expected
+
+
+def gated(xs, w):
+    h, states = torch.zeros_like(xs[0]), []
+    for x in xs:
+        gate = torch.sigmoid(x + h @ w)
+        h = gate * h + (1 - gate) * torch.tanh(x)
+        states.append(h)
+    return torch.stack(states)
+
+
+def summary(fn, *args, **options):
+    """With lines counted from the function's first, and on one line each."""
+    text = str(tritongrad.explain(tritongrad.compile(fn, **options), *args))
+    first = fn.__code__.co_firstlineno
+    text = re.sub(r"(\S*test_explain.py:|line )(\d+)", lambda m: f"@{int(m[2]) - first}", text)
+    return re.sub(r" +", " ", text.replace("\n" + " " * 15, " ")).splitlines()
+
+
+GATED = torch.randn(50, 8, 32), torch.randn(32, 32, requires_grad=True)
+
+
+def test_the_summary_is_in_the_users_terms():
+    assert summary(gated, *GATED, target="triton") == [
+        "gated(xs: f32[50, 8, 32], w: f32[32, 32]) for triton:sm_90",
+        "",
+        "@2 for x in xs: [50 trips]",
+        " forward resident, as its rows are independent",
+        " backward resident, as its rows are independent",
+        " taped h 50 KiB, gate (@3) 50 KiB",
+        " recomputed tanh (@4)",
+        "",
+        "launches 2: forward_scan_0, backward_scan_0",
+        "library calls 1: aten.matmul",
+        "host reads 0",
+        "extern ops 0",
+        "saved 100 KiB: the loops' tapes",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"target": "reference"}, [" forward interpreted", " taped h 50 KiB, gate (@3) 50 KiB"]),
+        ({"target": "cpu"}, [" backward resident, as its rows are independent"]),
+        ({"checkpoint": "state"}, [" recomputed gate (@3), matmul (@3), tanh (@4)"]),
+        ({"checkpoint": 5}, [" taped checkpoints 5 KiB", "saved 5 KiB: the loops' tapes"]),
+    ],
+    ids=str,
+)
+def test_the_summary_follows_the_options(options, expected):
+    lines = summary(gated, *GATED, **options)
+    assert [line for line in lines if line in expected] == expected, lines
+
+
+@pytest.mark.parametrize("checkpoint", ["auto", "sqrt"])
+def test_symbolic_sizes_are_measured_on_the_call(checkpoint):
+    compiled = tritongrad.compile(gated, target="reference", dynamic=True, checkpoint=checkpoint)
+    report, saved = tritongrad.explain(compiled, *GATED), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(*GATED)
+    assert "[any number of trips]" in str(report) and "%n: i64" in report.stages["capture"]
+    assert not any(x.per_trip for x in report.saved)
+    tensors = [x.nbytes for x in saved if x.ndim and all(x is not y for y in GATED)]  # no sizes
+    assert [x.nbytes for x in report.saved if x.nbytes > 8] == tensors
+
+
+def test_the_summary_names_unrolled_loops_host_reads_and_externs():
+    def fn(x, scales):
+        for scale in scales:
+            x = x * scale
+        while x.sum() < 100:
+            for _ in range(20):
+                x = x + x.sin()
+        return x.lgamma()
+
+    lines = summary(fn, rand(4), [2.0, 3.0], target="triton")
+    assert lines[2] == "@1 for scale in scales:" and lines[3].startswith(" unrolled as ")
+    assert "@3 while x.sum() < 100: [the data decides its trips]" in lines
+    inner = lines[lines.index("@4 for _ in range(20): [20 trips]") :]
+    assert inner[1] == " forward inside the kernel around it"
+    assert " taped cos (@5) 640 B a trip" in inner
+    assert "host reads 1: the trip count at @3" in lines
+    assert any(x.startswith("extern ops 2: aten.lgamma.default at @6") for x in lines)
+
+
+def test_a_deep_model_still_fits_one_screen():
+    layers = nn.Sequential(*(x for _ in range(12) for x in (nn.Linear(4, 4), nn.LayerNorm(4))))
+    lines = str(tritongrad.explain(layers, torch.randn(2, 4))).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100
+
+
+def test_the_summary_says_when_there_is_no_backward():
+    assert summary(gated, GATED[0], GATED[1].detach())[-1].startswith("saved nothing: no result")
+
+
+def test_a_report_does_not_keep_the_arguments_alive():
+    x = torch.randn(3, requires_grad=True)
+    report, reference = tritongrad.explain(lambda x: x.sin(), x), weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None and report.launches

@@ -1,7 +1,8 @@
 """The difference between two IR texts, whatever their values are called.
 
-Inserting one op renumbers every later value, so lines are matched with their names blanked out.
-The old text is then renamed to agree with the new one, and what still differs is a real change:
+Inserting one op renumbers every later value, so names play no part in matching. Two lines match if
+they compute the same expression or, failing that, look the same with their names blanked out. The
+old text is then renamed to agree with the new one, and what still differs is a real change:
 
     " "  the same        "+"  added        "~"  the same op, on other operands
     ">"  moved here      "-"  removed
@@ -57,14 +58,21 @@ def lines_of(text: str) -> list[Line]:
 
 def compare(old: Sequence[Line], new: Sequence[Line]) -> list[Change]:
     """Every line of `new` in order, with the removed ones between them."""
-    old_keys, new_keys = [*map(_shape, old)], [*map(_shape, new)]
+    expressions = [*_expressions(old)], [*_expressions(new)]
+    shared = set(expressions[0]) & set(expressions[1])
+    old_keys, new_keys = (
+        [x if x in shared else _shape(line) for x, line in zip(found, lines, strict=True)]
+        for found, lines in zip(expressions, (old, new), strict=True)
+    )
     blocks = _align(old_keys, new_keys)
     kept = {j + k: i + k for i, j, size in blocks for k in range(size)}
     spare: defaultdict[Hashable, deque[int]] = defaultdict(deque)
     for i in sorted(set(range(len(old))) - set(kept.values())):
         spare[old_keys[i]].append(i)
     moved = {
-        j: spare[key].popleft() for j, key in enumerate(new_keys) if j not in kept and spare[key]
+        j: spare[key].popleft()
+        for j, key in enumerate(new_keys)
+        if j not in kept and key in shared and spare[key]
     }
     before = _renamed(old, new, sorted((kept | moved).items()))
     removed = {i for positions in spare.values() for i in positions}
@@ -90,6 +98,18 @@ def _align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Sequence[tuple[i
     if old == new:
         return [(0, 0, len(old))]
     return difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+
+
+def _expressions(lines: Sequence[Line]) -> Iterator[int]:
+    """A hash of each op and all that leads to it, back to parameters, which go by their stems."""
+    values: dict[str, Hashable] = {}
+    for line in lines:
+        names = _names(line)
+        expression = hash((_shape(line), *(values.get(name) for name in names)))
+        for name in names:
+            if name not in values:
+                values[name] = name.rstrip("_0123456789") if line.text[-1] == "{" else expression
+        yield expression
 
 
 def _shape(line: Line) -> Hashable:

@@ -10,16 +10,11 @@ import torch
 from tritongrad.ir import Function, Location, Loop, Op, Value, dims, flow, interpret
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import GENERATORS, VIEWS
+from tritongrad.ir.types import is_differentiable
 from tritongrad.passes.autodiff.reverse import Linearized
 
 _WORDS = {"dot": "matmul", "gather": "lookup", "cond": "branch", "hash": "random draw"}
-# Unless the user named their result, these are too cheap to mention.
-_TRIVIAL = {
-    *VIEWS,
-    *GENERATORS,
-    *("add", "sub", "mul", "div", "neg", "cast", "select", "concat", "eq", "ne", "lt", "le"),
-    *("and", "or", "not", "xor", "shl", "shr", "check_index", "stop_gradient", "fence"),
-}
+_TRIVIAL = ("add", "sub", "mul", "div", "neg", "cast", "select", "concat", "stop_gradient", "fence")
 
 
 class Saved(NamedTuple):
@@ -69,7 +64,8 @@ def _origin(
                 return "trip count", op.location, op.location
             items = dict(op.ys)
             if value not in items:
-                return value.name or "final state", op.location, op.location
+                is_tape = value.name == "checkpoints"
+                return value.name or "final state", op.location, op.location if is_tape else loop
             value, loop = items[value], op.location
         elif op.name in ("cond", "recompute"):  # the branch that does not save it gives zeros
             choices = [region.results[op.results.index(value)] for region in op.regions]
@@ -102,14 +98,23 @@ def recomputed(linearized: Linearized) -> list[Recomputed]:
     ]
     tangents = flow.dependents(linear.ops, seeds)
     originals = {identity(op) for op, _ in _plain_ops(linearized.forward.ops)}
-    found = (
-        Recomputed(op.results[0].name or _word(op), op.location, loop)
+    twins = [
+        (op, loop)
         for op, loop in _plain_ops(linear.ops)
-        if tangents.isdisjoint(op.results)
-        and identity(op) in originals
-        and op.name not in (VIEWS | GENERATORS if op.results[0].name else _TRIVIAL)
-    )
+        if tangents.isdisjoint(op.results) and identity(op) in originals and _is_notable(op)
+    ]
+    twins.sort(key=lambda twin: not twin[0].results[0].name)  # the user's variables first
+    found = (Recomputed(op.results[0].name or _word(op), op.location, loop) for op, loop in twins)
     return list(dict.fromkeys(found))
+
+
+def _is_notable(op: Op) -> bool:
+    """Not a view, arithmetic on indices, or an unnamed step of a longer formula."""
+    result = op.results[0]
+    if op.name in VIEWS | GENERATORS or result.name == "checkpoints":
+        return False
+    is_float = is_differentiable(result.dtype)
+    return bool(result.name) or op.name == "hash" or (is_float and op.name not in _TRIVIAL)
 
 
 def _plain_ops(

@@ -25,7 +25,7 @@ _LABEL_WIDTH = 15
 class Row(NamedTuple):
     label: str
     headline: str  # a schedule or a total
-    details: str
+    details: Sequence[str] = ()
 
 
 class Section(NamedTuple):
@@ -46,7 +46,8 @@ class Summary:
         tensors = function.params[len(self.compilation.sizes) :]
         sizes = {x: f"n{i or ''}" for i, x in enumerate(function.params)}
         types = [f"{x.label}: {x.type.spell(sizes.__getitem__)}" for x in tensors]
-        self.name, self.parameters, self.target = report.name, _some(types), report.target
+        self.name, self.target = report.name, report.target
+        self.parameters = ", ".join(_some(types))
         self.sections = list(self._sections())
         self.totals = list(self._totals())
 
@@ -56,18 +57,23 @@ class Summary:
         blocks = [textwrap.wrap(head, width, subsequent_indent="    ")]
         for section in self.sections:
             note = f"  [{section.note}]" if section.note else ""
-            code = textwrap.shorten(section.code, max(width - len(section.place + note) - 2, 20))
+            room = max(width - len(section.place + note) - 2, 20)
+            code = section.code if len(section.code) <= room else f"{section.code[: room - 3]}..."
             rows = [line for row in section.rows for line in _wrap(row, "  ", ", ", width)]
             blocks.append([f"{section.place}  {code}".rstrip() + note, *rows])
         blocks.append([line for row in self.totals for line in _wrap(row, "", ": ", width)])
         return "\n\n".join(map("\n".join, blocks))
 
-    def place(self, location: Location | None, near: Location | None = None) -> str:
+    def place(self, location: Location | None) -> str:
         if location is None:
             return "(no source)"
-        if near and near.file == location.file:
-            return f"line {location.line}"
         return f"{self.files.get(location.file) or file_name(location.file)}:{location.line}"
+
+    def _nearby(self, location: Location | None, near: Location | None = None) -> str:
+        """Without the file, where that is clear."""
+        if location and [location.file] == ([near.file] if near else [*self.files]):
+            return f"line {location.line}"
+        return self.place(location)
 
     def _sections(self) -> Iterator[Section]:
         report = self.report
@@ -86,22 +92,23 @@ class Summary:
         locations |= {location for location, _ in report.unrolled}
         files = list(self.files)
         for at in sorted(locations, key=lambda x: (files.index(x.file), x.line) if x else (-1, 0)):
-            rows = [Row("unrolled", "", f"as {why}") for x, why in report.unrolled if x == at]
+            rows = [Row("unrolled", "", [f"as {why}"]) for x, why in report.unrolled if x == at]
             for way in self.compilation.executables:
                 rows += self._schedule(at, way, nested.get((way, at)))
             if ("backward", at) in nested:
                 rows += self._memory(at)
             code = source.quote(at) if at else ""
             note = _trips(written.get(at, []))
-            yield Section(at, self.place(at), code, note, list(dict.fromkeys(rows)))
+            distinct = [row for i, row in enumerate(rows) if row not in rows[:i]]
+            yield Section(at, self.place(at), code, note, distinct)
 
     def _schedule(self, at: Location | None, way: str, is_nested: bool | None) -> list[Row]:
         own = [s for s in self.report.schedules if (s.location, s.direction) == (at, way)]
         if own or is_nested is None:
-            return [Row(way, s.schedule, f"as {self._shortened(s.reason)}") for s in own]
+            return [Row(way, s.schedule, [f"as {self._shortened(s.reason)}"]) for s in own]
         if not self.compilation.programs:
-            return [Row(way, "interpreted", "")]
-        return [Row(way, "", "inside the kernel around it" if is_nested else "needs no loop")]
+            return [Row(way, "interpreted")]
+        return [Row(way, "", ["inside the kernel around it" if is_nested else "needs no loop"])]
 
     def _shortened(self, text: str) -> str:
         for file, name in self.files.items():
@@ -110,23 +117,23 @@ class Summary:
 
     def _memory(self, loop: Location | None) -> Iterator[Row]:
         taped = [x for x in self.report.saved if loop and x.loop == loop]
-        yield Row("taped", "", self._sizes(taped, loop) or "nothing")
+        yield Row("taped", "", self._sizes(taped, loop) or ["nothing"])
         if again := [x for x in self.report.recomputed if loop and x.loop == loop]:
             yield Row("recomputed", "", self._names(again, loop))
 
-    def _sizes(self, saved: Iterable[Saved], near: Location | None) -> str:
+    def _sizes(self, saved: Iterable[Saved], near: Location | None) -> list[str]:
         """The largest first. The layers of a model save the same values, which are added up."""
         sizes: Counter[tuple[str, bool]] = Counter()
         for x in saved:
             sizes[self._describe(x, near), x.per_trip] += x.nbytes
         return _some([f"{name} {in_bytes(n, per)}" for (name, per), n in sizes.most_common()])
 
-    def _names(self, values: Iterable[Recomputed], near: Location | None) -> str:
+    def _names(self, values: Iterable[Recomputed], near: Location | None) -> list[str]:
         return _some([self._describe(x, near) for x in values])
 
     def _describe(self, value: Saved | Recomputed, near: Location | None) -> str:
         is_obvious = value.location in (None, near)
-        return value.name if is_obvious else f"{value.name} ({self.place(value.location, near)})"
+        return value.name if is_obvious else f"{value.name} ({self._nearby(value.location, near)})"
 
     def _totals(self) -> Iterator[Row]:
         report = self.report
@@ -134,14 +141,14 @@ class Summary:
         if len(kernels) > _LISTED:
             kinds = Counter(x.direction + " every trip" * x.in_host_loop for x in report.launches)
             kernels = [f"{count} {kind}" for kind, count in kinds.items()]
-        yield Row("launches", str(len(report.launches)), ", ".join(kernels))
+        yield Row("launches", str(len(report.launches)), kernels)
         yield Row("library calls", str(len(report.library_calls)), _tally(report.library_calls))
         reads = [self._read(*read) for read in report._reads]
         yield Row("host reads", str(report.host_reads), _tally(reads))
-        externs = [f"{op.attrs['target']} at {self.place(op.location)}" for op in report._externs]
+        externs = [f"{op.attrs['target']} at {self._nearby(op.location)}" for op in report._externs]
         yield Row("extern ops", str(len(externs)), _tally(externs))
         if "backward" not in self.compilation.executables:
-            yield Row("saved", "nothing", "no result requires grad, so there is no backward")
+            yield Row("saved", "nothing", ["no result requires grad, so there is no backward"])
             return
         fixed, growing = (sum(x.nbytes for x in report.saved if x.per_trip == b) for b in (0, 1))
         parts = [in_bytes(n, per_trip) for n, per_trip in ((fixed, False), (growing, True)) if n]
@@ -149,8 +156,7 @@ class Summary:
         shown -= {None}
         rest = self._sizes((x for x in report.saved if x.loop not in shown), None)
         is_taping = any(x.loop in shown for x in report.saved)
-        details = ", ".join(filter(None, ["the tapes above" * is_taping, rest]))
-        yield Row("saved", " + ".join(parts) or "nothing", details)
+        yield Row("saved", " + ".join(parts) or "nothing", ["the loops' tapes"] * is_taping + rest)
         if again := [x for x in report.recomputed if x.loop not in shown]:
             yield Row("recomputed", "", self._names(again, None))
 
@@ -164,7 +170,7 @@ class Summary:
             case host.Read():
                 what, at = "a size", statement.value.op.location if statement.value.op else None
         repeats = in_loop or isinstance(statement, host.While)
-        return what + f" at {self.place(at)}" * bool(at) + " (every trip)" * repeats
+        return what + f" at {self._nearby(at)}" * bool(at) + " (every trip)" * repeats
 
 
 def _control_flow(
@@ -183,7 +189,8 @@ def _trips(ops: Sequence[Op]) -> str:
             return f"{loop.trips:,} trip" + "s" * (loop.trips != 1)
         return "the data decides its trips" if loop.count else "any number of trips"
 
-    return _tally([describe(op) for op in ops if isinstance(op, Loop)])
+    loops = Counter(describe(op) for op in ops if isinstance(op, Loop))
+    return ", ".join(_some([f"{n} loops: " * (n > 1) + text for text, n in loops.items()]))
 
 
 def file_name(file: str) -> str:
@@ -201,22 +208,27 @@ def in_bytes(count: int, per_trip: bool = False) -> str:
     return f"{number} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" + " a trip" * per_trip
 
 
-def _some(items: Sequence[str]) -> str:
+def _some(items: Sequence[str]) -> list[str]:
     if len(items) > _LISTED + 1:
-        items = [*items[:_LISTED], f"and {len(items) - _LISTED} more"]
-    return ", ".join(items)
+        return [*items[:_LISTED], f"and {len(items) - _LISTED} more"]
+    return list(items)
 
 
-def _tally(items: Iterable[str]) -> str:
-    return _some([f"{n} x {item}" if n > 1 else item for item, n in Counter(items).most_common()])
+def _tally(items: Iterable[str]) -> list[str]:
+    counts = Counter(items).most_common()
+    return _some([f"{n} x {item}" if n > 1 and counts[1:] else item for item, n in counts])
 
 
 def _wrap(row: Row, indent: str, separator: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        source.printable(separator.join(filter(None, row[1:]))),
+    """Lines break between details, and inside only the long ones."""
+    details = map(source.printable, row.details)
+    text = ", ".join(x.replace(" ", "\0") if len(x) < width // 2 else x for x in details)
+    lines = textwrap.wrap(
+        separator.join(filter(None, [row.headline, text])),
         width,
         initial_indent=(indent + row.label).ljust(_LABEL_WIDTH),
         subsequent_indent=" " * _LABEL_WIDTH,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return [line.replace("\0", " ") for line in lines]

@@ -37,7 +37,7 @@ const words = (list) => `\\b(?:${list.replaceAll(" ", "|")})\\b`;
 function grammar(rules) {
   const common = {
     string: /"(?:[^"\\]|\\.)*"|(?<![\w'])'(?:[^'\\]|\\.)*'/,
-    literal: /(?<![\w.$])\d[\w.]*|\b(?:[Tt]rue|[Ff]alse|[Nn]one|inf|nan)\b/,
+    literal: /(?<![\w.$])\d(?:e[-+]|[\w.])*|\b(?:[Tt]rue|[Ff]alse|[Nn]one|inf|nan)\b/,
   };
   const groups = Object.entries({ ...common, ...rules });
   return new RegExp(groups.map(([name, x]) => `(?<${name}>${x.source ?? x})`).join("|"), "g");
@@ -92,6 +92,7 @@ function tokens(text, language) {
 /** `before` is the same line with other operands, which are shown struck out. */
 function highlight(text, language, before) {
   const node = element("span", "text");
+  node.style.setProperty("--hang", `${Math.max(text.search(/\S/), 0) + 4}ch`);
   const old = tokens(before ?? "", language);
   let end = 0;
   tokens(text, language).forEach((token, i) => {
@@ -118,7 +119,7 @@ function codeRow([mark, text, id, before], language) {
 
 /** Runs of rows that are not `isShown` fold into a button. */
 function showListing(rows, language, isShown = () => true) {
-  const list = element("div");
+  const list = element("div", language === "IR" ? "wrapped" : "");
   const fill = (run) => {
     const fragment = document.createDocumentFragment();
     for (const row of run) fragment.append(codeRow(row, language));

@@ -1,0 +1,5 @@
+"""`python -m tritongrad`."""
+
+from tritongrad.command import main
+
+raise SystemExit(main())
