@@ -24,11 +24,12 @@ def _group(label: str, text: str) -> str:
 
 class _Printer:
     def __init__(self) -> None:
-        self.namer = Namer()
+        self.namer = Namer(is_ascii=False)
         self.files: dict[str, int] = {}
 
     def name(self, value: Value) -> str:
-        return "%" + self.namer(value, value.name)
+        """A bare number is no name, and would be read back as none."""
+        return "%" + self.namer(value, "_" * value.name.isdigit() + value.name)
 
     def names(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self.name, values))
@@ -56,7 +57,8 @@ class _Printer:
         return repr(value)
 
     def function(self, function: Function) -> list[str]:
-        head = f"func @{Namer()(function, function.name)}({self.params(function.params)}) {{"
+        name = Namer(is_ascii=False)(function, function.name)
+        head = f"func @{name}({self.params(function.params)}) {{"
         body = list(self.block(function.ops, f"return {self.names(function.results)}"))
         files = [f"#{number} = {json.dumps(file)}" for file, number in self.files.items()]
         return [f"tritongrad.ir version {VERSION}", *files, head, *body, "}"]
