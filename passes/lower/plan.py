@@ -4,6 +4,7 @@ between them."""
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
@@ -167,7 +168,9 @@ class _Planner:
             self.statements.append(host.If(known[0], bodies, op.location))
 
     def kernel_name(self, hint: str) -> str:
-        return f"{self.function.name}_{hint}_{next(self.numbers)}"
+        """An identifier in Python and in C, whatever the user's function is called."""
+        name = f"{self.function.name}_{hint}_{next(self.numbers)}"
+        return re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9_]", "", name)
 
     def surroundings(self) -> Surroundings:
         return Surroundings(self.architecture, self.layouts, self.integers, self.parts)

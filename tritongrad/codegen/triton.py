@@ -39,11 +39,12 @@ class _Printer(Writer):
         )
         self.constants: dict[Variable, Scalar] = {}
         self.pointers = {x: self.identifier(x, f"{x.label}_ptr") for x in source.buffers}
-        scalars = [self.name(variable) for variable in source.scalars]
+        # The suffixes keep parameters apart from a launch's keywords, such as `grid`.
+        scalars = [self.identifier((x, "arg"), f"{self.name(x)}_arg") for x in source.scalars]
         self.line(f"@triton.jit(do_not_specialize={scalars})" if scalars else "@triton.jit")
         with self.indented(f"def {source.name}({', '.join([*self.pointers.values(), *scalars])}):"):
-            for name in scalars:
-                self.line(f"{name} = tl.cast({name}, tl.int64)")
+            for variable, parameter in zip(source.scalars, scalars, strict=True):
+                self.line(f"{self.name(variable)} = tl.cast({parameter}, tl.int64)")
             self.block(source.body)
 
     def name(self, variable: Variable, hint: str = "v") -> str:

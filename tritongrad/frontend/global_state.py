@@ -63,6 +63,12 @@ _SETTINGS = (
         {"set_default_dtype", "set_default_tensor_type"},
     ),
     Setting(
+        "the default device",
+        torch_internals.default_device,
+        lambda device: torch.set_default_device(None if device.type == "cpu" else device),
+        {"set_default_device"},
+    ),
+    Setting(
         "whether algorithms are deterministic",
         torch.get_deterministic_debug_mode,
         torch.set_deterministic_debug_mode,

@@ -77,7 +77,7 @@ class LoopPrinter(CWriter):
         return f"i64 {name}(const i64 *words) {{\n" + "".join(f"    {x}\n" for x in lines) + "}\n"
 
     def _name(self, value: Value, names: dict[Value, str]) -> str:
-        if value not in names:
+        while value not in names or names[value] in self.symbols:  # it would hide a kernel
             names[value] = self.fresh(value.label)
         return names[value]
 
