@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import functools
 import json
 import re
 import reprlib
-from collections import ChainMap
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tritongrad.ir.dims import Dim, Size
 from tritongrad.ir.errors import ParseError
@@ -23,32 +24,27 @@ _MAX_NESTING = 64
 _MAX_DIGITS = 20
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _WORDS = {"true": True, "false": False, "none": None}
+# Each kind of token: its pattern, and what an error calls it. Any other character is a token too.
 _KINDS = {
-    "value": "a value such as %x",
-    "float": "a number",
-    "integer": "an integer",
-    "word": "a name",
-    "symbol": "a name such as @f",
-    "string": "a string",
-    "end": "the end",
+    "value": (r"%\w+", "a value such as %x"),
+    "float": (
+        r"[0-9]+(?:\.[0-9]*|(?=[eE][-+]?[0-9]))(?:[eE][-+]?[0-9]+)?|(?:inf|nan)\b",
+        "a number",
+    ),
+    "integer": (r"[0-9]+", "an integer"),
+    "word": (r"[A-Za-z_][\w.]*", "a name"),
+    "symbol": (r"@\w+", "a name such as @f"),
+    "string": (r'"(?:[^"\\\r\n]|\\.)*"', "a string"),
+    "end": (r"\Z", "the end"),
 }
-_TOKEN = re.compile(
-    r"""(?P<skip>[\s\ufeff]+|//[^\r\n]*)
-      | (?P<value>%\w+)
-      | (?P<float>(?:[0-9]+\.[0-9]*|[0-9]+(?=[eE][-+]?[0-9]))(?:[eE][-+]?[0-9]+)?|(?:inf|nan)\b)
-      | (?P<integer>[0-9]+)
-      | (?P<word>[A-Za-z_][\w.]*)
-      | (?P<symbol>@\w+)
-      | (?P<string>"(?:[^"\\\r\n]|\\.)*")
-      | (?P<mark>.)""",
-    re.VERBOSE,
-)
+_KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, (pattern, _) in _KINDS.items()))
+_BLANKS = r"(?:[\s\ufeff]|//[^\r\n]*+)*+"
+_TOKEN = re.compile(f"{_BLANKS}({'|'.join(pattern for pattern, _ in _KINDS.values())}|.)")
 
 
-class _Token(NamedTuple):
-    kind: str
-    text: str
-    offset: int
+@functools.lru_cache(maxsize=4096)
+def _kind(token: str) -> str | None:
+    return match.lastgroup if (match := _KIND.fullmatch(token)) else None
 
 
 def parse(text: str) -> Function:
@@ -62,60 +58,64 @@ def parse_in_place(text: str, file: str) -> Function:
 
 
 class _Parser:
+    """A token is passed around as its number. Where it stands is worked out only for an error."""
+
     def __init__(self, text: str, own_file: str | None = None) -> None:
         self.text, self.own_file = text.removeprefix("\ufeff"), own_file
-        self.line_starts = [0, *(x.end() for x in re.finditer(r"\r\n?|\n", self.text))]
-        self.tokens = [*self.tokenize(), _Token("end", "", len(self.text.rstrip()))][::-1]
-        self.scope: ChainMap[str, Value] = ChainMap()
+        self.tokens: list[str] = [*_TOKEN.findall(self.text), ""]
+        self.at, self.next = 0, self.tokens[0]
+        self.scope: dict[str, Value] = {}
         self.files: dict[int, str] = {}
         self.nesting = 0
 
-    def tokenize(self) -> Iterator[_Token]:
-        for match in _TOKEN.finditer(self.text):
-            if match.lastgroup and match.lastgroup != "skip":
-                yield _Token(match.lastgroup, match.group(), match.start())
+    @functools.cached_property
+    def positions(self) -> list[tuple[int, int]]:
+        """Each token's line and column. The end is right after the last token."""
+        starts = [0, *(x.end() for x in re.finditer(r"\r\n?|\n", self.text))]
+        offsets = [x.start(1) if x[1] else x.start() for x in _TOKEN.finditer(self.text)]
+        lines = [bisect.bisect_right(starts, offset) for offset in offsets]
+        return [(n, offset - starts[n - 1] + 1) for n, offset in zip(lines, offsets, strict=True)]
 
-    @property
-    def next(self) -> _Token:
-        return self.tokens[-1]
-
-    def line_of(self, token: _Token) -> int:
-        return bisect.bisect_right(self.line_starts, token.offset)
-
-    def fail(self, message: str, token: _Token | None = None) -> NoReturn:
-        line = self.line_of(token := token or self.next)
-        raise ParseError(message, line, token.offset - self.line_starts[line - 1] + 1)
+    def fail(self, message: str, token: int) -> NoReturn:
+        raise ParseError(message, *self.positions[token])
 
     def unexpected(self, wanted: str) -> NoReturn:
-        text = self.next.text
-        found = {"": "the end", '"': "a string with no end"}.get(text) or reprlib.repr(text)
-        self.fail(f"expected {wanted}, found {found}")
+        found = {"": "the end", '"': "a string with no end"}.get(self.next)
+        self.fail(f"expected {wanted}, found {found or reprlib.repr(self.next)}", self.at)
 
     def accept(self, text: str) -> bool:
-        return self.next.text == text and bool(self.tokens.pop())
+        if self.next != text:
+            return False
+        self.at += 1
+        self.next = self.tokens[self.at]
+        return True
 
     def expect(self, *texts: str) -> None:
         for text in texts:
             if not self.accept(text):
                 self.unexpected(repr(text))
 
-    def take(self, kind: str) -> _Token:
-        if self.next.kind != kind:
-            self.unexpected(_KINDS[kind])
-        return self.tokens.pop()
+    def take(self, kind: str) -> str:
+        if _kind(text := self.next) != kind:
+            self.unexpected(_KINDS[kind][1])
+        self.accept(text)
+        return text
+
+    def new_name(self) -> int:
+        self.take("value")
+        return self.at - 1
 
     def integer(self) -> int:
-        token = self.take("integer")
-        if len(token.text) > _MAX_DIGITS:
-            self.fail("this integer does not fit in 64 bits", token)
-        return int(token.text)
+        if len(text := self.take("integer")) > _MAX_DIGITS:
+            self.fail("this integer does not fit in 64 bits", self.at - 1)
+        return int(text)
 
     def string(self) -> str:
-        token = self.take("string")
+        text = self.take("string")
         try:
-            return str(json.loads(token.text))
+            return str(json.loads(text))
         except ValueError:
-            self.fail("malformed string", token)
+            self.fail("malformed string", self.at - 1)
 
     def separated(self, item: Callable[[], T]) -> list[T]:
         items = [item()]
@@ -125,14 +125,14 @@ class _Parser:
 
     def enclosed(self, opening: str, item: Callable[[], T], closing: str) -> list[T]:
         self.expect(opening)
-        items = [] if self.next.text == closing else self.nested(lambda: self.separated(item))
+        items = [] if self.next == closing else self.nested(lambda: self.separated(item))
         self.expect(closing)
         return items
 
     def nested(self, part: Callable[[], T]) -> T:
         self.nesting += 1
         if self.nesting > _MAX_NESTING:
-            self.fail(f"nested more than {_MAX_NESTING} deep")
+            self.fail(f"nested more than {_MAX_NESTING} deep", self.at)
         result = part()
         self.nesting -= 1
         return result
@@ -140,21 +140,26 @@ class _Parser:
     def group(self, label: str, item: Callable[[], T]) -> list[T]:
         return self.enclosed("(", item, ")") if self.accept(label) else []
 
-    def define(self, token: _Token, type: TensorType) -> Value:
-        if token.text in self.scope:
-            self.fail(f"{token.text} is already defined", token)
-        name = token.text[1:]
-        self.scope[token.text] = Value(type, "" if name.isdigit() else name)
-        return self.scope[token.text]
+    @contextlib.contextmanager
+    def inner_scope(self) -> Iterator[None]:
+        outer = len(self.scope)
+        yield
+        while len(self.scope) > outer:
+            self.scope.popitem()
+
+    def define(self, token: int, type: TensorType) -> Value:
+        if (text := self.tokens[token]) in self.scope:
+            self.fail(f"{text} is already defined", token)
+        value = self.scope[text] = Value(type, "" if text[1:].isdigit() else text[1:])
+        return value
 
     def use(self) -> Value:
-        token = self.take("value")
-        if token.text not in self.scope:
-            self.fail(f"{token.text} is not defined here", token)
-        return self.scope[token.text]
+        if (text := self.take("value")) not in self.scope:
+            self.fail(f"{text} is not defined here", self.at - 1)
+        return self.scope[text]
 
     def uses(self) -> list[Value]:
-        return self.separated(self.use) if self.next.kind == "value" else []
+        return self.separated(self.use) if _kind(self.next) == "value" else []
 
     def dim(self, sign: int = 1) -> Dim:
         total: Dim = 0
@@ -168,65 +173,62 @@ class _Parser:
         return total
 
     def extent(self) -> Dim:
-        token, size = self.next, self.dim()
+        token, size = self.at, self.dim()
         if isinstance(size, int) and size < 0:
             self.fail("a size cannot be negative", token)
         return size
 
     def factor(self) -> Dim:
-        return Size.of(self.use()) if self.next.kind == "value" else self.integer()
+        return Size.of(self.use()) if _kind(self.next) == "value" else self.integer()
 
     def type(self) -> TensorType:
-        if self.next.text not in _DTYPES:
+        if self.next not in _DTYPES:
             self.unexpected("a type such as f32[2, 3]")
-        dtype = _DTYPES[self.take("word").text]
-        shape = self.enclosed("[", self.extent, "]") if self.next.text == "[" else []
+        dtype = _DTYPES[self.take("word")]
+        shape = self.enclosed("[", self.extent, "]") if self.next == "[" else []
         return TensorType(dtype, tuple(shape))
 
     def param(self) -> Value:
-        token = self.take("value")
+        token = self.new_name()
         self.expect(":")
         return self.define(token, self.type())
 
     def literal(self) -> Any:
-        if self.next.text in _WORDS:
-            return _WORDS[self.take("word").text]
-        if self.next.text == "[":
+        if self.next in _WORDS:
+            return _WORDS[self.take("word")]
+        if self.next == "[":
             return tuple(self.enclosed("[", self.literal, "]"))
         if self.accept("$"):
             return Slot(self.integer())
-        if self.next.kind == "symbol":
-            return Symbol(self.take("symbol").text[1:])
-        if self.next.kind == "string":
+        if _kind(self.next) == "symbol":
+            return Symbol(self.take("symbol")[1:])
+        if _kind(self.next) == "string":
             return self.string()
         sign = -1 if self.accept("-") else 1
-        return (
-            sign * float(self.take("float").text) if self.next.kind == "float" else self.dim(sign)
-        )
+        return sign * float(self.take("float")) if _kind(self.next) == "float" else self.dim(sign)
 
     def attributes(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
 
         def attribute() -> None:
-            key = self.take("word")
-            if key.text in found:
-                self.fail(f"{key.text} is given twice", key)
+            if (key := self.take("word")) in found:
+                self.fail(f"{key} is given twice", self.at - 1)
             self.expect("=")
-            found[key.text] = self.literal()
+            found[key] = self.literal()
 
-        if self.next.text == "<":
+        if self.next == "<":
             self.enclosed("<", attribute, ">")
         return found
 
-    def location(self, head: _Token) -> Location | None:
+    def location(self, head: int) -> Location | None:
         written = self.written_location()
-        return Location(self.own_file, self.line_of(head)) if self.own_file else written
+        return Location(self.own_file, self.positions[head][0]) if self.own_file else written
 
     def written_location(self) -> Location | None:
         if not self.accept("loc"):
             return None
         self.expect("(", "#")
-        token, file = self.next, self.integer()
+        token, file = self.at, self.integer()
         if file not in self.files:
             self.fail(f"file #{file} is not declared", token)
         self.expect(":")
@@ -236,17 +238,17 @@ class _Parser:
 
     def function(self) -> Function:
         self.expect("tritongrad.ir", "version")
-        token, version = self.next, self.integer()
+        token, version = self.at, self.integer()
         if version != VERSION:
             self.fail(f"this release reads version {VERSION} of the IR, not {version}", token)
         while self.accept("#"):
-            token, number = self.next, self.integer()
+            token, number = self.at, self.integer()
             if number in self.files:
                 self.fail(f"file #{number} is already declared", token)
             self.expect("=")
             self.files[number] = self.string()
         self.expect("func")
-        name = self.take("symbol").text[1:]
+        name = self.take("symbol")[1:]
         body = self.region("return")
         self.take("end")
         return Function(body.params, body.ops, body.results, name)
@@ -255,20 +257,19 @@ class _Parser:
         self.expect("{")
         ops = []
         while not self.accept(terminator):
-            if self.next.kind != "value" and self.next.text not in RULES:
+            if _kind(self.next) != "value" and self.next not in RULES:
                 self.unexpected(f"an op or {terminator!r}")
             ops.append(self.nested(self.op))
         return ops
 
     def region(self, terminator: str = "yield") -> Region:
-        self.scope = self.scope.new_child()
-        params = self.enclosed("(", self.param, ")") if self.next.text == "(" else []
-        region = Region(params, self.ops(terminator), self.uses())
-        self.expect("}")
-        self.scope = self.scope.parents
+        with self.inner_scope():
+            params = self.enclosed("(", self.param, ")") if self.next == "(" else []
+            region = Region(params, self.ops(terminator), self.uses())
+            self.expect("}")
         return region
 
-    def results(self, tokens: list[_Token]) -> list[Value]:
+    def results(self, tokens: list[int]) -> list[Value]:
         results: list[Value] = []
         for token in tokens:  # one by one: the type of a while's ys mentions its count
             self.expect("," if results else ":")
@@ -277,41 +278,40 @@ class _Parser:
 
     def op(self) -> Op:
         tokens = []
-        if self.next.kind == "value":
-            tokens = self.separated(lambda: self.take("value"))
+        if _kind(self.next) == "value":
+            tokens = self.separated(self.new_name)
             self.expect("=")
-        if self.next.text not in RULES:
+        if self.next not in RULES:
             self.unexpected("an op")
-        head = self.take("word")
-        if head.text in ("scan", "while"):
+        head, name = self.at, self.take("word")
+        if name in ("scan", "while"):
             return self.loop(head, tokens)
         operands = self.uses()
         attrs = self.attributes()
         regions = []
-        while self.next.text in ("(", "{"):
+        while self.next in ("(", "{"):
             regions.append(self.region())
-        return Op(head.text, operands, self.results(tokens), attrs, regions, self.location(head))
+        return Op(name, operands, self.results(tokens), attrs, regions, self.location(head))
 
     def binding(self, leading_axes: int) -> tuple[Value, Value]:
-        token = self.take("value")
+        token = self.new_name()
         self.expect("=")
         outer = self.use()
         return outer, self.define(token, outer.type.with_shape(outer.shape[leading_axes:]))
 
-    def loop(self, head: _Token, tokens: list[_Token]) -> Loop:
-        self.scope = self.scope.new_child()
-        index = self.define(self.take("value"), INDEX)
-        length = None
-        if head.text == "scan":
-            self.expect("in")
-            length = self.extent()
-        reverse = self.accept("reverse")
-        state = self.group("carries", lambda: self.binding(0))
-        xs = [Sequenced(*pair) for pair in self.group("xs", lambda: self.binding(1))]
-        ops = self.ops("yield")
-        nexts, items = self.group("carries", self.use), self.group("ys", self.use)
-        self.expect("}")
-        self.scope = self.scope.parents
+    def loop(self, head: int, tokens: list[int]) -> Loop:
+        with self.inner_scope():
+            index = self.define(self.new_name(), INDEX)
+            length = None
+            if self.tokens[head] == "scan":
+                self.expect("in")
+                length = self.extent()
+            reverse = self.accept("reverse")
+            state = self.group("carries", lambda: self.binding(0))
+            xs = [Sequenced(*pair) for pair in self.group("xs", lambda: self.binding(1))]
+            ops = self.ops("yield")
+            nexts, items = self.group("carries", self.use), self.group("ys", self.use)
+            self.expect("}")
         if len(nexts) != len(state) or len(tokens) != (length is None) + len(nexts) + len(items):
             self.fail("the loop's carries, what it yields and its results differ in number", head)
         results = iter(self.results(tokens))
