@@ -2,6 +2,7 @@
 
 #undef BY_WIDTH
 #undef LIBM
+#undef NARROW_X86
 #if BITS == 32
 #define BY_WIDTH(single, double) single
 #define LIBM(name) __builtin_##name##f
@@ -15,6 +16,11 @@
 #define X86(name, rest) JOIN(JOIN(__builtin_ia32_##name, BY_WIDTH(ps, pd)), rest)
 #define AVX512(name, ...) X86(name, 512_mask)(__VA_ARGS__, 4) /* 4: round as usual */
 #define HAS_AVX512(name) (N * BITS == 512 && __has_builtin(X86(name, 512_mask)))
+#if N * BITS == 256 && __has_builtin(X86(max, 256))
+#define NARROW_X86(name) X86(name, 256)
+#elif N * BITS == 128 && __has_builtin(X86(max, ))
+#define NARROW_X86(name) X86(name, )
+#endif
 #define K(number) F(splat)(number)
 
 INLINE V F(abs)(V x) { return AS(V, AS(U, x) & ~AS(U, K(-0.0))); }
@@ -26,6 +32,11 @@ INLINE V F(at_most)(V x, T limit) { return AVX512(min, K(limit), x, x, -1); }
 INLINE V F(at_least)(V x, T limit) { return AVX512(max, K(limit), x, x, -1); }
 INLINE V F(max)(V a, V b) { return AVX512(max, b, a, b, AVX512(cmp, b, b, 7, -1)); } /* 7: no NaN */
 INLINE V F(min)(V a, V b) { return AVX512(min, b, a, b, AVX512(cmp, b, b, 7, -1)); }
+#elif defined NARROW_X86
+INLINE V F(at_most)(V x, T limit) { return NARROW_X86(min)(K(limit), x); }
+INLINE V F(at_least)(V x, T limit) { return NARROW_X86(max)(K(limit), x); }
+INLINE V F(max)(V a, V b) { return (V)((I)NARROW_X86(max)(b, a) | (b != b)); } /* all ones are NaN */
+INLINE V F(min)(V a, V b) { return (V)((I)NARROW_X86(min)(b, a) | (b != b)); }
 #else
 INLINE V F(at_most)(V x, T limit) { return F(blend)(x > limit, K(limit), x); }
 INLINE V F(at_least)(V x, T limit) { return F(blend)(x < limit, K(limit), x); }
@@ -36,10 +47,8 @@ INLINE V F(min)(V a, V b) { return F(blend)((b < a) | (b != b), b, a); }
 INLINE V F(fma)(V a, V b, V c) {
 #if HAS_AVX512(vfmadd)
     return AVX512(vfmadd, a, b, c, -1);
-#elif N * BITS == 256 && defined __FMA__ && __has_builtin(X86(vfmadd, 256))
-    return X86(vfmadd, 256)(a, b, c);
-#elif N * BITS == 128 && defined __FMA__ && __has_builtin(X86(vfmadd, ))
-    return X86(vfmadd, )(a, b, c);
+#elif defined NARROW_X86 && defined __FMA__ && __has_builtin(X86(vfmadd, ))
+    return NARROW_X86(vfmadd)(a, b, c);
 #elif N * BITS == 128 && defined __aarch64__
     __asm__("fmla %0." BY_WIDTH("4s, %1.4s, %2.4s", "2d, %1.2d, %2.2d") : "+w"(c) : "w"(a), "w"(b));
     return c;
@@ -52,8 +61,8 @@ INLINE V F(fma)(V a, V b, V c) {
 INLINE V F(sqrt)(V x) {
 #if HAS_AVX512(sqrt)
     return AVX512(sqrt, x, x, -1);
-#elif N * BITS == 256 && __has_builtin(X86(sqrt, 256))
-    return X86(sqrt, 256)(x);
+#elif defined NARROW_X86 && __has_builtin(X86(sqrt, ))
+    return NARROW_X86(sqrt)(x);
 #else
     UNROLLED EACH_LANE LANE(x, lane) = LIBM(sqrt)(LANE(x, lane));
     return x;
@@ -62,15 +71,18 @@ INLINE V F(sqrt)(V x) {
 
 /* Adding this rounds a small number to an integer, and leaves that in the low bits. */
 #define ROUNDER ((T)1.5 * ALL_INTEGERS)
+#define BIASED (ROUNDER + EXPONENT_BIAS) /* likewise, as an exponent's bits */
 
-/* x * 2^n, for an integer n. Two factors reach both the subnormals and infinity. */
-INLINE V F(scale)(V x, V n) {
+/* 2^n, given n + BIASED. It must be a normal number, or just too large. */
+INLINE V F(power_of_two)(V biased) { return AS(V, AS(U, biased) << FRACTION_BITS); }
+
+/* x * 2^n, given n + BIASED. Two factors reach both the subnormals and infinity. */
+INLINE V F(scale)(V x, V biased) {
 #if HAS_AVX512(scalef)
-    return AVX512(scalef, x, n, x, -1);
+    return AVX512(scalef, x, biased - BIASED, x, -1);
 #else
-    const I whole = AS(I, n + ROUNDER) - AS(I, K(ROUNDER)), half = whole >> 1;
-    const U first = (U)(half + EXPONENT_BIAS), second = (U)(whole - half + EXPONENT_BIAS);
-    return x * AS(V, first << FRACTION_BITS) * AS(V, second << FRACTION_BITS);
+    const U both = AS(U, biased) + EXPONENT_BIAS, first = both >> 1;
+    return x * AS(V, first << FRACTION_BITS) * AS(V, both - first << FRACTION_BITS);
 #endif
 }
 

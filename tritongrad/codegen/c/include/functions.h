@@ -3,9 +3,12 @@
    Each reduces its argument to a short interval, and evaluates a polynomial there. The coefficients
    are Chebyshev fits (mpmath.chebyfit) of the function named above them, highest power first. */
 
+/* In pairs of terms, which halves the wait for the result. */
 INLINE V F(horner)(V x, const T *coefficients, int count) {
     V total = K(coefficients[0]);
-    UNROLLED for (int i = 1; i < count; i++) total = F(fma)(total, x, K(coefficients[i]));
+    if (count % 2 == 0) total = F(fma)(total, x, K(coefficients[1]));
+    UNROLLED for (int i = 2 - count % 2; i < count; i += 2)
+        total = F(fma)(total, x * x, F(fma)(K(coefficients[i]), x, K(coefficients[i + 1])));
     return total;
 }
 
@@ -27,37 +30,51 @@ INLINE V F(exp_tail)(V r) {
          0.04166666666666667, 0.1666666666666667, 0.5));
 }
 
-/* x = n ln(2) + r. Returns r. */
-INLINE V F(split_exp)(V x, V *n) {
-    *n = F(fma)(x, K(LOG2_E), K(ROUNDER)) - ROUNDER;
-    return F(fma)(*n, K(-LN2_REST), F(fma)(*n, K(-LN2), x));
+/* x = n ln(2) + r. Returns r, and n + `bias`. */
+INLINE V F(split_exp)(V x, T bias, V *biased) {
+    const V n = (*biased = F(fma)(x, K(LOG2_E), K(bias))) - bias;
+    return F(fma)(n, K(-LN2_REST), F(fma)(n, K(-LN2), x));
 }
 
-INLINE V F(small_exp)(V r) { return F(fma)(F(fma)(F(exp_tail)(r), r, K(1)), r, K(1)); }
+INLINE V F(small_expm1)(V r) { return F(fma)(F(exp_tail)(r), r * r, r); }
+INLINE V F(small_exp)(V r) { return F(small_expm1)(r) + 1; }
+INLINE V F(between)(V x, T low, T high) { return F(at_least)(F(at_most)(x, high), low); }
 
 INLINE V F(exp)(V x) {
-    V n, r = F(split_exp)(F(at_least)(F(at_most)(x, BY_WIDTH(89, 710)), BY_WIDTH(-105, -746)), &n);
+    V n, r;
+#if !HAS_AVX512(scalef) /* Almost always the result is a normal number, which takes a third less. */
+    if (__builtin_expect(!F(any)(AS(I, F(abs)(x)) > AS(I, K(BY_WIDTH(86, 707)))), 1)) {
+        r = F(split_exp)(x, BIASED, &n);
+        return F(fma)(F(small_expm1)(r), F(power_of_two)(n), F(power_of_two)(n));
+    }
+#endif
+    r = F(split_exp)(F(between)(x, BY_WIDTH(-105, -746), BY_WIDTH(89, 710)), BIASED, &n);
     return F(scale)(F(small_exp)(r), n);
 }
 
 INLINE V F(exp2)(V x) {
-    x = F(at_least)(F(at_most)(x, BY_WIDTH(129, 1025)), BY_WIDTH(-151, -1076));
-    const V n = x + ROUNDER - ROUNDER;
-    return F(scale)(F(small_exp)((x - n) * (T)LN2), n);
+    x = F(between)(x, BY_WIDTH(-151, -1076), BY_WIDTH(129, 1025));
+    const V n = x + BIASED;
+    return F(scale)(F(small_exp)((x - (n - BIASED)) * (T)LN2), n);
 }
 
 /* For |x| <= 40. */
 INLINE V F(moderate_expm1)(V x) {
-    V n, r = F(split_exp)(x, &n), power = F(scale)(K(1), n);
-    return F(fma)(F(fma)(F(exp_tail)(r), r * r, r), power, power - 1);
+    V n, r = F(split_exp)(x, BIASED, &n), power = F(power_of_two)(n);
+    return F(fma)(F(small_expm1)(r), power, power - 1);
 }
 
 static inline V F(expm1)(V x) {
-    const V y = F(moderate_expm1)(F(at_least)(F(at_most)(x, 40), -40));
+    const V y = F(moderate_expm1)(F(between)(x, -40, 40));
     return F(blend)(x > 40, F(exp)(x), F(copysign)(y, x));
 }
 
-INLINE V F(sigmoid)(V x) { return 1 / (1 + F(exp)(-x)); }
+/* Half of e^-x is finite for as long as it matters, so it needs only one power of two. */
+INLINE V F(sigmoid)(V x) {
+    V n, r = F(split_exp)(F(between)(-x, -40, BY_WIDTH(89, 710)), BIASED - 1, &n);
+    return 1 / F(fma)(F(fma)(F(small_expm1)(r), K(2), K(2)), F(power_of_two)(n), K(1));
+}
+
 INLINE V F(rsqrt)(V x) { return 1 / F(sqrt)(x); }
 
 INLINE V F(tanh)(V x) {
@@ -67,8 +84,8 @@ INLINE V F(tanh)(V x) {
 
 /* e^a / 2, which is finite for longer than e^a. */
 INLINE V F(half_exp)(V a) {
-    V n, r = F(split_exp)(F(at_most)(a, BY_WIDTH(90, 711)), &n);
-    return F(scale)(F(small_exp)(r), n - 1);
+    V n, r = F(split_exp)(F(at_most)(a, BY_WIDTH(90, 711)), BIASED - 1, &n);
+    return F(scale)(F(small_exp)(r), n);
 }
 
 static inline V F(sinh)(V x) {

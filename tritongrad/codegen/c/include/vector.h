@@ -57,6 +57,8 @@ INLINE int F(any)(I where) {
     return __builtin_ia32_cvtd2mask512((i32x16)where) != 0;
 #elif N * BITS == 256 && defined __AVX__
     return __builtin_ia32_movmskps256((f32x8)where) != 0;
+#elif N * BITS == 128 && BITS >= 32 && defined __SSE__
+    return __builtin_ia32_movmskps((f32x4)where) != 0;
 #else
     i64 found = 0;
     UNROLLED EACH_LANE found |= LANE(where, lane);
