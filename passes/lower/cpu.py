@@ -16,6 +16,7 @@ from tritongrad.passes.lower.architecture import (
     count_programs,
     power_of_two,
 )
+from tritongrad.passes.lower.registers import DoesNotFit
 
 _TILE_LANES = 2048  # a few such tiles fit the first-level cache
 _MIN_LANES = 256  # a smaller share of a trip is not worth a thread
@@ -69,6 +70,8 @@ class Cpu(Architecture):
         self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
     ) -> Sequence[LoopTiles]:
         """A program for each thread, or as few more as have their tiles fit the cache."""
+        if not extents and not dots and self.threads > 1 and per_point > 8192:
+            raise DoesNotFit("each trip is large enough to share among threads")
         least, most = _DOT_ROWS if dots else (_MIN_LANES // per_point, _TILE_LANES // per_point)
         points = dims.estimate(dims.product(extents.values()))
         rounds = _cdiv(points, max(most, 1) * self.threads)

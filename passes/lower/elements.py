@@ -259,6 +259,7 @@ class Elements:
         precision = k and gpu.dot_precision(x.dtype, k.block, has_narrow_load)
         if k and precision and is_matrices and k not in rows + columns:
             x, y = (tiles.cast(operand, gpu.dot_operand(operand.dtype)) for operand in (x, y))
-            operands = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
-            return tiles.let("dot", operands, dtype, rows + columns, precision=precision), True
+            if not gpu.can_index_tiles:
+                x, y = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
+            return tiles.let("dot", (x, y), dtype, rows + columns, precision=precision), True
         return tiles.apply("mul", tiles.cast(x, dtype), tiles.cast(y, dtype)), False

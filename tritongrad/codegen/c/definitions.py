@@ -81,6 +81,15 @@ class Definitions:
             total += slope * stride
         return total
 
+    def in_tensor(self, tile: Tile) -> dict[Axis, int] | None:
+        """The strides of a tile that is a whole block of a tensor, if one of them is 1."""
+        if not isinstance(self.of.get(tile.variable), Load):
+            return None
+        load: Any = self.renamed(tile)
+        strides: Any = {a: self.stride(load.address.terms, a, a.block) for a in tile.axes}
+        is_block = not load.address.masks and None not in strides.values()
+        return strides if is_block and 1 in strides.values() else None
+
     def slope(self, tile: Index, axis: Axis | None, lanes: int) -> int | None:
         """How much an index grows from one lane of a vector to the next."""
         if not isinstance(tile, Tile):

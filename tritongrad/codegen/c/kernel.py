@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +107,7 @@ class KernelPrinter(CWriter):
             header = f"while ({self.variable(loop.state[0].current)})"
         add_prefetches(loop, self.schedule.definitions)
         start = len(self.lines)
-        self._loops.append(_OpenLoop(set(written(loop.body)), []))
+        self._loops.append(_OpenLoop(set(written([loop])), []))
         with self.braces(header):
             self.block(loop.body)
             if not loop.length or loop.length.variable in self.source.scalars:
@@ -114,13 +115,21 @@ class KernelPrinter(CWriter):
         self.insert(start, self._loops.pop().prologue)
         self.work = outside + self.work * self.trips(loop)
 
-    def hoist(self, line: str, operand: Tile) -> None:
-        """Print `line` in front of all the open loops that do not change `operand`."""
-        prologues = (x.prologue for x in self._loops if operand.variable not in x.written)
-        if (prologue := next(prologues, None)) is None:
-            self.line(line)
-        else:
-            prologue.append(line)
+    def _unchanging(self, tile: Tile) -> list[_OpenLoop]:
+        sources = {x.variable for x in self.schedule.definitions.sources([tile])}
+        return [loop for loop in self._loops if sources.isdisjoint(loop.written)]
+
+    def is_invariant(self, tile: Tile) -> bool:
+        return bool(self._unchanging(tile))
+
+    @contextlib.contextmanager
+    def hoisted(self, operand: Tile) -> Iterator[None]:
+        """Print in front of all the open loops that do not change `operand`."""
+        start = len(self.lines)
+        yield
+        if loops := self._unchanging(operand):
+            loops[0].prologue.extend(map(str.lstrip, self.lines[start:]))
+            del self.lines[start:]
 
     def trips(self, loop: kernel.Repeat) -> int:
         """A guess, unless it is a constant: kernels do not change with a sequence's length."""

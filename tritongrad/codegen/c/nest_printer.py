@@ -86,9 +86,9 @@ class NestPrinter(ValuePrinter):
             for array, strides in ((copy, new), (out.variable(tile), old))
         )
         shape = old[self.axis], last.block, self.axis.block, self.axis.block // self.lanes
-        out.hoist(
-            f"{loops}{self.words.call('pack', tile.dtype, self.lanes, to, start, 1, *shape)};", tile
-        )
+        pack = self.words.call("pack", tile.dtype, self.lanes, to, start, 1, *shape)
+        with out.hoisted(tile):
+            out.line(f"{loops}{pack};")
 
     def step(self, axis: Axis) -> int:
         return self.lanes if axis is self.axis else 1

@@ -16,6 +16,8 @@ from tritongrad.ir import kernel
 from tritongrad.ir.kernel import Address, Axis, Let, Load, Store, Tile, Variable
 from tritongrad.ir.ops import FLOAT_FUNCTIONS
 
+_NEAR = 128  # elements
+
 
 @dataclass(eq=False)
 class Nest:
@@ -41,6 +43,8 @@ def written(body: Sequence[Any]) -> Iterator[Variable]:
     for s in body:
         if isinstance(s, Nest):
             yield from (x.result.variable for x in s.steps if isinstance(x, Let | Load | Assign))
+        if isinstance(s, kernel.Repeat) and s.index:
+            yield s.index.variable
         for block in kernel.blocks(s):
             yield from written(block)
 
@@ -79,7 +83,7 @@ class Schedule:
         """Read a tensor where it is used. A load hoisted out of a loop packs it instead."""
         found = list(steps.walk(body))
         written = {step.address.buffer for step, _ in found if isinstance(step, Store)}
-        kept = self.arrays | {step.value.variable for step, _ in found if isinstance(step, Assign)}
+        kept = {step.value.variable for step, _ in found if isinstance(step, Assign)}
         uses: dict[Variable, list[tuple[Step, Tile, int]]] = defaultdict(list)
         for step, depth in found:
             for x in self.operands(step):
@@ -89,17 +93,28 @@ class Schedule:
                 variable, lanes = step.result.variable, lanes_along(axis, self.lanes)
                 is_plain = self.definitions.stride(step.address.terms, axis, lanes) == 1
                 is_direct = all(
-                    loops == depth and not self.layouts.is_across(x, user)
+                    self._can_multiply(x, user)
+                    if steps.is_op(user, "dot")
+                    else is_plain and loops == depth and not self.layouts.is_across(x, user)
                     for user, x, loops in uses[variable]
                 )
-                if is_plain and is_direct and step.address.buffer not in written:
+                if is_direct and step.address.buffer not in written:
                     self.definitions.inlined |= {variable} - kept
+
+    def _can_multiply(self, x: Tile, dot: Step) -> bool:
+        """Whether a dot can read `x` in its tensor. Far strides would crowd a few cache sets."""
+        strides = self.definitions.in_tensor(x)
+        is_packed = self.layouts.vector_axis(dot) in x.axes
+        return strides is not None and (is_packed or abs(strides[steps.depth(dot)]) <= _NEAR)
 
     def lanes_of(self, nest: Nest) -> int:
         """As many as fit a register of the widest type that the nest holds in vectors."""
         axis, definitions = nest.vector_axis, self.definitions
         if axis is None:
             return 1
+        if nest.is_dot:
+            is_wide = steps.reads(nest.steps[0])[0].dtype.itemsize == 8
+            return lanes_along(axis, self.lanes // 2 if is_wide else self.lanes)
         tiles = {step.result for step in nest.steps if isinstance(step, Let | Load | Assign)}
         pending, lanes = list(nest.steps), lanes_along(axis, self.lanes)
         while pending:

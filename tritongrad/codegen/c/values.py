@@ -131,7 +131,7 @@ class ValuePrinter:
         condition, mask = self._masks(place, lanes)
         type = self.words.type(place.dtype, lanes)
         if lanes > 1 and not self._is_contiguous(place):
-            pointer, name = self._pointer(place, "lane"), self.out.fresh("gathered")
+            pointer, name = self.pointer(place, "lane"), self.out.fresh("gathered")
             self.out.line(f"{type} {name} = {{0}};")
             self._each_lane(condition, mask, f"{name}[lane] = *({pointer});")
             return name
@@ -141,7 +141,7 @@ class ValuePrinter:
     def put(self, place: Place, value: str, *, adds: bool = False) -> None:
         condition, mask = self._masks(place, self.lanes)
         if not self._is_contiguous(place):
-            line = f"*({self._pointer(place, 'lane')}) {'+' * adds}= {value}[lane];"
+            line = f"*({self.pointer(place, 'lane')}) {'+' * adds}= {value}[lane];"
             self._each_lane(condition, mask, line)
             return
         if adds:
@@ -151,10 +151,10 @@ class ValuePrinter:
 
     def prefetch(self, address: Address) -> None:
         if self.axis and self._is_contiguous(place := self.in_tensor(address)):
-            self.out.line(f"__builtin_prefetch({self._pointer(place, '0')}, 0, 2);")
+            self.out.line(f"__builtin_prefetch({self.pointer(place, '0')}, 0, 2);")
 
     def _access(self, verb: str, place: Place, lanes: int, mask: str, *value: str) -> str:
-        pointer = self._pointer(place, "0")
+        pointer = self.pointer(place, "0")
         if lanes == 1:
             return " = ".join([f"*({pointer})", *value])
         if mask:
@@ -164,7 +164,7 @@ class ValuePrinter:
     def _is_contiguous(self, place: Place) -> bool:
         return not self.axis or self.definitions.stride(place.indices, self.axis, self.lanes) == 1
 
-    def _pointer(self, place: Place, lane: str) -> str:
+    def pointer(self, place: Place, lane: str) -> str:
         terms, step = [], 0
         for index, stride in place.indices:
             slope = self.definitions.slope(index, self.axis, self.lanes)
