@@ -183,12 +183,15 @@ class HostPrinter(Writer):
             self.allocate(tape, "0")
         self.line(f"{index} = 0")
         with self.indented(f"while {self.tensor(s.condition)}:"):
-            if tapes := ", ".join(map(self.tensor, s.tapes)):
-                self.line(f"[{tapes}] = grow([{tapes}], {index}, {_place(s.location)})")
+            self.grow(s)
             self.block(s.body)
             self.line(f"{index} += 1")
         self.line(f"{self.integer(s.count)} = {index}")
         self.trim(s.tapes, index)
+
+    def grow(self, s: host.While) -> None:
+        if tapes := ", ".join(map(self.tensor, s.tapes)):
+            self.line(f"[{tapes}] = grow([{tapes}], {self.integer(s.index)}, {_place(s.location)})")
 
     def trim(self, tapes: Sequence[Value], length: str) -> None:
         for name in map(self.tensor, tapes):

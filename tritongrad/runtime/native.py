@@ -36,10 +36,8 @@ def _entries(module: Module) -> dict[str, _Entry]:
     compiler = toolchain.find()
     assert compiler
     library = cache.library(compiler.key(module.text), lambda: compiler.build(module.text))
-    functions: dict[str, Any] = {name: getattr(library, name) for name in module.loops}
-    for function in functions.values():
-        function.restype = ctypes.c_int64
-    library.run_kernel.restype = None
+    library.run_loop.restype, library.run_kernel.restype = ctypes.c_int64, None
+    functions = {x: functools.partial(library.run_loop, library[x]) for x in module.loops}
     for name, symbol in module.symbols.items():
         kernel = ctypes.byref(ctypes.c_char.in_dll(library, symbol))
         functions[name] = functools.partial(library.run_kernel, kernel)

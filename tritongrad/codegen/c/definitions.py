@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from tritongrad.codegen.c.steps import Index, Step, is_op, reads, walk
 from tritongrad.ir.kernel import Axis, Let, Load, Tile, Variable
 from tritongrad.ir.ops import COMPARISONS
-
-_EVALUATED_TYPES = torch.bool, torch.int32
-_EVALUATORS = {
-    **{name: getattr(operator, name) for name in COMPARISONS},
-    "add": lambda a, b: np.add(a, b).astype(np.int32),
-}
 
 
 class Definitions:
@@ -122,18 +114,6 @@ class Definitions:
             return False
         slopes = (self.slope(x, axis, lanes) for x in reads(step))
         return all(slope is not None and abs(slope) < 2**20 for slope in slopes)
-
-    def evaluate(self, tile: Tile, axis: Axis) -> Any:
-        """An array of its values, if `tile` follows from the positions along `axis` alone."""
-        let = self.renamed(tile) if tile.variable in self.inlined else None
-        if not isinstance(let, Let) or {*tile.axes} - {axis} or tile.dtype not in _EVALUATED_TYPES:
-            return None
-        if let.op in ("constant", "arange"):
-            return np.arange(axis.block) if tile.axes else np.int64(let.attrs["value"])
-        if let.op not in _EVALUATORS:
-            return None
-        operands = [self.evaluate(x, axis) for x in let.operands]
-        return None if any(x is None for x in operands) else _EVALUATORS[let.op](*operands)
 
     def _factor(self, tile: Tile, axis: Axis, lanes: int) -> int:
         """A number that divides the first lane of each of `tile`'s vectors."""

@@ -63,8 +63,7 @@ class _HostPrinter(HostPrinter):
             self.allocate(tape, "0")
         self.line(f"{index} = 0")
         with self.indented(f"while {self.tensor(s.condition)}:"):
-            for name in tapes:
-                self.line(f"{name} = grow({name}, {index})")
+            self.grow(s)
             self.trips(s, index, f"len({tapes[0]})" if tapes else "-1")
         self.line(f"{self.integer(s.count)} = {index}")
         self.trim(s.tapes, index)
@@ -72,7 +71,7 @@ class _HostPrinter(HostPrinter):
     def trips(self, s: host.For | host.While, first: str, end: str) -> None:
         name, loop = self.identifier(id(s), "trips"), LoopPrinter(s, self.module.symbols)
         self.module.loops[name] = loop.text(name)
-        own = [*loop.slots, *loop.finals.values()]
+        own = [loop.memory, *loop.finals.values()]
         for buffer in own:
             self.allocate(buffer)
         pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in loop.buffers]

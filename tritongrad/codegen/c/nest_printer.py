@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from tritongrad.codegen.c import ops, steps
+from tritongrad.codegen.c import masks, ops, steps
 from tritongrad.codegen.c.nests import Nest
 from tritongrad.codegen.c.steps import Assign
 from tritongrad.codegen.c.values import Place, ValuePrinter
 from tritongrad.ir.kernel import Assert, Axis, Let, Store, Tile
+from tritongrad.passes.lower.architecture import count_programs
 from tritongrad.passes.lower.tiles import COMBINE, identity
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class NestPrinter(ValuePrinter):
             for total in inner:
                 self.start(total)
             if self.axis in loops:
-                self.runs(loops[-1])
+                self.along_vectors(loops[-1])
             else:
                 with self.loop(loops[-1]) if loops else out.braces():
                     self.body()
@@ -100,23 +101,28 @@ class NestPrinter(ValuePrinter):
         bounds = f"i64 {i} = {start}; {i} < {end or axis.block}"
         return self.out.braces(f"for ({bounds}; {i} += {self.step(axis)})")
 
-    def runs(self, axis: Axis) -> None:
-        """The loop along the vector axis, cut where masks change. So only its ends need them."""
-        count = axis.block // self.lanes
-        tiles = self.definitions.sources([x for s in self.nest.steps for x in steps.reads(s)])
-        values = {x: self.definitions.evaluate(x, axis) for x in tiles if x.dtype == torch.bool}
-        masks = {x: v.reshape(count, -1) for x, v in values.items() if x.axes and v is not None}
-        decided = [
-            {x: bool(v[i, 0]) for x, v in masks.items() if v[i].all() or not v[i].any()}
-            for i in range(count)
-        ]
-        runs = [(known, len([*same])) for known, same in itertools.groupby(decided)]
-        if count < 2 * len(runs) or len(runs) * len(self.nest.steps) > _MAX_REPEATED_STEPS:
-            runs = [({}, count)]
+    def along_vectors(self, axis: Axis) -> None:
+        """The innermost loop. Only its ends need masks, and only the rows at an edge."""
+        count, copies = axis.block // self.lanes, _MAX_REPEATED_STEPS // len(self.nest.steps)
+        whole = [masks.Run({}, count)]
+        runs = masks.runs(self.nest, axis, self.lanes, self.definitions)
+        runs = runs if len(runs) <= min(count // 2, copies) else whole
+        programs = count_programs(self.out.source.grid)
+        usual = masks.guesses(self.nest, axis, programs, self.definitions)
+        if len(usual) < 2 or count < 4 or len(runs) >= copies:  # one costs only a branch
+            self.print_runs(axis, runs, {})
+            return
+        tests = ["!" * (not truth) + self.read(x, 1) for x, truth in usual.items()]
+        with self.out.braces(f"if ({' && '.join(tests)})"):
+            self.print_runs(axis, runs, usual)
+        with self.out.braces("else"):
+            self.print_runs(axis, whole, {})
+
+    def print_runs(self, axis: Axis, runs: Sequence[masks.Run], known: Mapping[Tile, bool]) -> None:
         start = 0
-        for known, length in runs:
-            with self.loop(axis, start, start := start + length * self.lanes):
-                self.assume(known)
+        for run in runs:
+            with self.loop(axis, start, start := start + run.vectors * self.lanes):
+                self.assume({**run.known, **known})
                 self.body()
 
     def body(self) -> None:

@@ -37,6 +37,12 @@ class Nest:
         """Roughly, the instructions for each vector."""
         return sum(16 if steps.is_op(step, *FLOAT_FUNCTIONS) else 1 for step in self.steps)
 
+    def with_inlined(self, definitions: Definitions) -> list[Step]:
+        """Its steps, and those that it recomputes."""
+        read = definitions.sources([x for step in self.steps for x in steps.reads(step)])
+        inlined = (definitions.renamed(x) for x in read if x.variable in definitions.inlined)
+        return [*self.steps, *inlined]
+
 
 def written(body: Sequence[Any]) -> Iterator[Variable]:
     """The variables that a scheduled body sets."""
@@ -180,6 +186,8 @@ class _Section:
             if nest.vector_axis is axis and {*nest.axes} == {*axes} and not nest.is_dot:
                 return nest
         position = max((self.nests.index(nest) + 1 for nest, _ in bounds), default=0)
+        while position < len(self.nests) and {*self.nests[position].axes} < {*axes}:
+            position += 1  # its later steps may broadcast what that computes
         self.nests.insert(position, nest := Nest(axes, axis))
         return nest
 

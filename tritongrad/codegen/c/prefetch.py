@@ -43,9 +43,7 @@ def add_prefetches(loop: Repeat, definitions: Definitions) -> None:
 
 
 def _accesses(nest: Nest, definitions: Definitions) -> Iterator[Address]:
-    read = definitions.sources([x for step in nest.steps for x in steps.reads(step)])
-    inlined = (definitions.renamed(x) for x in read if x.variable in definitions.inlined)
-    for step in (*nest.steps, *inlined):
+    for step in nest.with_inlined(definitions):
         if isinstance(step, Load | Store) and {*step.address.axes} == {*nest.axes} != set():
             yield step.address
 

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 from tritongrad.codegen.c.writer import CWriter
-from tritongrad.ir import Dim, Value, dims, host
+from tritongrad.ir import Dim, TensorType, Value, dims, host
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
+
+_LINE = 64
+_SLOT_GAP = 5 * _LINE  # room to align a slot, and to keep it out of its neighbours' cache sets
 
 
 def count_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
@@ -29,11 +34,10 @@ def is_native(loop: host.For | host.While) -> bool:
 
 
 class LoopPrinter(CWriter):
-    """The function takes the threads, the first trip and the last, `buffers`, and then `integers`.
-    It returns the trip that it stopped at.
+    """The function takes the first trip and the last, `buffers`, and then `integers`.
 
-    Each buffer that a trip allocates has `slots` to take turns in: one more than there are carries
-    to hold on to them. The carries are copied to `finals` at the end.
+    Each buffer that a trip allocates has slots in `memory` to take turns in: one more than there are
+    carries to hold on to them. The carries are copied to `finals` at the end.
     """
 
     def __init__(self, loop: host.For | host.While, symbols: Mapping[str, str]) -> None:
@@ -41,14 +45,15 @@ class LoopPrinter(CWriter):
         self.symbols = symbols
         self.buffers: dict[Value, str] = {}
         self.integers: dict[Value, str] = {}
-        self.slots: list[Value] = []
+        self._nbytes: Dim = 0
+        self._wants_team: dict[str, None] = {}
         self._temporaries: dict[Value, str] = {}
         *_, last = loop.body
         assert isinstance(last, host.Bind)
         self.finals = {carry: Value(carry.type, "final") for carry in last.targets}
         self._carries = ", ".join(map(self.pointer, self.finals))
         self._index = {loop.index: "t"}
-        test, step = "t != words[2]", "t++"
+        test, step = "t != words[1]", "t++"
         if isinstance(loop, host.While):
             test += f" && *{self.pointer(loop.condition)}"
         elif loop.reverse:
@@ -58,6 +63,8 @@ class LoopPrinter(CWriter):
         for carry, final in self.finals.items():
             pointers = ", ".join(map(self.pointer, (final, carry)))
             self.line(f"copy({pointers}, {self.size(carry.type.nbytes)});")
+        self.memory = Value(TensorType(torch.uint8, (self._nbytes,)), "slots")
+        self.buffers[self.memory] = "slots"
 
     def text(self, name: str) -> str:
         arguments = [
@@ -65,16 +72,19 @@ class LoopPrinter(CWriter):
             *(f"const i64 {x} = " for x in self.integers.values()),
         ]
         lines = [
-            *(f"{start}words[{i}];" for i, start in enumerate(arguments, 3)),
+            *(f"{start}words[{i}];" for i, start in enumerate(arguments, 2)),
             *(f"char *{x};" for x in self._temporaries.values()),
-            "Call call = enter(words[0]);",
-            "Thread thread = {&call, 1};",
-            "i64 t = words[1];",
+            "Thread thread = {call, 1};",
+            "i64 t = words[0];",
+            *(
+                f"if (!call->team && {x}) return with_team(call, {name}, words);"
+                for x in self._wants_team
+            ),
             *self.lines,
-            "leave(&call);",
             "return t;",
         ]
-        return f"i64 {name}(const i64 *words) {{\n" + "".join(f"    {x}\n" for x in lines) + "}\n"
+        body = "".join(f"    {x}\n" for x in lines)
+        return f"i64 {name}(Call *call, const i64 *words) {{\n{body}}}\n"
 
     def _name(self, value: Value, names: dict[Value, str]) -> str:
         while value not in names or names[value] in self.symbols:  # it would hide a kernel
@@ -113,13 +123,15 @@ class LoopPrinter(CWriter):
                             self.block(branch)
 
     def allocate(self, buffer: Value) -> None:
-        count, nbytes = len(self.finals), self.size(buffer.type.nbytes)
-        self.slots.append(slots := Value(buffer.type.stacked(count + 1), "slots"))
-        arguments = f"{self.pointer(slots)}, {nbytes}, {count}, (char *[]){{{self._carries or 0}}}"
-        self.line(f"{self.target(buffer)} = free_slot({arguments});")
+        count, nbytes = len(self.finals), buffer.type.nbytes + _SLOT_GAP
+        slots = f"slots + {self.size(self._nbytes)}, {self.size(nbytes)}"
+        carries = f"{count}, (char *[]){{{self._carries or 0}}}"
+        self.line(f"{self.target(buffer)} = free_slot({slots}, {carries});")
+        self._nbytes += nbytes * (count + 1) + _LINE
 
     def launch(self, kernel: Kernel) -> None:
         pointers = [f"(i64){self.pointer(buffer)}" for buffer in kernel.buffers]
         words = ", ".join([*pointers, *map(self.size, kernel.scalars.values())]) or "0"
         symbol, programs = self.symbols[kernel.name], count_programs(kernel, self.size)
-        self.line(f"launch(&call, &{symbol}, {programs}, (i64[]){{{words}}});")
+        self._wants_team[f"is_shared(call, &{symbol}, {programs}, TEAM_WORK)"] = None
+        self.line(f"launch(call, &{symbol}, {programs}, (i64[]){{{words}}});")
