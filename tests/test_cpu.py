@@ -1,5 +1,6 @@
 """The CPU target's own promises. Every test that takes `target` runs on it too."""
 
+import faulthandler
 import math
 import os
 import signal
@@ -192,18 +193,29 @@ def test_an_index_out_of_range_raises(two_threads, bad):
     torch.testing.assert_close(compiled(tokens, table, wh), programs.token_rnn(tokens, table, wh))
 
 
-def test_ctrl_c_stops_an_endless_loop(two_threads):
+@pytest.fixture
+def interruptible():
+    """A background job inherits SIGINT as ignored. And a loop that misses it must not hang."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("step", [torch.sin, lambda x: x.roll(1).sin()], ids=["whole", "stepped"])
+def test_ctrl_c_stops_an_endless_loop(two_threads, interruptible, step):
     """The timer's thread can only run because the kernel has released the GIL."""
 
     def fn(x, end):
-        return while_loop(lambda n, x: n != end, lambda n, x: (n + 1, x.sin()), (0, x))[1]
+        return while_loop(lambda n, x: n != end, lambda n, x: (n + 1, step(x)), (0, x))[1]
 
-    compiled, x = CPU.compile(fn), torch.rand(10_000)
+    compiled, x = CPU.compile(fn), torch.rand(100_000)
     compiled(x, torch.tensor(1))
     threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         compiled(x, torch.tensor(-1))
-    torch.testing.assert_close(compiled(x, torch.tensor(2)), x.sin().sin())
+    torch.testing.assert_close(compiled(x, torch.tensor(2)), step(step(x)))
 
 
 def test_without_a_compiler(monkeypatch, tmp_path):

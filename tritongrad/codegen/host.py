@@ -154,19 +154,21 @@ class HostPrinter(Writer):
         arguments = [*map(self.tensor, kernel.buffers), *map(self.size, kernel.scalars.values())]
         self.line(f"{kernel.name}[{' * '.join(counts) or 1}]({', '.join(arguments)})")
 
+    def capacities(self, owner: str, s: host.TapedLaunch | host.While) -> str:
+        """The lengths to try for a loop's tapes, from the one that `owner` remembers."""
+        trip_bytes = self.size(sum(dims.product(x.shape[1:]) * x.dtype.itemsize for x in s.tapes))
+        return f"capacities({owner}.capacity, {trip_bytes}, device, {_place(s.location)})"
+
     def taped_launch(self, s: host.TapedLaunch) -> None:
         capacity, count = self.integer(s.capacity), self.integer(s.count)
-        enough = f"{s.kernel.name}.capacity"
-        trip_bytes = sum(dims.product(x.shape[1:]) * x.dtype.itemsize for x in s.tapes)
-        tries = f"capacities({enough}, {self.size(trip_bytes)}, device, {_place(s.location)})"
-        with self.indented(f"for {capacity} in {tries}:"):
+        with self.indented(f"for {capacity} in {self.capacities(s.kernel.name, s)}:"):
             for tape in s.tapes:
                 self.allocate(tape, capacity)
             self.launch(s.kernel)
             self.line(f"{count} = int({self.tensor(s.count)})")
             with self.indented(f"if {count} <= {capacity}:"):
                 self.line("break")
-        self.line(f"{enough} = {capacity}")
+        self.line(f"{s.kernel.name}.capacity = {capacity}")
         self.trim(s.tapes, count)
 
     def stepped_for(self, s: host.For) -> None:

@@ -59,13 +59,16 @@ class _HostPrinter(HostPrinter):
             return
         index, tapes = self.integer(s.index), [*map(self.tensor, s.tapes)]
         self.cite(s.location)
+        entry = self.identifier(id(s), "trips")
+        self.line(f"{index} = next({self.capacities(entry, s)})")
         for tape in s.tapes:
-            self.allocate(tape, "0")
+            self.allocate(tape, index)
         self.line(f"{index} = 0")
         with self.indented(f"while {self.tensor(s.condition)}:"):
             self.grow(s)
             self.trips(s, index, f"len({tapes[0]})" if tapes else "-1")
         self.line(f"{self.integer(s.count)} = {index}")
+        self.line(f"{entry}.capacity = 1 << {index}.bit_length()")
         self.trim(s.tapes, index)
 
     def trips(self, s: host.For | host.While, first: str, end: str) -> None:

@@ -36,8 +36,8 @@ def is_native(loop: host.For | host.While) -> bool:
 class LoopPrinter(CWriter):
     """The function takes the first trip and the last, `buffers`, and then `integers`.
 
-    Each buffer that a trip allocates has slots in `memory` to take turns in: one more than there are
-    carries to hold on to them. The carries are copied to `finals` at the end.
+    Each buffer that a trip allocates has slots in `memory` to take turns in: one more than there
+    are carries to hold on to them. The carries are copied to `finals` at the end.
     """
 
     def __init__(self, loop: host.For | host.While, symbols: Mapping[str, str]) -> None:
@@ -76,10 +76,8 @@ class LoopPrinter(CWriter):
             *(f"char *{x};" for x in self._temporaries.values()),
             "Thread thread = {call, 1};",
             "i64 t = words[0];",
-            *(
-                f"if (!call->team && {x}) return with_team(call, {name}, words);"
-                for x in self._wants_team
-            ),
+            f"if (!call->team && ({' || '.join(self._wants_team) or 0}))",
+            f"    return with_team(call, {name}, words);",
             *self.lines,
             "return t;",
         ]
