@@ -12,7 +12,7 @@ test: $(READY)
 
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
-	$(BIN)/python -m pytest -q -m models tests/test_transformers.py
+	$(BIN)/python -m pytest -q -m models tests/test_transformers.py tests/test_examples.py
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md

@@ -2,7 +2,9 @@
 
 import gc
 import re
+import runpy
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,22 +101,12 @@ def summary(fn, *args, **options):
 GATED = torch.randn(50, 8, 32), torch.randn(32, 32, requires_grad=True)
 
 
-def test_the_summary_is_in_the_users_terms():
-    assert summary(gated, *GATED, target="triton") == [
-        "gated(xs: f32[50, 8, 32], w: f32[32, 32]) for triton:sm_90",
-        "",
-        "@2 for x in xs: [50 trips]",
-        " forward resident, as its rows are independent",
-        " backward resident, as its rows are independent",
-        " taped h 50 KiB, gate (@3) 50 KiB",
-        " recomputed tanh (@4)",
-        "",
-        "launches 2: forward_scan_0, backward_scan_0",
-        "library calls 1: aten.matmul",
-        "host reads 0",
-        "extern ops 0",
-        "saved 100 KiB: the loops' tapes",
-    ]
+def test_the_manual_shows_the_real_summary(tmp_path, capsys):
+    page = (Path(__file__).parent.parent / "docs" / "inspecting.md").read_text()
+    code, output = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL).groups()
+    (tmp_path / "example.py").write_text(code)
+    runpy.run_path(str(tmp_path / "example.py"))
+    assert capsys.readouterr().out == output
 
 
 @pytest.mark.parametrize(

@@ -54,8 +54,11 @@ def saved(tmp_path_factory):
     report = tritongrad.explain(smooth, torch.randn(9, 4), torch.rand(4, requires_grad=True))
     report.save(root / "page.html")
     text = (root / "page.html").read_text(encoding="utf-8")
-    data = json.loads(re.search(r'type="application/json">(.*?)</script>', text)[1])
-    return report, root / "page.html", text, data
+    return report, root / "page.html", text, data_in(text)
+
+
+def data_in(text):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', text)[1])
 
 
 def test_the_users_text_stays_text(saved):
@@ -87,7 +90,7 @@ def test_every_language_leads_back_to_the_users_line(saved):
         rows = data["listings"][code[language]]
         assert {id for _, text, id, _ in rows if sign in text} == {line}, language
         assert not any("loc(" in text or ".loc" in text.split() for _, text, _, _ in rows)
-    assert 0 < gpu["facts"]["registers"] <= 255 and gpu["facts"]["spills"] == "none"
+    assert 0 < int(gpu["facts"]["registers"]) <= 255 and gpu["facts"]["spills"] == "none"
 
 
 def test_each_pass_is_compared_with_the_stage_that_it_read(saved):
@@ -95,6 +98,21 @@ def test_each_pass_is_compared_with_the_stage_that_it_read(saved):
     assert parents["forward"] == parents["linear"] == "insert_accumulators"
     assert parents["transpose"] == "linear" and parents["backward.strip_markers"] == "transpose"
     assert parents["forward.legalize"] == "forward.hoist" and not parents["capture"]
+
+
+def test_only_kernels_that_differ_in_names_alone_share_their_assembly(tmp_path):
+    def fn(x, first, second, third):
+        for bias in (first, second, third):
+            x = (x + bias).lgamma()
+        return x
+
+    x = torch.rand(4)
+    compiled = tritongrad.compile(fn, target="triton:gfx942")
+    tritongrad.explain(compiled, x, x + 1, x + 2, x.half()).save(tmp_path / "page.html")
+    _, *kernels = data_in((tmp_path / "page.html").read_text("utf-8"))["targets"][0]["kernels"]
+    first, second, third = (kernel["code"] for kernel in kernels)
+    assert first["Triton"] != second["Triton"]
+    assert first["AMDGCN"] == second["AMDGCN"] != third["AMDGCN"]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -46,6 +46,15 @@ class Citations:
         return [Line(line, cited[i + 1] or cited[i]) for i, line in enumerate(lines)]
 
 
+def anonymous(source: Sequence[Line]) -> str:
+    """A Triton kernel, with a number in the place of each name that it defines."""
+    text = "\n".join(line.text for line in source)
+    defined = re.findall(r"def \w+\(.*\):|^ +[\w, ]+ = ", text, re.MULTILINE)
+    names = dict.fromkeys(re.findall(r"\w+", " ".join(defined)))
+    numbers = {name: f"${i}" for i, name in enumerate(names)}
+    return re.sub(r"(?<![\w.])\w+", lambda name: numbers.get(name[0], name[0]), text)
+
+
 def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[str, list[Line]]]:
     """Each language that Triton took the kernel `source` through, without debug information."""
     origins = {number: line.location for number, line in enumerate(source, 1)}

@@ -11,9 +11,9 @@ import base64
 import functools
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import torch
@@ -76,6 +76,12 @@ def render(reports: Sequence[Report]) -> str:
     )
 
 
+class _Lowered(NamedTuple):
+    name: str  # of the kernel that was compiled
+    code: dict[str, int]  # a listing for each language
+    facts: dict[str, str]
+
+
 class _Page:
     """Collects what the script shows. A row of a listing is (mark, text, line's id, old text)."""
 
@@ -92,7 +98,7 @@ class _Page:
             ]
             self.files.append({"name": file_name(file), "lines": rows})
         self.compare = functools.cache(self._compare)
-        self.binaries: dict[tuple[str, int], triton_internals.Compiled] = {}
+        self.lowered: dict[Hashable, _Lowered] = {}
 
     def target(self, report: Report) -> dict[str, Any]:
         stages = [
@@ -125,45 +131,39 @@ class _Page:
             for kernel in program.kernels:
                 launch = launches[kernel.name]
                 lines = self.citations.kernel(launch.source)
-                facts: dict[str, Any] = {"programs": f"{launch.grid[0]:,}"}
-                facts["launched"] = "every trip" if launch.in_host_loop else "once"
-                if report.target == "cpu":
-                    code = {"C": self.plain(lines)}
-                else:
-                    binary = self.binary(kernel, launch.source, report.target.partition(":")[2])
-                    lowered = [("Triton", lines), *listings.lowered(binary.asm, lines)]
-                    code = {
-                        language: self.plain([_rename(x, binary.name, kernel.name) for x in text])
-                        for language, text in lowered
-                    }
-                    facts |= _resources(kernel, binary)
-                yield {"name": kernel.name, "group": way, "code": code, "facts": facts}
+                language, lowered = "C", _Lowered(kernel.name, {}, {})
+                if report.target != "cpu":
+                    language, lowered = "Triton", self.lower(kernel, lines, report.target)
+                often = "every trip" if launch.in_host_loop else "once"
+                yield {
+                    "name": kernel.name,
+                    "group": way,
+                    "code": {language: self.plain(lines), **lowered.code},
+                    "facts": {"programs": f"{launch.grid[0]:,}", "launched": often} | lowered.facts,
+                    "twin": lowered.name,
+                }
 
-    def binary(self, kernel: Kernel, text: str, arch: str) -> triton_internals.Compiled:
-        """The layers of a model have the same kernels, which are compiled once."""
-        key = re.sub(rf"\b{kernel.name}\b", "", text), kernel.warps
-        if key not in self.binaries:
+    def lower(self, kernel: Kernel, lines: Sequence[Line], target: str) -> _Lowered:
+        """The layers of a model have the same kernels but for names, which are compiled once."""
+        dtypes = [x.dtype for x in kernel.buffers]
+        key = listings.anonymous(lines), kernel.warps, *dtypes
+        if key not in self.lowered:
             launcher = Launcher(kernel, torch.device("cpu"))
-            buffers = [torch.empty(0, dtype=x.dtype, device="cpu") for x in kernel.buffers]
+            buffers = [torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes]
             args = [*buffers, *map(dims.estimate, kernel.scalars.values())]
             job = triton_internals.Specialization(launcher.function, args, launcher.options)
-            self.binaries[key] = job.compile(arch)
-        return self.binaries[key]
-
-
-def _rename(line: Line, old: str, new: str) -> Line:
-    return line if old == new else Line(re.sub(rf"\b{old}(?!\d)", new, line.text), line.location)
-
-
-def _resources(kernel: Kernel, binary: triton_internals.Compiled) -> dict[str, Any]:
-    registers, stack = binary.registers_and_stack
-    return {
-        "warps": kernel.warps,
-        "registers": registers,
-        "spills": in_bytes(stack) if stack else "none",
-        "shared memory": in_bytes(binary.shared_bytes),
-        "tensor cores": "yes" if binary.tensor_cores else "no",
-    }
+            binary = job.compile(target.partition(":")[2])
+            registers, stack = binary.registers_and_stack
+            facts = {
+                "warps": str(kernel.warps),
+                "registers": str(registers),
+                "spills": in_bytes(stack) if stack else "none",
+                "shared memory": in_bytes(binary.shared_bytes),
+                "tensor cores": "yes" if binary.tensor_cores else "no",
+            }
+            code = {name: self.plain(text) for name, text in listings.lowered(binary.asm, lines)}
+            self.lowered[key] = _Lowered(kernel.name, code, facts)
+        return self.lowered[key]
 
 
 def _parents(stages: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -204,6 +204,9 @@ function showKernels(target, now) {
   const facts = Object.entries(kernel.facts).map(([name, value]) =>
     element("span", factClass(name, value), element("span", "dim", `${name} `), value),
   );
+  if (language !== languages[0] && kernel.twin !== kernel.name) {
+    facts.push(element("span", "dim", `shown as compiled for ${kernel.twin}, which differs only in names`));
+  }
   byId("tools").replaceChildren(element("nav", "switch", ...choices("language", languages, language)), ...facts);
   return showListing(data.listings[kernel.code[language]], language);
 }
