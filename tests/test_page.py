@@ -11,6 +11,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+import triton
 
 import tritongrad
 from tritongrad.inspection import diff
@@ -113,6 +114,18 @@ def test_only_kernels_that_differ_in_names_alone_share_their_assembly(tmp_path):
     first, second, third = (kernel["code"] for kernel in kernels)
     assert first["Triton"] != second["Triton"]
     assert first["AMDGCN"] == second["AMDGCN"] != third["AMDGCN"]
+
+
+def test_a_kernel_that_triton_rejects_does_not_cost_the_page(saved, tmp_path, monkeypatch):
+    def reject(*args):
+        raise RuntimeError("out of resources")
+
+    monkeypatch.setattr(triton, "compile", reject)
+    saved[0].save(tmp_path / "page.html")
+    data = data_in((tmp_path / "page.html").read_text("utf-8"))
+    kernel = data["targets"][1]["kernels"][1]
+    assert list(kernel["code"]) == ["Triton", "Error"] and kernel["facts"]["compiles"] == "no"
+    assert data["listings"][kernel["code"]["Error"]][0][1] == "RuntimeError: out of resources"
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -61,7 +61,10 @@ def compare(old: Sequence[Line], new: Sequence[Line]) -> list[Change]:
     expressions = [*_expressions(old)], [*_expressions(new)]
     shared = set(expressions[0]) & set(expressions[1])
     old_keys, new_keys = (
-        [x if x in shared else _shape(line) for x, line in zip(found, lines, strict=True)]
+        [
+            x if x in shared else (_blanked(line), line.location)
+            for x, line in zip(found, lines, strict=True)
+        ]
         for found, lines in zip(expressions, (old, new), strict=True)
     )
     blocks = _align(old_keys, new_keys)
@@ -105,15 +108,15 @@ def _expressions(lines: Sequence[Line]) -> Iterator[int]:
     values: dict[str, Hashable] = {}
     for line in lines:
         names = _names(line)
-        expression = hash((_shape(line), *(values.get(name) for name in names)))
+        expression = hash((_blanked(line), *(values.get(name) for name in names)))
         for name in names:
             if name not in values:
                 values[name] = name.rstrip("_0123456789") if line.text[-1] == "{" else expression
         yield expression
 
 
-def _shape(line: Line) -> Hashable:
-    return _NAME.sub(lambda m: "%" if m[1] else m[0], line.text).strip(), line.location
+def _blanked(line: Line) -> str:
+    return _NAME.sub(lambda m: "%" if m[1] else m[0], line.text).strip()
 
 
 def _names(line: Line) -> list[str]:

@@ -52,7 +52,7 @@ def anonymous(source: Sequence[Line]) -> str:
     defined = re.findall(r"def \w+\(.*\):|^ +[\w, ]+ = ", text, re.MULTILINE)
     names = dict.fromkeys(re.findall(r"\w+", " ".join(defined)))
     numbers = {name: f"${i}" for i, name in enumerate(names)}
-    return re.sub(r"(?<![\w.])\w+", lambda name: numbers.get(name[0], name[0]), text)
+    return re.sub(r"#.*|(?<![\w.])\w+", lambda name: numbers.get(name[0], name[0]), text)
 
 
 def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[str, list[Line]]]:

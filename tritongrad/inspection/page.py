@@ -25,6 +25,7 @@ from tritongrad.inspection.excerpts import excerpt
 from tritongrad.inspection.summary import Summary, file_name, in_bytes
 from tritongrad.ir import Location, dims
 from tritongrad.ir.kernel import Kernel
+from tritongrad.runtime.executable import compiling
 from tritongrad.runtime.launch import Launcher
 
 if TYPE_CHECKING:
@@ -127,6 +128,8 @@ class _Page:
         launches = {launch.name: launch for launch in report.launches}
         for way, program in report._compilation.programs.items():
             code = {"Python": self.plain(self.citations.host(report.host[way]))}
+            if loops := report._native_loops[way]:
+                code["C"] = self.plain(self.citations.host("\n".join(loops)))
             yield {"name": f"{way} host code", "group": way, "code": code, "facts": {}}
             for kernel in program.kernels:
                 launch = launches[kernel.name]
@@ -145,25 +148,36 @@ class _Page:
 
     def lower(self, kernel: Kernel, lines: Sequence[Line], target: str) -> _Lowered:
         """The layers of a model have the same kernels but for names, which are compiled once."""
-        dtypes = [x.dtype for x in kernel.buffers]
-        key = listings.anonymous(lines), kernel.warps, *dtypes
+        key = listings.anonymous(lines), kernel.warps, *(x.dtype for x in kernel.buffers)
         if key not in self.lowered:
+            code, facts = _compile(kernel, lines, target.partition(":")[2])
+            ids = {language: self.plain(text) for language, text in code.items()}
+            self.lowered[key] = _Lowered(kernel.name, ids, facts)
+        return self.lowered[key]
+
+
+def _compile(
+    kernel: Kernel, lines: Sequence[Line], arch: str
+) -> tuple[dict[str, list[Line]], dict[str, str]]:
+    """The languages that Triton takes it through, and what it needs of the GPU."""
+    try:
+        with compiling():
             launcher = Launcher(kernel, torch.device("cpu"))
-            buffers = [torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes]
+            buffers = [torch.empty(0, dtype=x.dtype, device="cpu") for x in kernel.buffers]
             args = [*buffers, *map(dims.estimate, kernel.scalars.values())]
             job = triton_internals.Specialization(launcher.function, args, launcher.options)
-            binary = job.compile(target.partition(":")[2])
-            registers, stack = binary.registers_and_stack
-            facts = {
-                "warps": str(kernel.warps),
-                "registers": str(registers),
-                "spills": in_bytes(stack) if stack else "none",
-                "shared memory": in_bytes(binary.shared_bytes),
-                "tensor cores": "yes" if binary.tensor_cores else "no",
-            }
-            code = {name: self.plain(text) for name, text in listings.lowered(binary.asm, lines)}
-            self.lowered[key] = _Lowered(kernel.name, code, facts)
-        return self.lowered[key]
+            binary = job.compile(arch)
+    except Exception as error:  # this is when the rest of the page is needed most
+        message = f"{type(error).__name__}: {error}".splitlines()
+        return {"Error": [Line(text, None) for text in message]}, {"compiles": "no"}
+    registers, stack = binary.registers_and_stack
+    return dict(listings.lowered(binary.asm, lines)), {
+        "warps": str(kernel.warps),
+        "registers": str(registers),
+        "spills": in_bytes(stack) if stack else "none",
+        "shared memory": in_bytes(binary.shared_bytes),
+        "tensor cores": "yes" if binary.tensor_cores else "no",
+    }
 
 
 def _parents(stages: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -64,6 +64,10 @@ class Report:
             if isinstance(s, host.Launch | host.TapedLaunch)
         ]
         self.kernels = {launch.name: launch.source for launch in self.launches}
+        self._native_loops = {
+            way: [text for name, text in texts.items() if name not in self.kernels]
+            for way, (_, texts) in sources.items()
+        }
         self.schedules = [
             Schedule(s.kind, s.location, s.schedule, s.reason, way)
             for way, program in programs.items()

@@ -105,11 +105,11 @@ class Compiler:
         return f"triton:{self.architecture.name}"
 
     def sources(self, program: host.Program) -> tuple[str, dict[str, str]]:
-        """The host's Python, and each kernel's source by its name."""
+        """The host's Python, and by name the source of each kernel, or loop that C steps."""
         if isinstance(self.architecture, Cpu):
             with _deep_recursion():
                 module = Module(program, self.architecture)
-            return module.host, module.sources
+            return module.host, module.sources | module.loops
         return print_host(program), {k.name: print_kernel(k) for k in program.kernels}
 
     def load(self, program: host.Program) -> Callable[..., list[Any]]:

@@ -79,6 +79,7 @@ const GRAMMARS = {
   TTIR: MLIR,
   TTGIR: MLIR,
   PTX: ASSEMBLY,
+  Error: PYTHON,
   AMDGCN: ASSEMBLY,
 };
 
@@ -148,6 +149,7 @@ function showItems(items, key, current, describe) {
     return item.group === items[i - 1]?.group ? [node] : [element("div", "", item.group), node];
   });
   byId("items").replaceChildren(...nodes);
+  byId("items").querySelector("[aria-current]").scrollIntoView({ block: "nearest" });
 }
 
 function tallies(rows, marks, label) {
@@ -189,7 +191,7 @@ function showPasses(target, now) {
   return showListing(rows, "IR", isShown);
 }
 
-const factClass = (name, value) => (name === "spills" && value !== "none" ? "alarm" : "");
+const factClass = (name, value) => (["spills", "compiles"].includes(name) && value !== "none" ? "alarm" : "");
 
 function showKernels(target, now) {
   const kernels = target.kernels;
@@ -204,7 +206,7 @@ function showKernels(target, now) {
   const facts = Object.entries(kernel.facts).map(([name, value]) =>
     element("span", factClass(name, value), element("span", "dim", `${name} `), value),
   );
-  if (language !== languages[0] && kernel.twin !== kernel.name) {
+  if (language !== languages[0] && (kernel.twin ?? kernel.name) !== kernel.name) {
     facts.push(element("span", "dim", `shown as compiled for ${kernel.twin}, which differs only in names`));
   }
   byId("tools").replaceChildren(element("nav", "switch", ...choices("language", languages, language)), ...facts);
@@ -214,10 +216,10 @@ function showKernels(target, now) {
 function addKernelTable(article, target) {
   const kernels = target.kernels.filter((x) => x.facts.programs);
   if (!kernels.length) return;
-  const names = Object.keys(kernels[0].facts);
+  const names = [...new Set(kernels.flatMap((x) => Object.keys(x.facts)))];
   const table = element("table", "", element("tr", "", element("th"), ...names.map((x) => element("th", "number", x))));
   for (const { name, facts } of kernels) {
-    const cells = names.map((x) => element("td", `number ${factClass(x, facts[x])}`, facts[x]));
+    const cells = names.map((x) => element("td", `number ${factClass(x, facts[x])}`, facts[x] ?? ""));
     table.append(element("tr", "", element("td", "", button(name, { view: "Kernels", kernel: name })), ...cells));
   }
   article.append(element("h2", "", "Kernels"), table);
