@@ -14,9 +14,11 @@ from tritongrad.passes.autodiff.reverse import Linearized, separate
 from tritongrad.passes.autodiff.transpose import transpose
 from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.markers import strip_markers
+from tritongrad.passes.optimize.rows import merge_rows
 from tritongrad.passes.optimize.sequential import scan_indexed
 from tritongrad.passes.optimize.simplify import simplify
 from tritongrad.passes.optimize.sink import sink_sums
+from tritongrad.passes.optimize.small_dots import expand_small_dots
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class PassManager:
             function = self.after("expand_gradients", expand_gradients(function, self.extern_rule))
         function = self.after("simplify", simplify(function))
         function = self.after("hoist", hoist_invariants(function))
-        return self.after("scan_indexed", scan_indexed(function))
+        function = self.after("scan_indexed", scan_indexed(function))
+        return self.after("reshape_dots", merge_rows(expand_small_dots(function)))
 
     def differentiate(self, function: Function, wrt: Sequence[int]) -> Linearized:
         counts = len(function.params), len(function.results)

@@ -8,17 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from tritongrad.ir import (
-    Dim,
-    Function,
-    Loop,
-    Op,
-    Region,
-    Size,
-    Value,
-    dims,
-    host,
-)
+from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, dims, host
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
 from tritongrad.ir.types import INDEX

@@ -72,6 +72,10 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     # leads up to it.
     columns = {classes.of(dot.result)[-1] for dot in dots if dot.operands[0] in classes.computed}
     whole = classes.coupled | classes.joined | columns
+    if columns and isinstance(op, Loop):  # as would those that shared out an axis of outputs alone
+        carries = (x.current for loop in walk([op]) if isinstance(loop, Loop) for x in loop.carries)
+        inside = {c for x in (*carries, *(dot.result for dot in dots)) for c in classes.of(x)}
+        whole |= {c for y in op.ys for c in classes.of(y.item)} - inside
 
     def independent(value: Value) -> list[tuple[AxisClass, dims.Dim]]:
         pairs = zip(classes.of(value), value.shape, strict=True)

@@ -86,6 +86,21 @@ def headed_lstm(xs, r):
 
 
 @variant(
+    lambda t, b, n, h: (normal(t, b, n, h), weight(2 * h, h), normal(2 * h), normal(n, h)),
+    (4, 2, 3, 16),
+    (256, 32, 20, 32),
+)
+def agents(xs, w, bias, start):
+    """Two batch axes, which torch merges for each matmul."""
+    h, hs = start.expand_as(xs[0]), []
+    for x in xs:
+        gate, new = F.linear(h, w, bias).chunk(2, -1)
+        h = F.normalize(torch.lerp(h, (new + x).tanh() * start, gate.sigmoid()), dim=-1)
+        hs.append(h)
+    return torch.stack(hs)
+
+
+@variant(
     lambda t, b, h: (normal(t, b, h), weight(h, h), torch.randint(t, (b,))),
     (4, 3, 16),
     (512, 256, 100),
