@@ -18,7 +18,7 @@ coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md
 
 bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/kernel_table.py
 
 gpu-check:  ## On a GPU, with the torch and triton that are installed.
 	$(PYTHON) benchmarks/gpu_check.py

@@ -27,6 +27,7 @@ class Layout(NamedTuple):
 class Allocate:
     buffer: Value
     reuses: Value | None = None  # a dead buffer of the same type, whose memory will do
+    turns: int = 0  # if set, the trips of the loop around it may go round this many buffers
 
 
 @dataclass

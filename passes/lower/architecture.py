@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from tritongrad.ir import Dim, Op, dims, kernel
+from tritongrad.ir.types import TensorType
 from tritongrad.passes.lower import resources
 from tritongrad.passes.lower.ordering import delay_arithmetic
 
@@ -27,6 +28,7 @@ _MIN_DOT_DEPTH = 16
 _DOT_ROWS = 16  # what a tensor core takes at once
 _COALESCED = 32
 _MAX_PREFETCHED = 2**16  # bytes
+_MAX_HELD = 2**19  # bytes of weights. A multiprocessor has less, in registers and shared memory.
 # Bytes of weights that one program, and all together, read from cache in the time of two launches.
 _MAX_STREAMED, _MAX_STREAMED_BY_ALL = 2**20, 2**25
 
@@ -80,6 +82,7 @@ class Architecture:
     launch_bytes: ClassVar[int] = 2**23  # a launch's time, in bytes moved
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
+    peels_edges: ClassVar[bool] = False  # whether a stencil's borders get tiles of their own
     avoids_triton_faults: ClassVar[bool] = True
 
     @property
@@ -109,7 +112,8 @@ class Architecture:
 
     def fused_grid(self, extents: Mapping[int, Dim], per_point: int, sums_columns: bool) -> Grid:
         """The grid of a straight-line kernel, with `per_point` elements of work at each point."""
-        lanes = max(2048 // power_of_two(per_point), 1)
+        work = power_of_two(dims.estimate(dims.product(extents.values())) * per_point)
+        lanes = max(min(max(work // self.parallelism, 512), 2048) // power_of_two(per_point), 1)
         # A sum down columns still reads along rows.
         return share_out(extents, max(lanes, _COALESCED) if sums_columns else lanes)
 
@@ -123,7 +127,8 @@ class Architecture:
         extent, block = grid[axis]
         few_parts = count_programs(grid.values()) // (8 * self.parallelism)
         # Writing a wide partial result for every few rows would double the traffic.
-        wanted = max(few_parts, 16 // block if width > 1 else 1)
+        rows = min(max(count_programs(grid.values()) * block // self.parallelism, 4), 16)
+        wanted = max(few_parts, rows // block if width > 1 else 1)
         return min(wanted, -(-extent // block)) if isinstance(extent, int) else wanted
 
     def kernel_cost(self, moved: int, programs: int) -> float:
@@ -138,15 +143,15 @@ class Architecture:
         return dims.estimate(op.result.type.nbytes * trips) <= self.max_stack_bytes
 
     def loop_tiles(
-        self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
+        self, extents: Mapping[int, Dim], per_point: int, weights: Sequence[TensorType]
     ) -> Sequence[LoopTiles]:
-        """The ways to try, best first, for a loop with `per_point` lanes at each point."""
+        """The ways to try, best first, for a loop with `per_point` lanes at each point, where a
+        program multiplies by `weights` on each trip. None at all if those are too large."""
         # A trip waits for its loads, so many small programs beat a few large ones.
-        lanes = max(512 // per_point, 1)
-        if not dots:
+        lanes = min(max(512 // per_point, 1), 128)
+        if not weights:
             return [LoopTiles(share_out(extents, lanes))]
         blocks, rows = share_out(extents, max(lanes, _DOT_ROWS)), share_out(extents, 1)
-        weights = [dot.operands[1].type for dot in dots]
         size = sum(dims.estimate(x.nbytes) for x in weights)
         # With no tensor cores a dot's time is in its rows. While there are multiprocessors to
         # spare, each takes one row, and keeps the weights in registers.
@@ -156,6 +161,8 @@ class Architecture:
         ways = [LoopTiles(grid)]
         if size <= _MAX_STREAMED and size * count_programs(grid.values()) <= _MAX_STREAMED_BY_ALL:
             ways += [LoopTiles(grid, depth) for depth in (32, _MIN_DOT_DEPTH)]
+        elif size > _MAX_HELD:
+            return []
         return [*ways, LoopTiles(blocks)] if by_rows else ways
 
     def is_library_dot(self, op: Op) -> bool:
@@ -211,12 +218,11 @@ class Architecture:
 
     def shortfall(self, body: Sequence[kernel.Statement]) -> str | None:
         """Why a kernel does not fit, if it does not."""
-        needed, room = resources.shared_bytes(body), self.shared_bytes
-        if needed > room:
-            return f"its matmuls need {needed:,} bytes on chip, and {self.name} has {room:,}"
+        if resources.shared_bytes(body) > (room := self.shared_bytes):
+            return f"its matmuls need more than the {room:,} bytes that {self.name} has on chip"
         is_huge = resources.largest_tile(body) > 2 * self.loop_tile_limit
         if is_huge or self.register_excess(body, self.warps(body)) > 0:
-            return "its state does not fit in one program's registers"
+            return "its state and constants do not fit in one program's registers"
         return None
 
 

@@ -18,6 +18,7 @@ AxisClass: TypeAlias = tuple[Value, int]
 # These are never stored: a kernel turns them into index arithmetic and literals.
 INLINED = VIEWS | GENERATORS
 _MAX_PIECES = 8
+_MAX_EDGE = 4  # the width of a stencil's border
 
 
 def counted_axis(index: Value) -> int | None:
@@ -70,10 +71,11 @@ class AxisClasses:
     block given to a program of its own.
     """
 
-    def __init__(self, ops: Sequence[Op]) -> None:
+    def __init__(self, ops: Sequence[Op], peels_edges: bool = False) -> None:
         self._classes = UnionFind()
         self._read_across: list[AxisClass] = []
         self._cut_at: list[tuple[AxisClass, set[int]]] = []
+        self._edges_at: list[tuple[AxisClass, set[int]]] = []
         # Not the values in memory: those can be read at any position, by any program.
         self.computed: dict[Value, None] = {}
         self._visit(ops)
@@ -82,8 +84,14 @@ class AxisClasses:
             own = self.of(value)
             self.coupled.update(c for c in own if own.count(c) > 1)
         self._cuts: dict[AxisClass, set[int]] = defaultdict(set)
-        for axis, cuts in self._cut_at:
-            self._cuts[self._classes[axis]] |= cuts
+        dots = (op for op in walk(ops) if op.name == "dot")
+        contracted = {self.of(dot.operands[0])[-1] for dot in dots}
+        stencils = {self._classes[axis] for axis, _ in self._edges_at} - contracted
+        for noted in (self._cut_at, self._edges_at):
+            for axis, cuts in noted:  # a stencil reads across its cuts in any case
+                is_kept = self._classes[axis] not in stencils
+                is_kept |= peels_edges and noted is self._edges_at
+                self._cuts[self._classes[axis]] |= cuts if is_kept else set()
 
     def of(self, value: Value) -> list[AxisClass]:
         return [self._classes[value, axis] for axis in range(value.rank)]
@@ -159,7 +167,9 @@ class AxisClasses:
         if static != sizes:
             return
         if op.name == "concat":
-            self._cut_at.append(((op.result, axis), set(itertools.accumulate(static[:-1]))))
+            *others, widest = sorted(static[:-1])
+            found = self._edges_at if max(others) <= _MAX_EDGE < widest else self._cut_at
+            found.append(((op.result, axis), set(itertools.accumulate(static[:-1]))))
         elif op.attrs["step"] == 1 and isinstance(start := op.attrs["start"], int):
             whole, part = static
             if whole % part == start % part == 0:  # a chunk

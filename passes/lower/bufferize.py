@@ -39,12 +39,26 @@ class Bufferizer:
         uses = Counter([*region.results, *reads])
         fresh = (op.results[0] for op in region.ops if op.name in ("scatter", "dot", *ELEMENTWISE))
         disposable = {x for x in fresh if uses[x] == 1}  # their one reader may overwrite them
+        for result in results:
+            self.stack_into(result, region, uses)
         with build.block() as ops:
             for op in region.ops:
                 with build.at(op.location):
                     self.bufferize(op, disposable)
             held = [self.stored(x, dense=True) for x in results]
             return ops, held, [self.write(value, layout) for value, layout in writes]
+
+    def stack_into(self, result: Value, region: Region, uses: Mapping[Value, int]) -> None:
+        """Have a scan write its output as it is returned: batch first, say, or last trip first."""
+        x, layout = result, layouts.dense(result)
+        while x in region.defined and (view := x.made_by("transpose", "flip")):
+            x, layout = view.operands[0], layouts.unview(view, layout)
+            if uses[x] > 1:
+                return
+        loop = x.op if x in region.defined and x is not result else None
+        is_stack = isinstance(loop, Loop) and not loop.count and any(x is y for y, _ in loop.ys)
+        if is_stack and layout.strides[-1] == 1 and not x.dtype.is_complex:  # rows stay whole
+            self.layouts[x], self.layouts[result] = layout, layouts.dense(result)
 
     def runs_on(self, op: Op) -> str:
         if op in self.in_memory or op in self.tilings:
@@ -107,9 +121,10 @@ class Bufferizer:
         if op.name in INLINED:
             source = self.layouts.get(op.operands[0]) if op.name in VIEWS else None
             if source and (view := layouts.view(op, source)):
-                self.layouts[op.result] = view
+                self.layouts.setdefault(op.result, view)
             return
-        self.layouts.update({result: layouts.dense(result) for result in op.results})
+        for result in op.results:
+            self.layouts.setdefault(result, layouts.dense(result))
         if op.name in CONTROL_FLOW:
             self.tilings[op] = schedule(op, self.architecture)
             if isinstance(op, Loop) and op.count and isinstance(self.tilings[op], str):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from tritongrad.ir import Dim, Op, Shape, dims, kernel
-from tritongrad.ir.types import compute_dtype
+from tritongrad.ir.types import TensorType, compute_dtype
 from tritongrad.passes.lower.architecture import (
     Architecture,
     Grid,
@@ -43,6 +43,7 @@ class Cpu(Architecture):
     fused_tile_limit = 8192
     loop_tile_limit = 1 << 22  # so that weights are packed once, in front of their loop
     can_index_tiles = True
+    peels_edges = True
     avoids_triton_faults = False
 
     def padded(self, extent: int) -> int:
@@ -67,16 +68,16 @@ class Cpu(Architecture):
         return self._share_out(extents, max(lanes, _COLUMNS if sums_columns else 1))
 
     def loop_tiles(
-        self, extents: Mapping[int, Dim], per_point: int, dots: Sequence[Op]
+        self, extents: Mapping[int, Dim], per_point: int, weights: Sequence[TensorType]
     ) -> Sequence[LoopTiles]:
         """A program for each thread, or as few more as have their tiles fit the cache."""
-        if not extents and not dots and self.threads > 1 and per_point > 8192:
+        if not extents and not weights and self.threads > 1 and per_point > 8192:
             raise DoesNotFit("each trip is large enough to share among threads")
-        least, most = _DOT_ROWS if dots else (_MIN_LANES // per_point, _TILE_LANES // per_point)
+        least, most = _DOT_ROWS if weights else (_MIN_LANES // per_point, _TILE_LANES // per_point)
         points = dims.estimate(dims.product(extents.values()))
         rounds = _cdiv(points, max(most, 1) * self.threads)
         share = max(_cdiv(points, rounds * self.threads), least)
-        if dots and len(extents) == 1 and share < points:  # rows need not fill vectors
+        if weights and len(extents) == 1 and share < points:  # rows need not fill vectors
             return [LoopTiles({axis: (n, share + share % 2) for axis, n in extents.items()})]
         return [LoopTiles(self._share_out(extents, power_of_two(share)))]
 

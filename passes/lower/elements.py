@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -41,6 +42,13 @@ class Surroundings:
     integers: Collection[Value]  # the values that it holds as Python ints
     # For each `parts`, the axes of the grid that it counts the programs of. Their kernel adds it.
     parts: dict[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
+
+
+class Term(NamedTuple):
+    """Part of a reduction: a tile, and the axis along which it has yet to be reduced."""
+
+    tile: Tile
+    axis: Axis | None
 
 
 def replaced(index: Sequence[Coordinate], axis: int, coordinate: Coordinate) -> Index:
@@ -202,7 +210,7 @@ class Elements:
         tiles, dtype = self.tiles, compute_dtype(x.dtype)
         if not axes:
             return tiles.cast(self.at(x, index), dtype)
-        totals = []
+        terms = []
         for start, size in self.classes.pieces(x, axes[0]):
             with tiles.span(self.size(size), index, self.lanes(x, axes[1:], index)) as span:
                 term = self.reduce(
@@ -210,8 +218,17 @@ class Elements:
                 )
                 span.total = kind, tiles.masked(span.coordinate.masks, term, identity(kind, dtype))
             assert span.result
-            totals.append(tiles.reduce(kind, span.result, span.axis) if span.axis else span.result)
-        return functools.reduce(functools.partial(tiles.apply, COMBINE[kind]), totals)
+            terms.append(Term(span.result, span.axis))
+        return self.total(kind, terms)
+
+    def total(self, kind: str, terms: Iterable[Term]) -> Tile:
+        """Terms along one axis are combined first: a reduction across threads is the slow part."""
+        combine = functools.partial(self.tiles.apply, COMBINE[kind])
+        along: dict[Axis | None, Tile] = {}
+        for tile, axis in terms:
+            along[axis] = combine(along[axis], tile) if axis in along else tile
+        totals = (self.tiles.reduce(kind, x, axis) if axis else x for axis, x in along.items())
+        return functools.reduce(combine, totals)
 
     def dot(self, op: Op, index: Index) -> Tile:
         a, b = op.operands
@@ -219,8 +236,7 @@ class Elements:
             self.classes.pieces(a, a.rank - 1), self.classes.pieces(b, b.rank - 2), key=len
         )
         left, right = functools.partial(self.at, a), functools.partial(self.at, b)
-        totals = [self.contraction(left, right, index, *piece) for piece in pieces]
-        return functools.reduce(functools.partial(self.tiles.apply, "add"), totals)
+        return self.total("sum", [self.contraction(left, right, index, *x) for x in pieces])
 
     def contraction(
         self,
@@ -230,7 +246,7 @@ class Elements:
         start: int,
         size: Dim,
         block: int | None = None,
-    ) -> Tile:
+    ) -> Term:
         """A matmul's element at `index`, over `size` positions of the inner axis."""
         tiles, (*batch, row, column) = self.tiles, index
         # A tl.dot never forms the tile of all three axes, so only its wider operand counts.
@@ -240,15 +256,11 @@ class Elements:
             x, y = left((*batch, row, k)), right((*batch, k, column))
             x, y = (tiles.masked(k.masks, operand, 0) for operand in (x, y))
             product, is_summed = self.product(x, y, span.axis)
-            if span.axis and not is_summed and (len(product.axes) > 2 or not span.loop):
+            if span.axis and not is_summed and len(product.axes) > 2:
                 product, is_summed = tiles.reduce("sum", product, span.axis), True
             span.total = "sum", product
         assert span.result
-        return (
-            tiles.reduce("sum", span.result, span.axis)
-            if span.axis and not is_summed
-            else span.result
-        )
+        return Term(span.result, None if is_summed else span.axis)
 
     def product(self, x: Tile, y: Tile, k: Axis | None) -> tuple[Tile, bool]:
         """Also says whether it is summed along `k` already."""

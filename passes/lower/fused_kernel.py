@@ -32,7 +32,8 @@ def with_views(ops: Iterable[Op]) -> list[Op]:
 def fused_kernel(name: str, step: Step, host: Surroundings) -> Kernel:
     ops = [op for op in reversed(step.ops) if op.name != "scatter"]
     shape = geometry(step, host.layouts, host.architecture)
-    classes, limit = AxisClasses(with_views(ops)), host.architecture.fused_tile_limit
+    classes = AxisClasses(with_views(ops), host.architecture.peels_edges)
+    limit = host.architecture.fused_tile_limit
     while True:
         program = _FusedProgram(host, classes, {op.result for op in ops}, limit, shape.programs)
         if shape.serial:

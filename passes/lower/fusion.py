@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tritongrad.ir import Op, Shape, Value, dims
+from tritongrad.ir import Dim, Op, Shape, Value, dims
 from tritongrad.ir.ops import ELEMENTWISE
 from tritongrad.passes.lower.axes import INLINED, links
 
@@ -114,6 +114,13 @@ def _work(op: Op) -> int:
     return dims.estimate(work)
 
 
+def _covering(size: Dim, other: Dim) -> Dim | None:
+    """An extent of a grid that suits both, such as a stencil's field and its interior."""
+    if isinstance(size, int) and isinstance(other, int) and 8 * abs(size - other) <= size:
+        return max(size, other)
+    return size if size == other else None
+
+
 def _bytes(value: Value) -> int:
     return dims.estimate(value.type.nbytes)
 
@@ -193,8 +200,10 @@ class _Fuser:
         for step in sorted(earlier, key=lambda step: (step.shape != shape, -step.position)):
             if step.shape is not None and (step.shape == shape or self.slack):
                 pairs = enumerate(zip(shape, step.shape, strict=False))
-                axes = {axis: axis for axis, (size, other) in pairs if size == other}
+                joint = {axis: n for axis, pair in pairs if (n := _covering(*pair)) is not None}
+                axes = {axis: axis for axis in joint}
                 if self.admit(step, op, axes):
+                    step.shape = tuple(joint.get(a, size) for a, size in enumerate(step.shape))
                     break
         else:
             step, axes = self.start(op, shape), {axis: axis for axis in range(len(shape))}

@@ -51,3 +51,15 @@ def view(op: Op, source: Layout) -> Layout | None:
         case _:
             return None
     return Layout(source.buffer, shape, tuple(strides), offset)
+
+
+def unview(op: Op, result: Layout) -> Layout:
+    """Where the operand of a `transpose` or a `flip` must be, for its result to be at `result`."""
+    shape, strides, offset = op.operands[0].shape, list(result.strides), result.offset
+    if op.name == "transpose":
+        strides = [strides[op.attrs["order"].index(axis)] for axis in range(len(shape))]
+    else:
+        axis = op.attrs["axis"]
+        offset += (shape[axis] - 1) * strides[axis]
+        strides[axis] *= -1
+    return Layout(result.buffer, shape, tuple(strides), offset)

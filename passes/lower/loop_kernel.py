@@ -52,14 +52,18 @@ def loop_kernel(
     capacity: Value | None = None,
 ) -> Kernel:
     """`producers` are computed where the loop reads them. A `while` with ys needs a `capacity`."""
-    program = _LoopProgram(op, tiling, host, {producer.result for producer in producers}, capacity)
-    program.tiles.location = op.location
-    program.control_flow(op)
+    fused, mirrored = {producer.result for producer in producers}, set[Value]()
     stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []
-    for result in op.results:
-        if result in stored and result not in stacks:
-            program.store(result, tiling.of(result))
-    return program.finish(name, program.scratch)
+    while True:  # only building it shows which state is read far from where it is held
+        program = _LoopProgram(op, tiling, host, fused, capacity, mirrored)
+        program.tiles.location = op.location
+        program.control_flow(op)
+        for result in op.results:
+            if result in stored and result not in stacks:
+                program.store(result, tiling.of(result))
+        if program.far <= mirrored:
+            return program.finish(name, program.scratch)
+        mirrored |= program.far
 
 
 def _is_only_passed_on(item: Value, loop: Loop) -> bool:
@@ -89,13 +93,18 @@ class _LoopProgram(Program):
         host: Surroundings,
         fused: Collection[Value],
         capacity: Value | None,
+        mirrored: Collection[Value],
     ) -> None:
+        """The `mirrored` state has a copy in memory, for the reads that are `far`."""
         super().__init__(
             host, tiling.classes, fused, host.architecture.loop_tile_limit, tiling.grid
         )
         self.outermost, self.tiling, self.capacity = op, tiling, capacity
         self.inside = defined_in(op)
         self.scratch: list[Value] = []
+        self.mirrored, self.far = mirrored, set[Value]()
+        self.mirrors: dict[Value, Callable[[Index], Tile]] = {}
+        self.held: dict[Value, tuple[Registers, list[Tile]]] = {}
         self.arrays = own_arrays(op)
         self.places: dict[Carry, _Place] = {}
         self.staged: dict[Op, Sequence[Callable[[Index], Tile]]] = {}  # how to read their operands
@@ -138,9 +147,8 @@ class _LoopProgram(Program):
         if op not in self.staged:
             return super().dot(op, index)
         left, right = self.staged[op]
-        return self.contraction(
-            left, right, index, 0, op.operands[0].shape[-1], self.tiling.streamed
-        )
+        size, block = op.operands[0].shape[-1], self.tiling.streamed
+        return self.total("sum", [self.contraction(left, right, index, 0, size, block)])
 
     def access(self, op: Op) -> None:
         """Read or write an array now: its next version overwrites this one."""
@@ -209,9 +217,31 @@ class _LoopProgram(Program):
         for shape, value in zip(shapes, values, strict=True):
             axes = map(shape.tile_axes, range(len(shape.pieces)))
             tiles = [self.tiles.declare(value.dtype, a, value.name or "state", home) for a in axes]
-            self.sources[value] = functools.partial(shape.read, tiles)
+            self.held[value] = shape, tiles
+            self.sources[value] = functools.partial(self.read_held, value)
             held += tiles
         return held
+
+    def read_held(self, value: Value, index: Index) -> Tile:
+        shape, tiles = self.held[value]
+        if shape.is_far(index):
+            self.far.add(value)
+            if value in self.mirrors:
+                shape.check_block(index)
+                return self.mirrors[value](index)
+        return shape.read(tiles, index)
+
+    def mirror(self, values: Iterable[Value]) -> None:
+        """Copy those of `values` that are mirrored, which have just been given their tiles."""
+        if not (chosen := [x for x in values if x in self.mirrored]):
+            return
+        self.fence()
+        for value in chosen:
+            place, (shape, tiles) = self.allocate(value, self.tiling.of(value)), self.held[value]
+            for index, tile in zip(shape.indices, tiles, strict=True):
+                self.tiles.store(self.address(place.layout, (*place.prefix, *index)), tile)
+            self.mirrors[value] = functools.partial(self.read, place, value, self.tiles.open[-1])
+        self.fence()
 
     def cond(self, op: Op) -> None:
         tiles, here, floor = self.tiles, self.tiles.open[-1], self.tiles.floor
@@ -228,6 +258,7 @@ class _LoopProgram(Program):
         tiles.floor = floor
         results = self.hold(shapes, (op.results[i] for i in kept), here)
         tiles.place(kernel.Branch(condition, results, bodies, yields, op.location), here)
+        self.mirror(op.results)
 
     def loop(self, loop: Loop) -> None:
         tiles, here, is_outermost = self.tiles, self.tiles.open[-1], loop is self.outermost
@@ -246,6 +277,7 @@ class _LoopProgram(Program):
             for x in loop.xs:
                 self.sources[x.item] = functools.partial(self.item, x.whole, Coordinate.of(index))
             currents = self.hold(shapes, (carry.current for carry in carries), body)
+            self.mirror(carry.current for carry in carries)
             for y, place in zip(loop.ys, places, strict=True):
                 if _is_only_passed_on(y.item, loop):
                     prefix = (*place.prefix, Coordinate.of(index))
@@ -272,6 +304,7 @@ class _LoopProgram(Program):
         fence: list[kernel.Statement] = [kernel.Barrier()] if has_scratch else []
         for statement in (*fence, repeat, *fence):
             tiles.place(statement, here)
+        self.mirror(carry.final for carry in carries)
 
     def count_trips(
         self, loop: Loop, index: Tile, go: Tile, again: Tile, here: Block

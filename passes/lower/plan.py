@@ -200,7 +200,7 @@ class _Planner:
             if count and value in stacks:
                 self.need(*value.shape[1:])
             else:
-                self.allocate(value)
+                self.allocate(self.layouts[value].buffer)
         self.prepare(kernel)
         if count and capacity:
             self.statements.append(host.TapedLaunch(kernel, count, capacity, stacks, op.location))
@@ -246,7 +246,7 @@ class _Planner:
         self.integers -= parts
         self.need(*map(Size.of, sizes))
         for stack in () if loop.count else stacks:
-            self.allocate(stack)
+            self.allocate(self.layouts[stack].buffer)
         if loop.count:
             self.statements.append(
                 host.While(currents[0], loop.index, loop.count, stacks, body, loop.location)

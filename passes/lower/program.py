@@ -92,10 +92,12 @@ class Program(Elements):
                     cover(replaced(index, remaining[0], span.coordinate + start), remaining[1:])
             return None
 
-        start = [
-            self.positions[on_grid[a]][1] if a in on_grid else Coordinate()
-            for a in range(value.rank)
-        ]
+        def own(axis: int) -> Coordinate:
+            position, size = self.positions[on_grid[axis]][1], value.shape[axis]
+            is_shorter = size != self.grid[on_grid[axis]][0]
+            return tiles.guarded(position, self.size(size)) if is_shorter else position
+
+        start = [own(axis) if axis in on_grid else Coordinate() for axis in range(value.rank)]
         if all(size != 0 or axis in skipped for axis, size in enumerate(value.shape)):
             cover(
                 tuple(start),

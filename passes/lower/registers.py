@@ -10,12 +10,13 @@ import torch
 from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
-from tritongrad.passes.lower.coordinates import Coordinate, Index, masks_of
+from tritongrad.passes.lower.coordinates import Coordinate, Index, lanes_of, masks_of
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import GridMap, Program
 
 # Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
 _MOST_THREADS = 512
+_MOST_PICKED = 2048  # lanes of a masked sum that take less time than a trip through memory
 
 
 class DoesNotFit(Exception):
@@ -57,7 +58,32 @@ class Registers:
         tiles = [self.program.at(value, index) for index in self.indices]
         return [self.program.tiles.expand(x, self.tile_axes(i)) for i, x in enumerate(tiles)]
 
+    def is_far(self, index: Index) -> bool:
+        """Whether reading at `index` moves so much between threads that memory would be faster."""
+        builder = self.program.tiles
+
+        def is_whole(axis: int, piece: int) -> bool:
+            start, own = self.indices[piece][axis].offset, self.axes[piece][axis]
+            whole = builder.whole.get((index[axis] + -start).bare)
+            return bool(own and whole and whole.block == own.block)
+
+        moved = [
+            coordinate
+            for axis, coordinate in enumerate(index)
+            if axis not in self.on_grid
+            and not any(is_whole(axis, piece) for piece in range(len(self.pieces)))
+        ]
+        if builder.architecture.can_index_tiles or lanes_of(moved) == 1:
+            return False
+        return lanes_of(moved) * max(map(lanes_of, self.indices)) > _MOST_PICKED
+
+    def check_block(self, index: Index) -> None:
+        for axis, to in self.on_grid.items():
+            if index[axis].bare != self.program.positions[to][1].bare:
+                raise DoesNotFit("one block of its state reads another")
+
     def read(self, tiles: Sequence[Tile], index: Index) -> Tile:
+        self.check_block(index)
         split = self.split
         if split is None:
             return self._read_piece(0, tiles[0], index)
@@ -76,8 +102,6 @@ class Registers:
         is_small = tile.size < _MOST_THREADS and builder.architecture.avoids_triton_faults
         for axis, (own, coordinate) in enumerate(zip(self.axes[piece], index, strict=True)):
             if axis in self.on_grid:
-                if coordinate.bare != self.program.positions[self.on_grid[axis]][1].bare:
-                    raise DoesNotFit("one block of its state reads another")
                 names += [own] if own else []
             elif own:
                 whole = builder.whole.get(coordinate.bare)

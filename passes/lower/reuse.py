@@ -1,10 +1,12 @@
 """Hands a buffer that has just died to the next allocation of its type.
 
 Only to the very next: held for longer it could raise the peak, and the allocator does that better.
+A stepped loop's carries go round a few buffers, so that a trip allocates nothing for them.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tritongrad.ir import Value, host
@@ -27,6 +29,8 @@ def _reuse_in(body: Sequence[host.Statement], renamed: set[Value]) -> None:
     for i, s in enumerate(body):
         for block in host.blocks(s):
             _reuse_in(block, renamed)
+        if isinstance(s, host.For | host.While):
+            _take_turns(s)
         if isinstance(s, host.Allocate):
             s.reuses = next((x for x in free if x.type == s.buffer.type), None)
             free = [x for x in free if x is not s.reuses]
@@ -35,6 +39,25 @@ def _reuse_in(body: Sequence[host.Statement], renamed: set[Value]) -> None:
             own += s.op.results if isinstance(s, host.Call) and s.op.name == "dot" else ()
             free = [x for x in own if last.get(x) == i and x not in renamed]
             own = [x for x in own if last.get(x, i) > i]
+
+
+def _take_turns(loop: host.For | host.While) -> None:
+    *trip, end = loop.body
+    assert isinstance(end, host.Bind)
+    for s in trip:  # anything else could give a buffer another name, or another size
+        is_dot = isinstance(s, host.Call) and s.op.name == "dot"
+        if not is_dot and not isinstance(s, host.Allocate | host.Launch):
+            return
+    carries: dict[Value, list[Value]] = defaultdict(list)
+    for target, source in zip(end.targets, end.sources, strict=True):
+        carries[source.buffer].append(target)
+
+    def lifetime(buffer: Value) -> int:
+        return 1 + max(map(lifetime, carries.get(buffer, ())), default=0)
+
+    for s in trip:
+        if isinstance(s, host.Allocate) and s.buffer in carries and not s.reuses:
+            s.turns = lifetime(s.buffer)
 
 
 def _reads(s: host.Statement) -> Iterator[Value]:

@@ -12,10 +12,10 @@ from collections.abc import Collection
 
 from tritongrad.ir import Loop, Op, Value, dims, flow
 from tritongrad.ir.nodes import defined_in, walk
-from tritongrad.ir.types import INDEX
+from tritongrad.ir.types import INDEX, TensorType
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
-from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, loop_state
+from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, links, loop_state
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import with_views
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
@@ -44,6 +44,7 @@ def schedule(op: Op, architecture: Architecture, *, check: bool = True) -> Tilin
 def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
     """Only a kernel shows how large its tiles are, so build one, with every input in memory."""
     inputs = {x for inner in with_views([op]) for x in inner.reads if not x.made_by(*INLINED)}
+    inputs.update(dims.symbols(*(size for x in inputs for size in x.shape)))
     capacity = Value(INDEX)
     memory = {x: layouts.dense(x) for x in (*inputs, *op.results)}
     host = Surroundings(architecture, memory, {capacity})
@@ -66,7 +67,7 @@ def _check_ops(op: Op) -> None:
 
 
 def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
-    classes = AxisClasses([op])
+    classes = AxisClasses([op], architecture.peels_edges)
     dots = [inner for inner in walk([op]) if inner.name == "dot"]
     # Programs that shared out a matmul's columns, or a concatenation, would each repeat all that
     # leads up to it.
@@ -74,8 +75,8 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     whole = classes.coupled | classes.joined | columns
     if columns and isinstance(op, Loop):  # as would those that shared out an axis of outputs alone
         carries = (x.current for loop in walk([op]) if isinstance(loop, Loop) for x in loop.carries)
-        inside = {c for x in (*carries, *(dot.result for dot in dots)) for c in classes.of(x)}
-        whole |= {c for y in op.ys for c in classes.of(y.item)} - inside
+        recurrent = {c for x in (*carries, *(dot.result for dot in dots)) for c in classes.of(x)}
+        whole |= {c for y in op.ys for c in classes.of(y.item)} - recurrent
 
     def independent(value: Value) -> list[tuple[AxisClass, dims.Dim]]:
         pairs = zip(classes.of(value), value.shape, strict=True)
@@ -86,7 +87,8 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
         state, key=lambda found: dims.estimate(dims.product(n for _, n in found)), default=[]
     )
     extents = dict(enumerate(size for _, size in widest))
-    if not defined_in(op).isdisjoint(dims.symbols(*extents.values())):
+    inside = defined_in(op)
+    if not inside.isdisjoint(dims.symbols(*extents.values())):
         raise DoesNotFit("the size of its state is known only at run time")
     axes = {c: axis for axis, (c, _) in enumerate(widest)}
     # An unrelated axis of the same size can share a grid axis, unless some value has both.
@@ -99,8 +101,23 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     per_row = _widest_row(op, classes, axes, architecture)
     if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
-    ways = architecture.loop_tiles(extents, per_row, dots)
+    weights = [_weights(dot, inside, classes, axes) for dot in dots]
+    if not (ways := architecture.loop_tiles(extents, per_row, weights)):
+        size = sum(dims.estimate(x.nbytes) for x in weights)
+        raise DoesNotFit(
+            f"its {size:,} bytes of weights are too many to keep on chip, or to stream"
+        )
     return [Tiling(classes, axes, per_row, *way) for way in ways]
+
+
+def _weights(
+    dot: Op, inside: Collection[Value], classes: AxisClasses, on_grid: Collection[AxisClass]
+) -> TensorType:
+    """One program's part of the operand that the loop does not make, or else of the second."""
+    position = int(dot.operands[0] in inside or dot.operands[1] not in inside)
+    x, result = dot.operands[position], classes.of(dot.result)
+    shared = {axis for axis, to in links(dot, position).items() if result[to] in on_grid}
+    return x.type.with_shape(size for axis, size in enumerate(x.shape) if axis not in shared)
 
 
 def _widest_row(

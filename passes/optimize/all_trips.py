@@ -84,6 +84,8 @@ def _swapped(x: Value) -> Value:
 def _rows_by(stack: Value, weights: Value) -> Value:
     """Beside constant weights, time joins the rows: [T, M, K] becomes [T*M, K]."""
     batch = weights.rank - 2
+    if (turned := stack.made_by("transpose")) and turned.attrs["order"] == (1, 0, 2):
+        return build.move_axis(_rows_by(turned.operands[0], weights), 0, 1)  # batch first: no copy
     rows = build.move_axis(stack, 0, batch)
     *leading, trips, height, depth = rows.shape
     product = build.dot(build.reshape(rows, (*leading, trips * height, depth)), weights)

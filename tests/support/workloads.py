@@ -25,16 +25,17 @@ NAMES = list(programs.SIZES)
 WHILES = "adaptive_ode", "sinkhorn"  # in bfloat16 they never finish
 
 
+def sizes(name):
+    return VARIANTS[name][2] if name in VARIANTS else programs.SIZES[name]
+
+
 def make(name, size):
     """`size` names one of the program's sizes, or is one."""
-    if name in VARIANTS:
-        fn, arguments, sizes = VARIANTS[name]
-    else:
-        fn, sizes = getattr(programs, name), programs.SIZES[name]
-        arguments = programs.ARGUMENTS[fn]
+    fn = VARIANTS[name][0] if name in VARIANTS else getattr(programs, name)
+    arguments = VARIANTS[name][1] if name in VARIANTS else programs.ARGUMENTS[fn]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return fn, arguments(*sizes.get(size, size))
+        return fn, arguments(*sizes(name).get(size, size))
 
 
 def audit_step(fn, args):

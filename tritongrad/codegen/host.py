@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import keyword
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _PROVIDED = (
     "empty",
     "view",
     "grow",
+    "cycle",
     "cdiv",
     "quot",
     "invoke",
@@ -95,6 +97,20 @@ class HostPrinter(Writer):
         shape = buffer.shape if length is None else (length, *buffer.shape[1:])
         self.line(f"{self.tensor(buffer)} = empty({self.sizes(shape)}, {buffer.dtype})")
 
+    def ring(self, buffer: Value) -> str:
+        return self.identifier((buffer, "ring"), f"{buffer.label}_ring")
+
+    @contextlib.contextmanager
+    def host_loop(self, header: str, body: Sequence[Statement]) -> Iterator[None]:
+        rings = [s for s in body if isinstance(s, host.Allocate) and s.turns]
+        for s in rings:
+            make = f"empty({self.sizes(s.buffer.shape)}, {s.buffer.dtype})"
+            self.line(f"{self.ring(s.buffer)} = cycle({make} for _ in range({s.turns}))")
+        with self.indented(header):
+            yield
+        if rings:
+            self.line(f"del {', '.join(self.ring(s.buffer) for s in rings)}")
+
     def block(self, body: Sequence[Statement], keep: Iterable[Value] = ()) -> None:
         """Each buffer is freed after the last statement that mentions it."""
         outer = self.mentioned
@@ -117,6 +133,8 @@ class HostPrinter(Writer):
         match s:
             case host.Allocate() if s.reuses:
                 self.line(f"{self.tensor(s.buffer)} = {self.tensor(s.reuses)}")
+            case host.Allocate() if s.turns:
+                self.line(f"{self.tensor(s.buffer)} = next({self.ring(s.buffer)})")
             case host.Allocate():
                 self.allocate(s.buffer)
             case host.Launch():
@@ -175,7 +193,7 @@ class HostPrinter(Writer):
         self.cite(s.location)
         steps = f"range({self.size(s.length)})"
         steps = f"reversed({steps})" if s.reverse else steps
-        with self.indented(f"for {self.integer(s.index)} in {steps}:"):
+        with self.host_loop(f"for {self.integer(s.index)} in {steps}:", s.body):
             self.block(s.body)
 
     def stepped_while(self, s: host.While) -> None:
@@ -184,7 +202,7 @@ class HostPrinter(Writer):
         for tape in s.tapes:
             self.allocate(tape, "0")
         self.line(f"{index} = 0")
-        with self.indented(f"while {self.tensor(s.condition)}:"):
+        with self.host_loop(f"while {self.tensor(s.condition)}:", s.body):
             self.grow(s)
             self.block(s.body)
             self.line(f"{index} += 1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,6 +90,7 @@ def provided(device: torch.device) -> dict[str, Any]:
         "cdiv": lambda n, block: -(-n // block),
         "quot": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
         "view": _view,
+        "cycle": itertools.cycle,
         "grow": tapes.grow,
         "capacities": tapes.capacities,
         "invoke": extern.invoke,

@@ -1,0 +1,194 @@
+"""The benchmark programs and their variants: right when small, and few kernels when large."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritongrad
+from support import kernel_audit, oracle, workloads
+from support.gpu_compile import SHARED_LIMIT
+from support.targets import TRITON, Target
+from support.variants import VARIANTS
+from tritongrad.passes.lower import resources
+
+RESIDENT = "lstm", "norm_gru", "spiking", "selective_scan", "crf", "token_rnn"
+STEPPED = "wave", "heat", "kepler"  # at their large sizes
+
+
+def schedules(plan):
+    return [s.schedule for s in plan.report.schedules]
+
+
+def per_step(plan):
+    return sum(launch.in_host_loop for launch in plan.report.launches)
+
+
+def audited_step(name, size="tiny"):
+    fn, args = workloads.make(name, size)
+    audit = workloads.audit_step(TRITON.compile(fn), args)
+    assert not audit.faults and not audit.hazards
+    return audit
+
+
+@pytest.mark.parametrize("target", ["cpu", "triton"])
+@pytest.mark.parametrize("name", [*workloads.NAMES, *VARIANTS])
+def test_it_matches_eager(name, target):
+    with kernel_audit.watch() as audit:
+        Target(target).agree(*workloads.make(name, "tiny"))
+    assert not audit.faults and not audit.hazards
+
+
+@pytest.mark.parametrize("name", RESIDENT)
+def test_a_counted_loop_makes_the_same_few_calls_at_any_length(name):
+    steps, *rest = workloads.sizes(name)["tiny"]
+    short, long = (audited_step(name, (n, *rest)) for n in (steps, 3 * steps))
+    assert short.calls == long.calls <= 12 and short.syncs == long.syncs == 0
+
+
+@pytest.mark.parametrize("name", workloads.WHILES)
+def test_a_while_makes_few_calls_once_its_tape_has_its_size(name):
+    audit = audited_step(name)
+    assert audit.calls <= 12 and audit.syncs == 1
+
+
+def test_a_stencil_makes_at_most_three_calls_a_step():
+    audit, plan = audited_step("wave"), workloads.plan("wave")
+    assert audit.calls <= 6 and audit.syncs == plan.report.host_reads == 0
+    assert per_step(plan) == 2 and plan.calls - per_step(plan) <= 6
+
+
+@pytest.mark.parametrize("size", ["tiny", (512, 256)], ids=str)
+def test_a_memory_bound_chain_moves_few_bytes(size):
+    audit = audited_step("gated_norm", size)
+    assert audit.calls <= 6 and audit.syncs == 0
+    assert audit.bytes_moved <= 1.3 * workloads.least_bytes(*workloads.make("gated_norm", size))
+
+
+@pytest.mark.parametrize("name", [*workloads.NAMES, *VARIANTS])
+def test_the_counts_hold_at_the_large_size(name):
+    plan = workloads.plan(name)
+    has_while = any(s.kind == "while" for s in plan.report.schedules)
+    assert plan.calls <= (6 if name == "gated_norm" else 12) and not plan.report.externs
+    assert plan.report.host_reads == has_while
+    assert per_step(plan) == (2 if name in STEPPED else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", RESIDENT)
+def test_a_resident_loops_grid_grows_with_its_batch(name, dtype):
+    steps, batch, *rest = workloads.sizes(name)["gpu"]
+    small, large = (workloads.plan(name, (steps, n, *rest), dtype) for n in (batch, 4 * batch))
+    assert schedules(small) == schedules(large) == ["resident"] * 2 and large.calls <= 12
+    assert [4 * x.grid[0] for x in small.loops] == [x.grid[0] for x in large.loops]
+
+
+@pytest.mark.parametrize("name", ["gru", "rwkv", "kalman", "agents", "advantages", "burgers"])
+def test_symbolic_sizes_keep_a_loop_in_one_kernel(name):
+    steps, batch, *rest = workloads.sizes(name)["tiny"]
+    fn, first = workloads.make(name, "tiny")
+    second, third = (workloads.make(name, (steps + n, batch + 2 * n, *rest))[1] for n in (5, 9))
+    compiled = TRITON.compile(fn)
+    oracle.agree(lambda _: compiled, fn, first, second)
+    audit = workloads.audit_step(compiled, third)
+    assert audit.calls <= 12 and audit.syncs == 0
+
+
+def test_segments_save_a_tenth_of_the_state_in_one_kernel_each_way():
+    steps, batch, channels, width = workloads.sizes("selective_scan")["gpu"]
+    plan = workloads.plan("selective_scan", checkpoint="sqrt")
+    assert plan.report.saved_bytes < steps * batch * channels * width * 4 / 10
+    assert schedules(plan) == ["resident"] * 2 and len(plan.loops) == 2 and plan.calls <= 12
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "dtype"),
+    [("lstm", 256, torch.float32), ("norm_gru", 512, torch.bfloat16), ("gru", 1024, torch.float32)],
+    ids=str,
+)
+def test_a_wide_cell_steps_over_one_matmul_and_one_kernel(name, width, dtype):
+    plan = workloads.plan(name, (1024, 64, width), dtype)
+    assert schedules(plan) == ["stepped"] * 2 and "weights" in plan.report.schedules[0].reason
+    assert per_step(plan) == 2 and plan.report.host_reads == 0
+    for host in plan.report.host.values():
+        trip = [line for line in host.splitlines() if line.startswith(" " * 8)]
+        assert sum("matmul" in line for line in trip) == 1
+
+
+def test_a_cell_too_wide_to_hold_streams_its_weights():
+    size = 2, 2, 128
+    held, streamed = (workloads.plan("lstm", x) for x in ((2, 2, 64), size))
+    assert schedules(held) == schedules(streamed) == ["resident"] * 2
+    assert not any(x.scratch for x in held.kernels) and streamed.kernels[0].scratch
+    audited_step("lstm", size)
+    TRITON.agree(*workloads.make("lstm", size))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("burgers", (3, 3, 200)), ("alignment", (3, 2, 70)), ("heat", (3, 40))]
+)
+def test_state_that_is_read_at_a_shift_goes_through_memory(name, size, audit):
+    assert all(x.scratch for x in workloads.plan(name, size).kernels if "scan" in x.name)
+    TRITON.agree(*workloads.make(name, size))
+
+
+@pytest.mark.parametrize("target", ["cpu", "triton"])
+@pytest.mark.parametrize(("name", "size"), [("wave", (4, 66)), ("heat", (2, 130))])
+def test_a_stepped_stencil_is_one_kernel_a_step(name, size, target):
+    assert per_step(workloads.plan(name, size)) == 2
+    with kernel_audit.watch() as audit:
+        Target(target).agree(*workloads.make(name, size))
+    assert not audit.faults and not audit.hazards
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "arch"),
+    [
+        ("lstm", torch.bfloat16, "sm_90"),
+        ("norm_gru", torch.float32, "sm_90"),
+        ("sinkhorn", torch.float32, "sm_90"),
+        ("token_rnn", torch.bfloat16, "sm_80"),
+        ("selective_scan", torch.float32, "gfx942"),
+    ],
+    ids=str,
+)
+def test_large_kernels_compile_and_fit(name, dtype, arch):
+    """A sample. `make bench-kernels` checks them all."""
+    plan = workloads.plan(name, dtype=dtype, arch=arch)
+    for kernel, binary in zip(plan.kernels, plan.compile(arch), strict=True):
+        assert binary.shared_bytes <= resources.shared_bytes(kernel.body) <= SHARED_LIMIT[arch]
+        if arch == "sm_90":
+            assert binary.registers_and_stack[1] <= 64
+            assert binary.tensor_cores == (dtype == torch.bfloat16 and "scan" in kernel.name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "option"),
+    [
+        (torch.float32, "highest", 'input_precision="ieee"'),
+        (torch.float32, "high", 'input_precision="tf32"'),
+        (torch.float64, "high", "out_dtype=tl.float64"),
+    ],
+    ids=str,
+)
+def test_tf32_is_used_only_where_torch_allows_it(dtype, precision, option):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        report = workloads.plan("lstm", (8, 4096, 32), dtype).report
+    finally:
+        torch.set_float32_matmul_precision(before)
+    dots = [x for text in report.kernels.values() for x in text.splitlines() if "tl.dot(" in x]
+    assert dots and all(option in line for line in dots)
+
+
+def test_the_gpu_check_runs_on_cpu_tensors(tmp_path):
+    script = Path(tritongrad.__file__).parent.parent / "benchmarks" / "gpu_check.py"
+    options = ["--device", "cpu", "--skip", "JAX", "Inductor", "--output", tmp_path]
+    subprocess.run([sys.executable, script, "lstm", "sinkhorn", *options], check=True)
+    table = (tmp_path / "gpu-check.md").read_text()
+    lstm = next(line for line in table.splitlines() if "`lstm`" in line).split("|")
+    assert "No GPU" in table and float(lstm[2]) < 1e-4 and float(lstm[7]) > 0  # nn.LSTM's time
+    assert (tmp_path / "gpu-check.svg").read_text().count("<rect") == 3
