@@ -157,3 +157,13 @@ def test_an_array_is_one_leaf_to_a_scans_outputs(target):
         return scan(step, TensorArray.unstack(x).write(0, x[1]), torch.arange(2))[1].stack()
 
     target.agree(fn, (rand(3, 4),))
+
+
+def test_a_python_loop_indexes_an_array_by_its_own_numbers(target):
+    def fn(x, n):
+        array = TensorArray.unstack(x)
+        for i in range(n):
+            array = array.write(i % 3, array.read(int(n) - i - 1).sin())
+        return array.stack()
+
+    target.agree(fn, (rand(4, 2), torch.tensor(4)))

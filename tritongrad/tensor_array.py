@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritongrad.errors import InputError
 from tritongrad.frontend.agreement import describe
+from tritongrad.frontend.staging.numbers import class_of
 from tritongrad.frontend.tracer import current
 from tritongrad.ir.ops import kind
 from tritongrad.torch_internals import pytree
@@ -61,7 +62,7 @@ class TensorArray:
 
     def _index(self, i: int | Tensor) -> Tensor:
         if not isinstance(i, Tensor):
-            return torch.full((), operator.index(i))
+            return torch.full((), i if class_of(i) is int else operator.index(i))
         if i.numel() != 1 or kind(i.dtype) != "i":
             raise InputError(f"a TensorArray's index is {describe(i)}", "Pass one integer.")
         return i.reshape(()).long()
