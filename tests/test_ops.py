@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
 from support.catalogue import CATALOGUE, sample
-from support.targets import leaf, rand
+from support.targets import Target, leaf, rand
 
 INF, NAN = float("inf"), float("nan")
 aten = torch.ops.aten
@@ -22,7 +22,12 @@ def arguments(name, dtype):
 def test_values_and_gradients(target, name):
     fn, args = arguments(name, torch.float64)
     target.agree(fn, args)
-    target.gradcheck(fn, *args)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_gradients_match_finite_differences(name):
+    fn, args = arguments(name, torch.float64)
+    Target("reference").gradcheck(fn, *args)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
