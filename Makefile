@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-models coverage bench-kernels gpu-check bench-memory lint format
+.PHONY: demo test test-models fuzz coverage bench-kernels gpu-check bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -13,6 +13,9 @@ test: $(READY)
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
 	$(BIN)/python -m pytest -q -m models tests/test_transformers.py tests/test_examples.py
+
+fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.
+	$(BIN)/python tests/fuzz_long.py $(FUZZ)
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md

@@ -1,0 +1,1 @@
+"""Differential fuzzing: random programs, compiled and compared with eager PyTorch."""

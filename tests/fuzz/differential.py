@@ -1,0 +1,170 @@
+"""Run one generated module eagerly and compiled, and compare all that can be seen."""
+
+import contextlib
+import runpy
+from unittest import mock
+
+import torch
+from torch.autograd import forward_ad
+
+import tritongrad
+from support import kernel_audit
+from support.oracle import TOLERANCE
+from tritongrad.ir import parse, to_text
+from tritongrad.passes.pipeline import PassManager
+
+_LARGEST = 1e4  # a program that gives more has blown up
+_NUDGES = 8
+
+
+class Unsuitable(Exception):
+    """Eager PyTorch's own result is not finite, or hangs on a rounding."""
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+class Module:
+    def __init__(self, path, target):
+        self.names = runpy.run_path(str(path))
+        options = {"target": target, "fullgraph": True, **self.names["OPTIONS"]}
+        self.compiled = tritongrad.compile(self.names["program"], **options)
+        self.plain = runpy.run_path(str(path))["program"]
+        self.plain.__globals__["recompute"] = lambda fn: fn
+        dtypes = [self.names[dtype] for _, dtype, *_ in self.names["INPUTS"].values()]
+        dtypes += [self.names[name] for name in self.plain.__code__.co_names if name in self.names]
+        self.tolerance = max(TOLERANCE[d] for d in dtypes if d in list(TOLERANCE))
+
+    def arguments(self, call, nudge=0):
+        generator, sizes = torch.Generator().manual_seed(call), self.names["SIZES"][call]
+        noise, found = torch.Generator().manual_seed(nudge), []
+        for shape, dtype, layout, requires_grad in self.names["INPUTS"].values():
+            shape = [sizes[axis] for axis in shape]
+            x = torch.randn(shape, generator=generator, dtype=torch.float64)
+            if dtype == "i64":
+                x = (x * 1000).abs() % 5
+            elif nudge:
+                x *= 1 + self.tolerance / 4 * torch.randn(shape, generator=noise, dtype=x.dtype)
+            found.append(_laid_out(x.to(self.names[dtype]), layout).requires_grad_(requires_grad))
+        return found
+
+    def eager(self, observe, call, nudge=0):
+        """Eager saves copies here, so that a later write does not make its backward raise."""
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+            return observe(self.plain, self.arguments(call, nudge))
+
+    def compare(self, observe, call):
+        expected = self.eager(observe, call)
+        if not all(_size(x) < _LARGEST for x in expected.values()):
+            raise Unsuitable
+        actual = observe(self.compiled, self.arguments(call))
+        assert actual.keys() == expected.keys()
+        for name, value in expected.items():
+            if (error := _distance(actual[name], value)) <= self.tolerance * max(_size(value), 1):
+                continue
+            nudged = (self.eager(observe, call, nudge)[name] for nudge in range(1, _NUDGES + 1))
+            if error < float("inf") and any(_distance(x, value) > error / 4 for x in nudged):
+                raise Unsuitable
+            raise Mismatch(f"call {call}, {name}:\n{actual[name]}\nbut eager gives\n{value}")
+        return actual
+
+    def check_adjoint(self, gradients):
+        """<u, J v> by forward mode equals <J'u, v> by reverse mode."""
+        args = [x.detach() if x.requires_grad else x for x in self.arguments(0)]
+        wrt = [i for i, x in enumerate(self.arguments(0)) if x.requires_grad]
+        tangents = [_noise(args[i], i) for i in wrt]
+        with forward_ad.dual_level():
+            for i, tangent in zip(wrt, tangents, strict=True):
+                args[i] = forward_ad.make_dual(args[i], tangent)
+            results = [
+                (i, forward_ad.unpack_dual(y).tangent) for i, y in _pulled(self.compiled(*args))
+            ]
+        left = [(_noise(y, i).double() * y) for i, y in results if y is not None]
+        right = [gradients[f"gradient {i}"].double() * v for i, v in enumerate(tangents)]
+        gap = abs(sum(x.sum() for x in left) - sum(x.sum() for x in right))
+        if not gap <= self.tolerance * (1 + sum(x.abs().sum() for x in left + right)):
+            raise Mismatch(f"forward and reverse mode differ by {gap}")
+
+
+def check(path, target, compile_for=(), first_order_only=False):
+    """Triton's kernels must also pass the audit, and compile for the architectures given."""
+    module = Module(path, target)
+    watch = kernel_audit.watch if target == "triton" else contextlib.nullcontext
+    with _round_trips(), watch() as audit:
+        gradients = module.compare(_first_order, 0)
+        module.compare(_first_order, 1)
+        if not first_order_only:
+            module.compare(_second_order, 0)
+            module.check_adjoint(gradients)
+    if audit:
+        assert not audit.faults and not audit.hazards, [*audit.faults, *audit.hazards][0]
+        for architecture in compile_for:
+            audit.compile_for(architecture)
+
+
+@contextlib.contextmanager
+def _round_trips():
+    """The pass manager verifies what each pass makes. Its text must also parse back to itself."""
+    verified, seen = PassManager.after, set()
+
+    def after(self, name, function):
+        text = to_text(verified(self, name, function))
+        assert text in seen or to_text(parse(text)) == text, f"{name}'s IR does not parse back"
+        seen.add(text)
+        return function
+
+    with mock.patch.object(PassManager, "after", after):
+        yield
+
+
+def _first_order(fn, args):
+    results = fn(*args)
+    seen = {f"result {i}": y for i, y in enumerate(results)}
+    return seen | {f"gradient {i}": g for i, g in enumerate(_pull(_pulled(results), args))}
+
+
+def _second_order(fn, args):
+    gradients = _pull(_pulled(fn(*args)), args, create_graph=True)
+    seconds = _pull(list(enumerate(gradients)), args)
+    return {f"second derivative {i}": g for i, g in enumerate(seconds)}
+
+
+def _pulled(results):
+    """The results that get a cotangent. The third gets none."""
+    tensors = [(i, y) for i, y in enumerate(results) if torch.is_tensor(y)]
+    return [(i, y) for i, y in tensors if y.is_floating_point() and i != 2]
+
+
+def _pull(results, args, create_graph=False):
+    xs, live = [x for x in args if x.requires_grad], [(i, y) for i, y in results if y.requires_grad]
+    if not live:
+        return [torch.zeros_like(x) for x in xs]
+    ys, cotangents = [y for _, y in live], [_noise(y, i) for i, y in live]
+    found = torch.autograd.grad(ys, xs, cotangents, create_graph=create_graph, allow_unused=True)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, found, strict=True)]
+
+
+def _noise(like, seed):
+    generator = torch.Generator().manual_seed(100 + seed)
+    return torch.randn(like.shape, generator=generator).to(like.dtype)
+
+
+def _laid_out(x, layout):
+    if layout == "transposed":
+        return x.transpose(0, -1).contiguous().transpose(0, -1)
+    return torch.stack([x, x], -1)[..., 1] if layout == "sliced" else x
+
+
+def _size(x):
+    x = torch.as_tensor(x).detach()
+    return float(x.abs().max()) if x.numel() else 0.0
+
+
+def _distance(x, y):
+    """Infinite where they differ in type."""
+    if not torch.is_tensor(y):
+        return abs(x - y) if type(x) is type(y) else float("inf")
+    if not torch.is_tensor(x) or (x.shape, x.dtype) != (y.shape, y.dtype):
+        return float("inf")
+    return _size(x.double() - y.double())

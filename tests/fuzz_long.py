@@ -1,0 +1,101 @@
+"""Compare random programs with eager PyTorch, until enough different ones agree on each target.
+
+Each program that fails is left in build/fuzz, and makes this exit with 1.
+"""
+
+import argparse
+import collections
+import hashlib
+import multiprocessing
+import os
+import random
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import hypothesis
+import torch
+from fuzz import differential, programs
+from hypothesis import HealthCheck, Phase
+
+COUNTS = {"reference": 4000, "cpu": 500, "triton": 500}
+FOLDER = Path("build/fuzz")
+BATCH = 25
+
+
+def run_batch(target, count, seed, options):
+    """Each program's outcome, by its name. A failure ends the batch."""
+    torch.set_num_threads(1)
+    outcomes, paths = {}, []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count + 1,  # the first is always the simplest
+        deadline=None,
+        database=None,
+        phases=[Phase.generate] + [Phase.shrink] * options.shrink,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+    )
+    @hypothesis.given(programs.modules)
+    def agrees(source):
+        name = hashlib.sha256(source.encode()).hexdigest()[:12]
+        paths.append(FOLDER / f"{target}_{seed}_{name}.py")
+        paths[-1].write_text(source)
+        if name not in outcomes:
+            try:
+                differential.check(paths[-1], target, options.compile_for)
+                outcomes[name] = "agree"
+            except differential.Unsuitable:
+                outcomes[name] = "unsuitable"
+
+    try:
+        agrees()
+    except Exception:
+        failed = paths[-1]
+        print(f"{failed} fails on {target}:\n{traceback.format_exc(-6)}", flush=True)
+        outcomes[failed.stem], paths = "FAIL", [path for path in paths if path != failed]
+    for path in set(paths):
+        path.unlink()
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for target, count in COUNTS.items():
+        parser.add_argument(f"--{target}", type=int, default=count, metavar=f"N={count}")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--compile-for", nargs="*", default=["sm_90"], metavar="ARCHITECTURE")
+    parser.add_argument("--shrink", action="store_true", help="make each failing program small")
+    parser.add_argument("--again", type=Path, metavar="FILE", help="check only this kept program")
+    options = parser.parse_args()
+    if options.again:
+        target = options.again.name.partition("_")[0]
+        return differential.check(options.again, target, options.compile_for)
+
+    print(f"seed {options.seed}", flush=True)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    seeds, seen = random.Random(options.seed), set()
+    tallies = {target: collections.Counter() for target in COUNTS}
+
+    def missing(target):
+        return getattr(options, target) - tallies[target]["agree"] - tallies[target]["FAIL"]
+
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        while batches := [
+            (target, pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options))
+            for turn in range(0, max(map(missing, COUNTS)), BATCH)
+            for target in COUNTS
+            if turn < missing(target)
+        ]:
+            for target, batch in batches:
+                tallies[target].update(x for name, x in batch.result().items() if name not in seen)
+                seen |= batch.result().keys()
+                print("; ".join(f"{t}: {dict(c)}" for t, c in tallies.items()), flush=True)
+    sys.exit(any(tally["FAIL"] for tally in tallies.values()))
+
+
+if __name__ == "__main__":
+    main()

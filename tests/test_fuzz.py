@@ -1,0 +1,64 @@
+"""A few of the fuzzer's programs, and faults that it must find. `make fuzz` runs thousands.
+
+These draw from Python's generator, as what Hypothesis draws changes with the modules in memory.
+"""
+
+import contextlib
+from random import Random
+
+import pytest
+from fuzz import differential
+from fuzz.programs import write_module
+
+from tritongrad.ir import Sequenced, build
+from tritongrad.passes.autodiff import accumulators, rules
+from tritongrad.passes.lower.tiles import TileBuilder
+
+COUNTS = {"reference": 6, "cpu": 2, "triton": 1}
+
+
+def check(random, target, folder, **options):
+    """One program. Those that eager cannot judge are passed over."""
+    for _ in range(5):
+        (path := folder / f"program_{random.getrandbits(32)}.py").write_text(write_module(random))
+        with contextlib.suppress(differential.Unsuitable):
+            return differential.check(path, target, **options)
+    pytest.fail("no program was suitable")
+
+
+@pytest.mark.parametrize("name, seed", [(name, i) for name in COUNTS for i in range(COUNTS[name])])
+def test_a_random_program(name, seed, tmp_path):
+    check(Random(f"{name} {seed}"), name, tmp_path, compile_for=["sm_90"])
+
+
+def misstate_a_slope(monkeypatch):
+    monkeypatch.setitem(rules._UNARY, "tanh", lambda t, x, y: t * (1.0001 - y * y))
+    return "reference"
+
+
+def read_tapes_one_trip_early(monkeypatch):
+    split = accumulators._Unzipper.loop
+
+    def loop(self, old):
+        new = split(self, old)
+        early = build.apply("max", build.iota((new.trips,)) - 1, 0)
+        tapes = [Sequenced(build.gather(x.whole, [early]), x.item) for x in new.xs[len(old.xs) :]]
+        return new.replace(xs=[*new.xs[: len(old.xs)], *tapes])
+
+    monkeypatch.setattr(accumulators._Unzipper, "loop", loop)
+    return "reference"
+
+
+def reduce_over_padded_lanes(monkeypatch):
+    monkeypatch.setattr(TileBuilder, "masked", lambda self, masks, x, otherwise: x)
+    return "triton"
+
+
+@pytest.mark.parametrize(
+    "plant", [misstate_a_slope, read_tapes_one_trip_early, reduce_over_padded_lanes]
+)
+def test_a_planted_fault_is_found(plant, monkeypatch, tmp_path):
+    target = plant(monkeypatch)
+    with pytest.raises(differential.Mismatch):
+        for seed in range(20):
+            check(Random(seed), target, tmp_path, first_order_only=True)
