@@ -1,8 +1,9 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
 
-.PHONY: demo test test-models fuzz coverage bench-kernels gpu-check bench-memory lint format
+.PHONY: demo test test-models test-versions fuzz coverage bench-kernels gpu-check bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -13,6 +14,11 @@ test: $(READY)
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
 	$(BIN)/python -m pytest -q -m models tests/test_transformers.py tests/test_examples.py
+
+test-versions:  ## The tests on the oldest torch and Triton, and on the newest that pip finds.
+	rm -rf build/newest
+	$(MAKE) test VENV=build/oldest PINS="'torch==2.11.*' 'triton==3.6.*'"
+	$(MAKE) test VENV=build/newest
 
 fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.
 	$(BIN)/python tests/fuzz_long.py $(FUZZ)
@@ -34,12 +40,13 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 $(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e ".[dev]" $(PINS)
 	touch $@
