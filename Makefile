@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-models test-versions fuzz coverage bench-kernels gpu-check bench-memory lint format
+.PHONY: demo test test-models test-versions fuzz coverage bench bench-kernels gpu-check bench-memory lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -25,6 +25,10 @@ fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md
+
+bench: $(READY)  ## The CPU target beside its peers: the tables and the chart of docs/cpu.md.
+	$(BIN)/python -m pip install -e ".[bench]"
+	$(BIN)/python benchmarks/cpu_speed.py
 
 bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
 	$(BIN)/python benchmarks/kernel_table.py

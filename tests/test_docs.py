@@ -33,7 +33,9 @@ def test_the_demo_learns(encoding, tmp_path, monkeypatch, capsys):
     output = capsys.readouterr().out
     first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
     assert "62 characters, 6 different" in output and last < first
-    assert float(re.search(r"against eager: (\S+)", output)[1]) < 1e-4
+    native, triton = map(float, re.findall(r"against eager: (\S+)", output))
+    assert native < 1e-4 and triton < 1e-4
+    assert {*output.partition("sample:")[2]} == {*"a café\n"}
 
 
 def test_the_demo_names_a_file_that_it_cannot_use(tmp_path, monkeypatch, capsys):
