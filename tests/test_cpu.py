@@ -280,6 +280,19 @@ def test_a_large_buffer_is_reused_only_once_nothing_holds_it(keep):
     del kept
 
 
+def test_a_reused_buffer_remembers_nothing_of_its_last_tensor():
+    buffers.release()
+    fn, x = CPU.compile(lambda x: x + 1), torch.zeros(200, 500)
+    with torch.inference_mode():
+        address = fn(x).data_ptr()
+    y = fn(x).t_().add_(1).requires_grad_()
+    assert y.data_ptr() == address and not y.is_inference()
+    del y
+    y = fn(x)
+    assert (y.data_ptr(), y.shape, y.requires_grad, y._version) == (address, x.shape, False, 0)
+    assert not y._is_view() and y.resize_(400, 500)[:200].eq(1).all()
+
+
 def test_a_buffer_that_another_process_can_see_is_not_reused():
     fn, x = CPU.compile(lambda x: x + 1), torch.zeros(100_000)
     fn(x).share_memory_()

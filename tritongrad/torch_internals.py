@@ -143,6 +143,10 @@ def own_autograd(pack: Callable[[torch.Tensor], Any]) -> Iterator[None]:
         yield
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

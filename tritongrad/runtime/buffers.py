@@ -17,6 +17,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from tritongrad import torch_internals
+
 _SMALL = 128 << 10  # the C library keeps these itself
 _HUGE_PAGE = 2 << 20
 _LIMIT = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 32, 1 << 30)  # bytes, used or not
@@ -27,16 +29,22 @@ class _Block:
     def __init__(self, nbytes: int) -> None:
         self.storage = UntypedStorage(nbytes, device=_CPU)
         self.address = self.storage.data_ptr()
+        self.view([nbytes], torch.uint8)
         self.references = sys.getrefcount(self.storage)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
             length = ctypes.c_size_t(self.address + nbytes - start)
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
 
+    def view(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.type = shape, dtype
+        with torch.inference_mode(False):
+            self.tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(self.storage, 0, shape, ())
+
     def is_free(self, nbytes: int) -> bool:
         """Whether nothing else holds it, and it was not resized or moved to shared memory."""
         return (
-            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            torch_internals.storage_users(self.storage) == 2  # itself, and `tensor`
             and sys.getrefcount(self.storage) == self.references
             and (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, nbytes)
             and self.storage.resizable()  # NumPy has not seen it
@@ -49,12 +57,13 @@ class _Pool:
         self.nbytes = 0
         self.lock = threading.Lock()
 
-    def take(self, nbytes: int) -> UntypedStorage:
+    def take(self, nbytes: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with self.lock:
             blocks = self.blocks[nbytes] = self.blocks.pop(nbytes, [])
-            block = next((x for x in reversed(blocks) if x.is_free(nbytes)), None)
-            if block:
-                blocks.remove(block)
+            for block in reversed(blocks):
+                if block.is_free(nbytes):
+                    blocks.remove(block)
+                    break
             else:
                 block, self.nbytes = _Block(nbytes), self.nbytes + nbytes
             blocks.append(block)
@@ -64,7 +73,9 @@ class _Pool:
                 del oldest[0]
                 if not oldest:
                     del self.blocks[size]
-            return block.storage
+            if block.type != (shape, dtype):
+                block.view(shape, dtype)
+            return block.tensor.data  # no view: a new tensor, made without the dispatcher
 
 
 _pool = _Pool()
@@ -83,4 +94,4 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALL:
         return torch.empty(shape, dtype=dtype, device=_CPU)
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(_pool.take(nbytes), 0, shape, ())
+    return _pool.take(nbytes, shape, dtype)

@@ -7,7 +7,7 @@ axis that is cheapest given the choices of the others.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -21,7 +21,7 @@ from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.
 _STRIDED_ELEMENT = 1.5
-_TRANSPOSED = 0.25  # of that
+_TRANSPOSED = 0.25  # of that, shared by its readers
 _HORIZONTAL_TOTAL = 4
 _TRIPS = 32
 _ROUNDS = 3
@@ -46,6 +46,7 @@ class Layouts:
             if steps.space(step) and _key(step) not in definitions.inlined
         ]
         self._writers: dict[Any, Step] = {_key(step): step for step, _ in found}
+        self._readers = Counter(x for step, _ in found for x in self._arrays(step))
         self._groups = UnionFind()
         for step, _ in found:
             for x in self._arrays(step):
@@ -112,7 +113,9 @@ class Layouts:
         assert axis
         lanes = lanes_along(axis, self.lanes)
         across = [x for x in self._arrays(step) if self.is_across(x, step)]
-        strided = sum(_TRANSPOSED if self.is_transposed(x, step) else 1 for x in across)
+        strided = sum(
+            _TRANSPOSED / self._readers[x] if self.is_transposed(x, step) else 1 for x in across
+        )
         if isinstance(step, Load | Store):
             strided += self.definitions.stride(step.address.terms, axis, lanes) != 1
         elif isinstance(step, Let) and step.op == "take":

@@ -190,5 +190,6 @@ class ValuePrinter:
 
     def _each_lane(self, condition: str, mask: str, line: str) -> None:
         test = " && ".join(filter(None, [condition, mask and f"({mask})[lane]"]))
-        with self.out.braces(f"for (i64 lane = 0; lane < {self.lanes}; lane++)"):
+        # Unrolled, a vector is put together in registers. Reading one after its lanes would stall.
+        with self.out.braces(f"UNROLLED for (i64 lane = 0; lane < {self.lanes}; lane++)"):
             self.out.line(f"if ({test}) {line}" if test else line)
