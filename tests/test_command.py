@@ -160,6 +160,12 @@ def test_opt_reads_a_file_however_it_was_saved(command, tmp_path, encoding):
     assert command("opt", "saved.ir") == (0, SQUARE, "")
 
 
+def test_opt_writes_utf_8_in_any_locale(command, tmp_path, monkeypatch):
+    (tmp_path / "greek.ir").write_bytes(text := SQUARE.replace("%x", "%θ").encode())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["opt", "greek.ir"]) == 0 and written.getvalue() == text
+
+
 @pytest.mark.parametrize(
     ("new", "message"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parsers[name].parse_intermixed_args(rest)
     else:
         options = parser.parse_args([name, *rest])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # IR text is UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         options.run(options)
         sys.stdout.flush()
