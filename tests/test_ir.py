@@ -96,7 +96,7 @@ def test_the_catalogue_uses_every_primitive_that_capture_can_emit():
         args = [sample(kind, torch.float32).detach() for kind in kinds]
         report = tritongrad.explain(tritongrad.compile(fn, target="reference"), *args)
         used |= {op.name for op in parse(report.stages["capture"]).ops}
-    integer_only = {"quot", "shl", "shr", "hash"}  # in test_dtypes, and in every random draw
+    integer_only = {"shl", "shr", "hash"}  # in test_dtypes, and in every random draw
     structural = {
         *ops.CONTROL_FLOW,
         "recompute",
