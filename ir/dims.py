@@ -73,7 +73,8 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def symbols(*dims: Dim) -> Iterator[Value]:
     """The SSA integers that `dims` mention."""
-    return (value for dim in dims for monomial, _ in _terms(dim) for value in monomial)
+    terms = (term for dim in dims if isinstance(dim, Size) for term in dim.terms)
+    return (value for monomial, _ in terms for value in monomial)
 
 
 def substitute(dim: Dim, replacement: Callable[[Value], Dim]) -> Dim:

@@ -102,7 +102,8 @@ def _arithmetic(op: Op) -> TensorType:
     arity, kinds = _SIGNATURES[op.name]
     type = op.operands[0].type
     _agree("operands", op.operands, [type] * arity)
-    _require(kind(type.dtype) in kinds, f"not defined on {type}")
+    if kind(type.dtype) not in kinds:
+        raise VerifyError(f"not defined on {type}")
     return type.with_dtype(torch.bool) if op.name in COMPARISONS else type
 
 

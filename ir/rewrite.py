@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Rewriter:
         return dims.substitute(dim, lambda value: build.as_dim(self[value]))
 
     def type(self, type: TensorType) -> TensorType:
-        return type.with_shape(map(self.dim, type.shape))
+        is_static = Size not in map(builtins.type, type.shape)
+        return type if is_static else type.with_shape(map(self.dim, type.shape))
 
     def attrs(self, op: Op) -> dict[str, Any]:
         return {k: self.dim(v) if isinstance(v, Size) else v for k, v in op.attrs.items()}

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
-from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, flow
+from tritongrad.ir import Carry, Dim, Function, Loop, Op, Region, Value, build, flow
 from tritongrad.ir.derivatives import DEFAULT_GROUP
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import VIEWS
@@ -90,6 +90,14 @@ class _Transposer(Rewriter):
         if op.name == "slice":
             axis = attrs["axis"]
             sums.add_slice(x, g, axis, attrs["start"], attrs["step"], self.dim(x.shape[axis]))
+        elif op.name == "concat":
+            axis = attrs["axis"]
+            start: Dim = 0
+            for part in op.operands:
+                size = self.dim(part.shape[axis])
+                if part in self.linear:
+                    sums.add(part, g._replace(value=build.narrow(g.value, axis, start, size)))
+                start += size
         elif op.name == "gather":
             sums.add_rows(x, self.dense(x, None).value, g, self.values(op.operands[1:]))
         else:

@@ -39,10 +39,6 @@ def pull_back(op: Op, position: int, g: Value, copied: Rewriter) -> Value:
             return build.reshape(g, type.shape)
         case "flip":
             return build.flip(g, attrs["axis"])
-        case "concat":
-            axis = attrs["axis"]
-            start = sum(copied.dim(x.shape[axis]) for x in op.operands[:position])
-            return build.narrow(g, axis, start, type.shape[axis])
         case "dot":
             other = build.move_axis(xs[1 - position], g.rank - 2, g.rank - 1)
             return build.dot(other, g) if position else build.dot(g, other)

@@ -17,7 +17,7 @@ AxisClass: TypeAlias = tuple[Value, int]
 
 # These are never stored: a kernel turns them into index arithmetic and literals.
 INLINED = VIEWS | GENERATORS
-_MAX_PIECES = 8
+MAX_PIECES = 8
 _MAX_EDGE = 4  # the width of a stencil's border
 
 
@@ -102,7 +102,7 @@ class AxisClasses:
         Triton cannot slice a tile, so what is chunked or concatenated is several tiles throughout.
         """
         size, cuts = value.shape[axis], self._cuts.get(self._classes[value, axis])
-        if not cuts or not isinstance(size, int) or len(cuts | {0, size}) > _MAX_PIECES + 1:
+        if not cuts or not isinstance(size, int) or len(cuts | {0, size}) > MAX_PIECES + 1:
             return [(0, size)]
         return [(start, end - start) for start, end in itertools.pairwise(sorted(cuts | {0, size}))]
 

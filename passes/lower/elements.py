@@ -19,6 +19,7 @@ from tritongrad.ir.host import Layout
 from tritongrad.ir.interpreter import out_of_range
 from tritongrad.ir.kernel import Address, Axis, Tile
 from tritongrad.ir.ops import ARITHMETIC
+from tritongrad.ir.recursion import deep
 from tritongrad.ir.types import compute_dtype
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED, AxisClasses
@@ -42,6 +43,11 @@ class Surroundings:
     integers: Collection[Value]  # the values that it holds as Python ints
     # For each `parts`, the axes of the grid that it counts the programs of. Their kernel adds it.
     parts: dict[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
+    budget: float = math.inf  # of tiles to compute
+
+
+class TooLong(Exception):
+    """A kernel has gone over its budget."""
 
 
 class Term(NamedTuple):
@@ -66,11 +72,14 @@ class Elements:
         self.regions: dict[Op, tuple[Block, Block]] = {}  # an op's block, and its nearest branch
         self._known: dict[tuple[Value, Index], Tile] = {}
 
+    @deep
     def at(self, value: Value, index: Index) -> Tile:
         tiles = self.tiles
         known = self._known.get((value, index))
         if known and tiles.is_visible(known):
             return known
+        if len(self._known) > self.host.budget:
+            raise TooLong
         layout = self.host.layouts.get(value)
         outer = tiles.floor, tiles.location, tiles.rank
         if value in self.sources:

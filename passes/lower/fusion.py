@@ -13,13 +13,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tritongrad.ir import Dim, Op, Shape, Value, dims
 from tritongrad.ir.ops import ELEMENTWISE
-from tritongrad.passes.lower.axes import INLINED, links
+from tritongrad.passes.lower.axes import INLINED, MAX_PIECES, links
 
 GridMap = dict[int, int]  # from the axes of a value to those of its kernel's grid
 
@@ -48,7 +48,7 @@ class Step:
 class _Use(NamedTuple):
     step: Step
     axes: GridMap | None  # None if it needs the value in memory
-    path: tuple[Op, ...]  # the ops on the way that shift or select positions
+    path: tuple[Hashable, ...]  # the ops on the way that shift or select positions
 
 
 def iteration_space(op: Op) -> Value:
@@ -177,7 +177,8 @@ class _Fuser:
             linked = {a: a for a in range(x.rank)} if is_spread else links(op, position)
             axes = {source: use.axes[axis] for source, axis in linked.items() if axis in use.axes}
             moves = op.name in ("slice", "flip", "concat", "gather")
-            self.use(x, _Use(use.step, axes, (*use.path, op) if moves else use.path))
+            move = (op, position) if _shifts_each_part(op, x) else op
+            self.use(x, _Use(use.step, axes, (*use.path, move) if moves else use.path))
 
     def place(self, op: Op, runs_on: str) -> None:
         if runs_on in ("host", "own"):
@@ -265,6 +266,12 @@ class _Fuser:
         step.grid, step.peak = grid, peak
         step.ops.append(op)
         return True
+
+
+def _shifts_each_part(op: Op, part: Value) -> bool:
+    """Whether a concatenation reads `part` at positions that none of its other parts share."""
+    is_long = op.name == "concat" and len(op.operands) > MAX_PIECES
+    return is_long and part.shape[op.attrs["axis"]] != 1
 
 
 def _common(uses: Sequence[_Use]) -> GridMap:

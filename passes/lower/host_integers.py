@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 import torch
@@ -9,12 +10,15 @@ import torch
 from tritongrad.ir import Dim, Function, Size, Value, build, dims
 from tritongrad.ir.host import OPERATORS, Apply, Expression
 from tritongrad.ir.nodes import walk
+from tritongrad.ir.recursion import deep
 
 
 def host_expressions(function: Function, integers: Collection[Value]) -> dict[Value, Expression]:
     """The sizes that are arithmetic on `integers` and on other sizes."""
     sizes = {size for op in walk(function.ops) for size in op.sizes}
 
+    @functools.cache
+    @deep
     def of(value: Value, is_root: bool = False) -> Expression | None:
         if not is_root and (value in sizes or value in integers):
             return Size.of(value)

@@ -11,11 +11,15 @@ import torch
 from tritongrad.ir import Function, Op, Value, build, extern
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.nodes import walk
+from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import counted_axis
 from tritongrad.passes.optimize.simplify import simplify
 from tritongrad.passes.optimize.sparse import scatter_into_sums
+
+_MOST_PARTS = 64  # of one concatenation: a kernel tries each of them for every element
+_MOST_VIEWS = 64  # in a row: they count as no ops, so nothing else would bound their kernel
 
 
 def legalize(function: Function, architecture: Architecture) -> Function:
@@ -32,6 +36,7 @@ class _Legalizer(Rewriter):
         )
         self.results = set(function.results)
         self.arrays = find_arrays(function.ops)
+        self.views: Counter[Value] = Counter()  # how many in a row lead to each value
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("add", "constant") and op.result.dtype.is_complex:
@@ -57,6 +62,12 @@ class _Legalizer(Rewriter):
             # A linear layer's weight gradient: have the library write it the right way round.
             a, b = (build.transpose(self[x], (1, 0)) for x in dot.operands)
             return [build.dot(b, a)]
+        if op.name == "concat" and not op.result.dtype.is_complex:
+            return [_concat_in_stages(self.values(op.operands), op.attrs["axis"])]
+        if op.name in VIEWS and not op.result.dtype.is_complex:
+            self.views[op.result] = (self.views[op.operands[0]] + 1) % _MOST_VIEWS
+            if not self.views[op.result]:
+                return [build.fence(self.copy(op)[0], "fusion")]
         return self.copy(op)
 
     def complex(self, op: Op) -> Sequence[Value]:
@@ -82,6 +93,13 @@ class _Legalizer(Rewriter):
         wide = torch.float32 if table.dtype.is_floating_point else torch.int32  # for the atomics
         total = build.scatter(mode, build.cast(table, wide), build.cast(rows, wide), indices)
         return build.cast(total, table.dtype)
+
+
+def _concat_in_stages(parts: Sequence[Value], axis: int) -> Value:
+    if len(parts) <= _MOST_PARTS:
+        return build.concat(parts, axis)
+    groups = (parts[i : i + _MOST_PARTS] for i in range(0, len(parts), _MOST_PARTS))
+    return _concat_in_stages([build.fence(build.concat(x, axis), "fusion") for x in groups], axis)
 
 
 def _scatter_as_select(

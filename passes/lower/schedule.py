@@ -16,10 +16,14 @@ from tritongrad.ir.types import INDEX, TensorType
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, links, loop_state
-from tritongrad.passes.lower.elements import Surroundings
+from tritongrad.passes.lower.elements import Surroundings, TooLong
 from tritongrad.passes.lower.fused_kernel import with_views
 from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
 from tritongrad.passes.lower.registers import DoesNotFit
+
+# Ops, or tiles computed. Compilers take more than linear time on one kernel.
+_LONGEST = 5000
+_TOO_LONG = "its body is too long to compile as one kernel"
 
 
 def schedule(op: Op, architecture: Architecture, *, check: bool = True) -> Tiling | str:
@@ -38,6 +42,8 @@ def schedule(op: Op, architecture: Architecture, *, check: bool = True) -> Tilin
             return _tried(op, tiling, architecture) if check else tiling
         except DoesNotFit as reason:
             reasons.append(str(reason))
+        except TooLong:
+            return _TOO_LONG
     return reasons[-1]
 
 
@@ -47,7 +53,7 @@ def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
     inputs.update(dims.symbols(*(size for x in inputs for size in x.shape)))
     capacity = Value(INDEX)
     memory = {x: layouts.dense(x) for x in (*inputs, *op.results)}
-    host = Surroundings(architecture, memory, {capacity})
+    host = Surroundings(architecture, memory, {capacity}, budget=_LONGEST)
     trial = loop_kernel("", op, tiling, host, op.results, (), capacity)
     if reason := architecture.shortfall(trial.body):
         raise DoesNotFit(reason)
@@ -56,7 +62,9 @@ def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
 
 def _check_ops(op: Op) -> None:
     arrays = own_arrays(op)
-    for inner in walk([op]):
+    for count, inner in enumerate(walk([op])):
+        if count > _LONGEST:
+            raise DoesNotFit(_TOO_LONG)
         where = f" at {inner.location}" if inner.location else ""
         if inner.name == "extern":
             raise DoesNotFit(f"torch runs its {inner.attrs['target']}{where}")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +12,8 @@ import torch
 from tritongrad.ir import Op, Value, build, dims
 from tritongrad.ir.interpreter import Interpreter
 from tritongrad.ir.ops import ELEMENTWISE, VIEWS, kind
+
+_MOST_JOINED = 64  # or else growing a tensor one part at a time would take quadratic time
 
 
 def rewrite(op: Op) -> Value | None:
@@ -121,23 +126,32 @@ def _concat(op: Op) -> Value | None:
         return inner.operands if inner and inner.attrs == op.attrs else [x]
 
     flat = [part for x in op.operands for part in parts(x)]
-    return build.concat(flat, op.attrs["axis"]) if len(flat) > len(op.operands) else None
+    return (
+        build.concat(flat, op.attrs["axis"])
+        if len(op.operands) < len(flat) <= _MOST_JOINED
+        else None
+    )
 
 
 def _slice(op: Op) -> Value | None:
     inner, axis = op.operands[0].made_by("concat"), op.attrs["axis"]
     if inner is None or inner.attrs["axis"] != axis or op.attrs["step"] != 1:
         return None
-    start, size = op.attrs["start"], op.result.shape[axis]
+    start, size, starts = op.attrs["start"], op.result.shape[axis], _starts(inner)
+    if not (isinstance(start, int) and isinstance(size, int) and starts):
+        return None
     kept = []
-    for part in inner.operands:
-        length = part.shape[axis]
-        if not (isinstance(start, int) and isinstance(size, int) and isinstance(length, int)):
-            return None
-        low, high = max(start, 0), min(start + size, length)
-        kept += [build.narrow(part, axis, low, high - low)] if low < high else []
-        start -= length
+    for i in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, start + size)):
+        low, high = max(start, starts[i]), min(start + size, starts[i + 1])
+        kept += [build.narrow(inner.operands[i], axis, low - starts[i], high - low)]
     return build.concat(kept, axis)
+
+
+@functools.lru_cache(maxsize=16)  # a stack of thousands may be sliced as often
+def _starts(concat: Op) -> list[int] | None:
+    lengths = [part.shape[concat.attrs["axis"]] for part in concat.operands]
+    static = [length for length in lengths if isinstance(length, int)]
+    return [0, *itertools.accumulate(static)] if static == lengths else None
 
 
 def _reduce(op: Op) -> Value | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tritongrad.ir import Carry, Dim, Function, Loop, Op, Sequenced, Value, build
 from tritongrad.ir.nodes import defined_in, walk
+from tritongrad.ir.recursion import deep
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.simplify import simplify
@@ -65,6 +66,7 @@ class _Rows:
     def __init__(self, loop: Loop) -> None:
         self.loop, self.inside = loop, defined_in(loop)
 
+    @deep
     def line(self, value: Value) -> _Line | None:
         op = value.op
         if value is self.loop.index or op is None:

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, dims, flow
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import VIEWS
+from tritongrad.ir.recursion import deep
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import compute_dtype
 from tritongrad.passes.optimize.all_trips import AllTrips
@@ -140,6 +141,7 @@ class _LoopSums:
         build.insert(*self.before, new, *after)
         return finals
 
+    @deep
     def total(self, value: Value) -> Value:
         """The sum of `value` over all trips."""
         if value.constant == 0:

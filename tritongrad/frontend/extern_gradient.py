@@ -72,7 +72,7 @@ def _trace(
     args, kwargs = extern.arguments(op, xs, _CPU)
     ys = extern.tensors(extern.operator(op)(*args, **kwargs))
     for y, result in zip(ys, results, strict=True):
-        if tracer.alias(y).chain:
+        if tracer.alias(y).is_view:
             tracer.bind(y, result)
         else:  # also reaches the alias of `y` that autograd saved
             tracer.alias(y).storage.value = result

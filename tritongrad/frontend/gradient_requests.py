@@ -29,7 +29,7 @@ def capture(
         raise CaptureError(cause, "Call .requires_grad_() on xs before computing ys.")
 
     for alias in map(tracer.alias, (*xs, *stops)):
-        if alias.current_chain() is not alias.chain:
+        if alias.is_stale:
             cause = "gradients cannot name a view of a tensor that has since been written in place"
             raise CaptureError(cause, "Take the view after the write.")
 

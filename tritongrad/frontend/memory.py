@@ -57,34 +57,47 @@ class Storage:
 class Alias:
     storage: Storage
     scope: Scope
-    chain: Sequence[Op] = ()
+    base: Value | None = None  # the storage's value when `view` was taken of it
+    view: Value | None = None
+
+    @property
+    def is_view(self) -> bool:
+        return self.view is not self.base
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the storage has been written since the view was taken."""
+        return self.is_view and self.base is not self.storage.value
+
+    @property
+    def chain(self) -> Sequence[Op]:
+        """The ops from `base` to `view`."""
+        chain, value = [], self.view
+        while value is not self.base:
+            assert value and value.op
+            chain.append(value.op)
+            value = value.op.operands[0]
+        return chain[::-1]
 
     def current_chain(self) -> Sequence[Op]:
-        if not self.chain or self.chain[0].operands[0] is self.storage.value:
+        if not self.is_stale:
             return self.chain
+        assert self.base
         with build.block() as ops:
-            Rewriter({self.chain[0].operands[0]: self.storage.value}).run(self.chain)
+            Rewriter({self.base: self.storage.value}).run(self.chain)
         build.insert(*ops)
         return ops
 
     def read(self) -> Value:
-        chain = self.current_chain()
-        return chain[-1].result if chain else self.storage.value
+        if self.is_stale:
+            return self.current_chain()[-1].result
+        return self.view if self.view and self.is_view else self.storage.value
 
     def updated(self, new: Value) -> Value:
         """The storage's value once `new` has been written to this view of it."""
         for op in reversed(self.current_chain()):
             new = _write_through(op, new)
         return new
-
-
-def chain_from(base: Value, view: Value) -> list[Op]:
-    chain: list[Op] = []
-    while view is not base:
-        assert view.op
-        chain.insert(0, view.op)
-        view = view.op.operands[0]
-    return chain
 
 
 def unrecorded_write(old: Value, new: Value, **attrs: bool) -> Value:

@@ -17,7 +17,7 @@ from tritongrad import source
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
-from tritongrad.frontend.memory import Alias, Scope, Storage, chain_from, unrecorded_write
+from tritongrad.frontend.memory import Alias, Scope, Storage, unrecorded_write
 from tritongrad.frontend.sizes import Sizes
 from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
@@ -151,7 +151,7 @@ class Tracer:
     def name(self, tensor: Tensor, name: str) -> None:
         if id(tensor) in self._aliases and name.isidentifier() and name != "_":
             alias = self._aliases[id(tensor)][1]
-            value = alias.chain[-1].result if alias.chain else alias.storage.value
+            value = alias.view if alias.view and alias.is_view else alias.storage.value
             value.name = value.name or name
 
     @contextlib.contextmanager
@@ -221,10 +221,7 @@ class Tracer:
 
     def bind_view(self, tensor: Tensor, base: Tensor, value: Value) -> None:
         storage = self.alias(base).storage
-        self._aliases[id(tensor)] = (
-            tensor,
-            Alias(storage, self.scope, chain_from(storage.value, value)),
-        )
+        self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, storage.value, value)
 
     def bind_detached(self, tensor: Tensor, base: Tensor) -> None:
         alias = self.alias(base)
@@ -237,7 +234,7 @@ class Tracer:
             histories=source.histories,
         )
         source.histories.append(storage)
-        self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, alias.chain)
+        self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, alias.base, alias.view)
 
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
@@ -261,7 +258,7 @@ class Tracer:
     def read(self, tensor: Tensor) -> Value:
         alias = self.alias(tensor)
         with plain_calls():  # torch has changed how `apply` works before, and may again
-            maker = None if alias.chain else custom_function_of(self.fake(tensor))
+            maker = None if alias.is_view else custom_function_of(self.fake(tensor))
         if maker and maker is not _Link and maker not in self.custom_functions:
             cause = (
                 f"the backward of {maker.__name__} cannot be captured with this version of torch"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -30,9 +29,6 @@ from tritongrad.runtime.dump import Dump
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# Lowering a kernel recurses along its longest chain of ops.
-_RECURSION_LIMIT = 100_000
 
 
 @contextlib.contextmanager
@@ -63,16 +59,6 @@ def compiled_once(compile: Callable[P, R]) -> Callable[P, R]:
             return cached(*args)
 
     return cast(Callable[P, R], functools.cache(locked))
-
-
-@contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    before = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(before, _RECURSION_LIMIT))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(before)
 
 
 def _architecture(target: str, device: torch.device) -> Architecture | None:
@@ -107,15 +93,13 @@ class Compiler:
     def sources(self, program: host.Program) -> tuple[str, dict[str, str]]:
         """The host's Python, and by name the source of each kernel, or loop that C steps."""
         if isinstance(self.architecture, Cpu):
-            with _deep_recursion():
-                module = Module(program, self.architecture)
+            module = Module(program, self.architecture)
             return module.host, module.sources | module.loops
         return print_host(program), {k.name: print_kernel(k) for k in program.kernels}
 
     def load(self, program: host.Program) -> Callable[..., list[Any]]:
         if isinstance(self.architecture, Cpu):
-            with compiling(), _deep_recursion():
-                return native.load(Module(program, self.architecture))
+            return native.load(Module(program, self.architecture))
         return launch.load(program, self.device)
 
     def _observe(self, name: str, function: Function) -> None:
@@ -144,7 +128,7 @@ class Executable:
         """The kernels and host code for arguments with these strides."""
         compiler = self.compiler
         assert compiler.architecture
-        with compiling(), _deep_recursion():
+        with compiling():
             program = plan(self.function, kinds, compiler.architecture, compiler.passes.after)
             if isinstance(compiler.architecture, Cpu):
                 program = own_matmuls(program, compiler.architecture)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from tritongrad.codegen.c.steps import Index, Step, is_op, reads, walk
 from tritongrad.ir.kernel import Axis, Let, Load, Tile, Variable
 from tritongrad.ir.ops import COMPARISONS
+from tritongrad.ir.recursion import deep
+
+_MOST_INLINED, _DEEPEST_INLINED = 512, 48
 
 
 class Definitions:
@@ -20,11 +24,17 @@ class Definitions:
     def __init__(self, body: Sequence[Any]) -> None:
         self.of: dict[Variable, Let | Load] = {}
         self.inlined: set[Variable] = set()
+        # Of each inlined tile's expression, as a tree. A chain of reshapes doubles it at each one.
+        nodes, depths = Counter[Variable](), Counter[Variable]()
         for step, _ in walk(body):
             if isinstance(step, Let | Load):
                 self.of[step.result.variable] = step
             if isinstance(step, Let) and self._is_trivial(step):
-                self.inlined.add(step.result.variable)
+                size = 1 + sum(nodes[x.variable] for x in step.operands)
+                depth = 1 + max((depths[x.variable] for x in step.operands), default=0)
+                if size <= _MOST_INLINED and depth <= _DEEPEST_INLINED:
+                    nodes[step.result.variable], depths[step.result.variable] = size, depth
+                    self.inlined.add(step.result.variable)
 
     def _is_trivial(self, let: Let) -> bool:
         """Constants, and arithmetic on positions."""
@@ -115,6 +125,7 @@ class Definitions:
         slopes = (self.slope(x, axis, lanes) for x in reads(step))
         return all(slope is not None and abs(slope) < 2**20 for slope in slopes)
 
+    @deep
     def _factor(self, tile: Tile, axis: Axis, lanes: int) -> int:
         """A number that divides the first lane of each of `tile`'s vectors."""
         step = self.of.get(tile.variable)

@@ -14,6 +14,7 @@ from tritongrad.codegen.c import steps
 from tritongrad.codegen.c.definitions import Definitions
 from tritongrad.codegen.c.nests import Nest, written
 from tritongrad.ir.kernel import Address, Load, Repeat, Store, Tile
+from tritongrad.ir.recursion import deep
 
 _MIN_DRIFT = 16  # elements: a cache line
 
@@ -52,6 +53,7 @@ def _rates(loop: Repeat, definitions: Definitions) -> Callable[[Tile], int | Non
     """How much an index grows with the loop's counter, if that is a constant."""
 
     @functools.cache
+    @deep
     def rate(tile: Tile) -> int | None:
         step = definitions.of.get(tile.variable)
         if step is None or tile.dtype.is_floating_point:
