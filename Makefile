@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-models test-versions fuzz coverage bench bench-kernels gpu-check bench-memory lint format
+.PHONY: demo test test-models test-versions fuzz coverage bench bench-kernels gpu-check bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -39,6 +39,9 @@ gpu-check:  ## On a GPU, with the torch and triton that are installed.
 bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/bytes_moved.py
+
+bench-compile: $(READY)  ## The figures in docs/failures.md.
+	$(BIN)/python benchmarks/compile_time.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

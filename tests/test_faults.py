@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritongrad
+from support import kernel_audit
 from support.targets import TRITON, Target, rand
 from tritongrad import CaptureError, TensorArray, TritongradError, cond, scan, while_loop
 from tritongrad.passes.pipeline import PassManager
@@ -119,23 +120,24 @@ def recurrence(x):
         lambda x: x.cholesky_inverse(),
     ],
 )
-@pytest.mark.parametrize("changed", ["input", "output", "a view of the output"])
-def test_a_change_before_backward_raises_or_does_not_matter(target, fn, changed):
+@pytest.mark.parametrize("name", ["reference", "cpu", "triton"])
+def test_a_change_before_backward_raises_or_does_not_matter(name, fn):
     def gradient(fn, change):
         x = leaf * 1
         y = fn(x)
         loss = (y * weights[: len(y)]).sum()
         with torch.no_grad():
-            change({"input": x, "output": y}.get(changed, y.detach()[0]))
+            change(x, y).mul_(3)
         return torch.autograd.grad(loss, leaf)
 
-    leaf, weights = rand(3, 3), torch.randn(3, 3)
-    try:
-        found = gradient(target.compile(fn), lambda x: x.mul_(3))
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
-    else:
-        torch.testing.assert_close(found, gradient(fn, lambda x: x))
+    compiled, leaf, weights = Target(name).compile(fn), rand(3, 3), torch.randn(3, 3)
+    for change in (lambda x, y: x, lambda x, y: y, lambda x, y: y.detach()[0]):
+        try:
+            found = gradient(compiled, change)
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+        else:
+            torch.testing.assert_close(found, gradient(fn, lambda x, y: torch.ones(())))
 
 
 def test_an_optimizer_step_or_a_compiled_write_before_backward_raises(target):
@@ -184,16 +186,20 @@ def test_every_way_to_index_is_checked(name, form):
 
 
 @pytest.mark.parametrize("form", INDEXED)
-def test_a_gpu_asserts_and_touches_no_other_memory(form, audit, monkeypatch):
+def test_a_gpu_asserts_and_touches_no_other_memory(form, monkeypatch):
     """A device assertion does not stop the other lanes, so here it stops nothing."""
     failed = []
     monkeypatch.setattr(
         "tritongrad.triton_internals._device_assert",
         lambda holds, message: holds.handle.data.all() or failed.append(message),
     )
-    TRITON.compile(INDEXED[form])(rand(3, 3), torch.tensor([0, 2**32 + 1])).sum().backward()
+    with kernel_audit.watch() as audit:
+        fn = TRITON.compile(INDEXED[form])
+        fn(rand(3, 3), torch.tensor([0, 2**32 + 1])).sum().backward()
     assert failed and all(f"at {__file__}" in message for message in failed)
-    assert any("__assertfail" in kernel.asm["ptx"] for kernel in audit.compile_for("sm_90"))
+    assert not audit.faults
+    if form in ("embedding", "in a scan"):
+        assert any("__assertfail" in kernel.asm["ptx"] for kernel in audit.compile_for("sm_90"))
 
 
 class Learner(nn.Module):

@@ -89,7 +89,8 @@ def put_off(ops: Sequence[Op], seeds: set[Op], can_wait: Callable[[Op], bool]) -
             values.update(_results(op))
             continue
         if depends or not can_wait(op):
-            ordered, waiting, values = ordered + waiting, [], set()
+            ordered += waiting
+            waiting, values = [], set()
         ordered.append(op)
     return ordered + waiting
 

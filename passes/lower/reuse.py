@@ -24,7 +24,7 @@ def reuse_buffers(program: host.Program) -> None:
 
 def _reuse_in(body: Sequence[host.Statement], renamed: set[Value]) -> None:
     last = {x: i for i, s in enumerate(body) for inner, _ in host.walk([s]) for x in _reads(inner)}
-    own: list[Value] = []
+    dying: dict[int | None, list[Value]] = defaultdict(list)  # this block's own buffers
     free: list[Value] = []
     for i, s in enumerate(body):
         for block in host.blocks(s):
@@ -34,11 +34,11 @@ def _reuse_in(body: Sequence[host.Statement], renamed: set[Value]) -> None:
         if isinstance(s, host.Allocate):
             s.reuses = next((x for x in free if x.type == s.buffer.type), None)
             free = [x for x in free if x is not s.reuses]
-            own.append(s.buffer)
+            dying[last.get(s.buffer)].append(s.buffer)
         elif not isinstance(s, host.Define):
-            own += s.op.results if isinstance(s, host.Call) and s.op.name == "dot" else ()
-            free = [x for x in own if last.get(x) == i and x not in renamed]
-            own = [x for x in own if last.get(x, i) > i]
+            if isinstance(s, host.Call) and s.op.name == "dot":
+                dying[last.get(s.op.result)].append(s.op.result)
+            free = [x for x in dying[i] if x not in renamed]
 
 
 def _take_turns(loop: host.For | host.While) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tritongrad.ir import Loop, Op, Sequenced, Value, build, dims
 from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
+from tritongrad.ir.recursion import deep
 
 _BATCHABLE = ELEMENTWISE | VIEWS | {"concat", "reduce", "dot", "gather"}
 
@@ -34,6 +35,7 @@ class AllTrips:
         op = value.op if value in self.loop.body.defined else None
         return op if op and is_batchable(op, self.loop) and self.moves(op) else None
 
+    @deep
     def __call__(self, value: Value) -> Value:
         if value not in self._stacks:
             self._stacks[value] = self._build(value)

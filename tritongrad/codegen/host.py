@@ -6,6 +6,7 @@ import contextlib
 import functools
 import keyword
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -123,10 +124,11 @@ class HostPrinter(Writer):
             )
         self.mentioned = outer | last.keys()
         own = {x for statement in body for x in _made_by(statement)} - set(keep)
-        for position in sorted({line for x, line in last.items() if x in own}, reverse=True):
-            self.line(
-                "del " + ", ".join(self.tensor(x) for x in last if x in own and last[x] == position)
-            )
+        dying: dict[int, list[Value]] = defaultdict(list)
+        for x in filter(own.__contains__, last):
+            dying[last[x]].append(x)
+        for position in sorted(dying, reverse=True):
+            self.line(f"del {', '.join(map(self.tensor, dying[position]))}")
             self.lines.insert(position, self.lines.pop())
 
     def statement(self, s: Statement) -> None:
