@@ -38,9 +38,9 @@ def added_terms(body: Region, carry: Carry) -> list[Value]:
     if not carry.current.dtype.is_floating_point:
         return []
     terms, total = [], carry.current
+    adds = {x: op for op in body.ops if op.name == "add" for x in op.operands}
     while uses[total] == 1 and total is not carry.next:
-        user = next((op for op in body.ops if op.name == "add" and total in op.operands), None)
-        if user is None:
+        if (user := adds.get(total)) is None:
             return []
         terms += [x for x in user.operands if x is not total]
         total = user.result
