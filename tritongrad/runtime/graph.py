@@ -12,6 +12,7 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
+from tritongrad.passes.lower.plan import ArgumentKind
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler, argument_kind
@@ -45,8 +46,11 @@ class Graph:
     def load(self, inputs: Sequence[Tensor]) -> None:
         """Build forward's kernels now, so that a failure comes before the call has any effect."""
         if isinstance(self.compiled, Differentiable):
-            kinds = map(argument_kind, self._arguments(inputs)[1])
-            self.compiled.forward.load(*kinds, *["dense"] * self.captured.is_random)
+            self.compiled.forward.load(*self._kinds(inputs))
+
+    def _kinds(self, inputs: Sequence[Tensor]) -> list[ArgumentKind]:
+        seed: list[ArgumentKind] = ["dense"]
+        return [*map(argument_kind, self._arguments(inputs)[1]), *seed * self.captured.is_random]
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
         """The measured sizes, and all of the function's arguments but its seed."""
