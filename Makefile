@@ -33,8 +33,8 @@ bench: $(READY)  ## The CPU target beside its peers: the tables and the chart of
 bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
 	$(BIN)/python benchmarks/kernel_table.py
 
-gpu-check:  ## On a GPU, with the torch and triton that are installed.
-	$(PYTHON) benchmarks/gpu_check.py
+gpu-check:  ## On a GPU, with the torch and triton that are installed. OUT=folder takes the results.
+	$(PYTHON) benchmarks/gpu_check.py $(if $(OUT),--output "$(OUT)")
 
 bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py

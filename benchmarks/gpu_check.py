@@ -32,12 +32,12 @@ Outcome = Result | str  # or why there is none
 TOLERANCE = {"tiny": 1e-4, "cpu": 1e-2, "gpu": 1e-2}
 # Groups of contenders, and the share of the time by which each must have finished.
 _ROUNDS = [
-    (["tritongrad", "tritongrad, graphed"], 0.4),
-    (["eager", "eager, graphed", "nn.LSTM"], 0.55),
-    (["JAX"], 0.7),
+    (["tritongrad", "eager", "tritongrad, graphed", "eager, graphed", "nn.LSTM"], 0.65),
+    (["JAX"], 0.8),
     (["Inductor"], 1.0),
 ]
 _COMPILERS = "JAX", "Inductor"
+_START_SECONDS = 10  # of a child, which imports torch
 
 
 def _work(pipe: Connection, tasks: Sequence[Task], size: str, device: str) -> None:
@@ -52,16 +52,19 @@ def _work(pipe: Connection, tasks: Sequence[Task], size: str, device: str) -> No
 
 
 def run(tasks: list[Task], size: str, device: str, deadline: float) -> Iterator[Outcome]:
-    """An outcome for each task, in order."""
+    """An outcome for each task, in order. None may take over half the time that is left."""
     context = multiprocessing.get_context("spawn")
-    while tasks and time.monotonic() < deadline:
+    while tasks and deadline - time.monotonic() > _START_SECONDS:
         ours, theirs = context.Pipe(duplex=False)
         child = context.Process(target=_work, args=(theirs, tasks, size, device))
         child.start()
         theirs.close()
         try:
-            while tasks and ours.poll(max(deadline - time.monotonic(), 0)):
-                tasks = tasks[1:]
+            while tasks:
+                allowed, tasks = (deadline - time.monotonic()) / min(len(tasks), 2), tasks[1:]
+                if not ours.poll(max(allowed, 0)):
+                    yield "out of time"
+                    break
                 yield ours.recv()
         except EOFError:
             yield "failed"
@@ -164,9 +167,8 @@ def main() -> None:
     (options.output / "gpu-check.md").write_text(text)
     (options.output / "gpu-check.svg").write_text(chart(outcomes, names, title))
     ours = {task: x for task, x in outcomes.items() if task[1].startswith("tritongrad")}
-    if failures := [
-        f"{', '.join(task)}: {x}" for task, x in ours.items() if x and isinstance(x, str)
-    ]:
+    failures = [f"{', '.join(task)}: {x}" for task, x in ours.items() if x and isinstance(x, str)]
+    if failures:
         sys.exit("\n".join(failures))
 
 

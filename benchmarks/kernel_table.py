@@ -1,5 +1,5 @@
 """What the Triton kernels of the benchmark programs are, measured with no GPU: the tables of
-docs/gpu.md."""
+docs/gpu.md. It fails if a kernel does not fit its GPU."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ import tritongrad
 from tritongrad.passes.lower import resources
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from support import gpu_compile, workloads
+from support import workloads
+from support.gpu_compile import SHARED_LIMIT
 
 
 def _bytes(count: int) -> str:
@@ -60,11 +61,12 @@ def counts(names: Sequence[str]) -> Iterator[str]:
 
 
 def compiled(names: Sequence[str]) -> Iterator[str]:
-    rows = []
+    rows, faults = [], []
     for name in names:
         for dtype in (torch.float32, torch.bfloat16)[: 1 if name in workloads.WHILES else 2]:
-            plans = {x: workloads.plan(name, dtype=dtype, arch=x) for x in gpu_compile.SHARED_LIMIT}
+            plans = {x: workloads.plan(name, dtype=dtype, arch=x) for x in SHARED_LIMIT}
             binaries = {arch: plan.compile(arch) for arch, plan in plans.items()}
+            faults += [f"{dtype} {name}: {x}" for arch in plans for x in plans[arch].faults(arch)]
             kernels, own = plans["sm_90"].kernels, binaries["sm_90"]
             registers, spills = zip(*(x.registers_and_stack for x in own), strict=True)
             estimate = max(resources.registers(x.body, 32 * x.warps) for x in kernels)
@@ -78,9 +80,11 @@ def compiled(names: Sequence[str]) -> Iterator[str]:
                     "yes" if any(x.tensor_cores for x in own) else "",
                 ]
             )
-    shared = (f"Shared bytes, {arch}" if i == 0 else arch for i, arch in enumerate(plans))
-    model = "sm_90, estimated", "Registers", "estimated", "Spilled bytes", "Tensor cores"
-    yield table(["Program", "Type", *shared, *model], rows)
+    first, *others = SHARED_LIMIT
+    model = "sm_90, model", "Registers", "model", "Spilled bytes", "Tensor cores"
+    yield table(["Program", "Type", f"Shared bytes, {first}", *others, *model], rows)
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 def main() -> None:

@@ -9,10 +9,8 @@ import torch
 
 import tritongrad
 from support import kernel_audit, oracle, workloads
-from support.gpu_compile import SHARED_LIMIT
 from support.targets import TRITON, Target
 from support.variants import VARIANTS
-from tritongrad.passes.lower import resources
 
 RESIDENT = "lstm", "norm_gru", "spiking", "selective_scan", "crf", "token_rnn"
 STEPPED = "wave", "heat", "kepler"  # at their large sizes
@@ -157,11 +155,8 @@ def test_a_stepped_stencil_is_one_kernel_a_step(name, size, target):
 def test_large_kernels_compile_and_fit(name, dtype, arch):
     """A sample. `make bench-kernels` checks them all."""
     plan = workloads.plan(name, dtype=dtype, arch=arch)
-    for kernel, binary in zip(plan.kernels, plan.compile(arch), strict=True):
-        assert binary.shared_bytes <= resources.shared_bytes(kernel.body) <= SHARED_LIMIT[arch]
-        if arch == "sm_90":
-            assert binary.registers_and_stack[1] <= 64
-            assert binary.tensor_cores == (dtype == torch.bfloat16 and "scan" in kernel.name)
+    assert not [*plan.faults(arch)]
+    assert any(x.tensor_cores for x in plan.compile(arch)) == (dtype == torch.bfloat16)
 
 
 @pytest.mark.parametrize(

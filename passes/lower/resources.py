@@ -5,12 +5,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+
+import torch
 
 from tritongrad.ir import kernel
 from tritongrad.ir.kernel import Statement, Tile, Variable
 
 _OTHER_REGISTERS = 32  # addresses, counters, and the temporaries of arithmetic
+_DOT_REGISTERS = 16  # fragments of operands
 _LAYOUT_CHANGES = 8192  # bytes for reductions, and for moving a tile between layouts
 
 
@@ -63,7 +67,7 @@ def shared_bytes(body: Sequence[Statement]) -> int:
     buffers = max(
         ((loop.stages > 1) * loop.stages * loaded_per_trip(loop) for loop in loops), default=0
     )
-    return sum(weights.values()) + sum(turns) + buffers + _LAYOUT_CHANGES
+    return sum(weights.values()) + sum(turns) + buffers + max(_LAYOUT_CHANGES, largest_tile(body))
 
 
 def _loaded(loop: kernel.Repeat) -> set[Variable]:
@@ -109,4 +113,18 @@ def registers(body: Sequence[Statement], threads: int) -> int:
         return live
 
     visit(body, set())
-    return peak * 5 // 4 + _OTHER_REGISTERS
+    operands = _DOT_REGISTERS * any(lets(body, "dot")) + _columns_held(body, threads)
+    return peak * 5 // 4 + _OTHER_REGISTERS + operands
+
+
+def _columns_held(body: Sequence[Statement], threads: int) -> int:
+    """With no tensor cores a thread reads whole columns of the weights, one for each of its own.
+    In a `while`, Triton keeps those in registers."""
+    weights, held = _weights(body), {}
+    whiles = [s for s in kernel.walk(body) if isinstance(s, kernel.Repeat) and s.length is None]
+    for dot in lets(whiles, "dot"):
+        if dot.operands[0].dtype == torch.float32 and dot.attrs["precision"] == "ieee":
+            columns = min(math.isqrt(max(dot.result.size // threads, 1)), 4)
+            depth = dot.operands[0].axes[-1].block
+            held |= {x.variable: columns * depth for x in dot.operands if x.variable in weights}
+    return sum(held.values())

@@ -110,12 +110,15 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
     if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
     weights = [_weights(dot, inside, classes, axes) for dot in dots]
+    # A program takes one matrix of a batch, such as one head's, so that its dots are 2-D.
+    batch = {axes[c] for dot in dots for c in classes.of(dot.result)[:-2] if c in axes}
+    one_each = {axis: (extents.pop(axis), 1) for axis in sorted(batch)}
     if not (ways := architecture.loop_tiles(extents, per_row, weights)):
         size = sum(dims.estimate(x.nbytes) for x in weights)
         raise DoesNotFit(
             f"its {size:,} bytes of weights are too many to keep on chip, or to stream"
         )
-    return [Tiling(classes, axes, per_row, *way) for way in ways]
+    return [Tiling(classes, axes, per_row, one_each | grid, depth) for grid, depth in ways]
 
 
 def _weights(

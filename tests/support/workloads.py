@@ -15,6 +15,7 @@ from support import kernel_audit
 from support.gpu_compile import Compiled, Specialization
 from support.variants import VARIANTS
 from tritongrad.ir.kernel import Kernel
+from tritongrad.passes.lower import resources
 from tritongrad.runtime.executable import Executable
 from tritongrad.runtime.launch import Launcher
 
@@ -73,11 +74,21 @@ class Plan:
         jobs = []
         for kernel in self.kernels:
             launcher = Launcher(kernel, torch.device("cpu"))
-            args = [torch.empty(1, dtype=x.dtype) for x in kernel.buffers] + [1] * len(
-                kernel.scalars
-            )
+            pointers = [torch.empty(1, dtype=x.dtype) for x in kernel.buffers]
+            args = pointers + [1] * len(kernel.scalars)
             jobs.append(Specialization(launcher.function, args, launcher.options))
         return [job.compile(arch) for job in jobs]
+
+    def faults(self, arch):
+        """Where the compiler's report is worse than the planner counted on."""
+        for kernel, binary in zip(self.kernels, self.compile(arch), strict=True):
+            if binary.shared_bytes > resources.shared_bytes(kernel.body):
+                yield f"{kernel.name} takes more shared memory on {arch} than the model says"
+            if arch == "sm_90" and (spilled := binary.registers_and_stack[1]) > 64:
+                yield f"{kernel.name} spills {spilled} bytes"
+            types = {dot.operands[0].dtype for dot in resources.lets(kernel.body, "dot")}
+            if torch.bfloat16 in types and not binary.tensor_cores:
+                yield f"{kernel.name} leaves the tensor cores of {arch} idle"
 
 
 def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan:
