@@ -3,14 +3,17 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tritongrad
 from support import kernel_audit, oracle, workloads
-from support.targets import TRITON, Target
+from support.targets import TRITON, Target, rand
 from support.variants import VARIANTS
+from tritongrad.runtime.launch import Launcher
 
 RESIDENT = "lstm", "norm_gru", "spiking", "selective_scan", "crf", "token_rnn"
 STEPPED = "wave", "heat", "kepler"  # at their large sizes
@@ -177,6 +180,68 @@ def test_tf32_is_used_only_where_torch_allows_it(dtype, precision, option):
         torch.set_float32_matmul_precision(before)
     dots = [x for text in report.kernels.values() for x in text.splitlines() if "tl.dot(" in x]
     assert dots and all(option in line for line in dots)
+
+
+def two_batch_axes(h, xs, w):
+    def settle(change, h):
+        following = torch.tanh(h @ w / 9 + xs[0]) - h.mean(-1, keepdim=True) / 4
+        return (following - h).abs().amax().detach(), following
+
+    h = tritongrad.while_loop(lambda change, h: change > 0.3, settle, (h.new_ones(()), h))[1]
+    return tritongrad.scan(lambda h, x: ((h @ w).sin() + x, h.sum()), h, xs, reverse=True)
+
+
+def small_matrices(h, xs, w):
+    def step(s, x):
+        s = torch.tanh(w[:3, :3] @ s + x[..., :2] @ x[..., :2].mT)
+        return s, (s @ x[..., 5:6]).flip(0)
+
+    return tritongrad.scan(step, h[..., :3], xs)[1].flip(0).transpose(0, 1)
+
+
+def shifts_after_a_branch(h, xs, w):
+    def step(u, x):
+        u = tritongrad.cond(x.sum() > 0, lambda: u.sin(), lambda: u * 0.5 + x)
+        return u.roll(2, 1) - u.flip(1) / 2, u[:, 1:]
+
+    u, ys = tritongrad.scan(step, h.flatten(1), xs.flatten(2))
+    return u.roll(1, 1), ys
+
+
+@pytest.mark.parametrize("fn", [two_batch_axes, small_matrices, shifts_after_a_branch])
+def test_reshaped_loops_match_eager(fn, target):
+    order = 2 if target.name == "reference" else 1
+    target.agree(fn, (rand(2, 3, 16), rand(3, 2, 3, 16), rand(16, 16)), order=order)
+
+
+CHAINS = {  # a function of a [8192, 1024] tensor and two vectors, and its kernels each way
+    "layer_norm": (lambda x, w, b: F.layer_norm(x.sin(), w.shape, w, b), 1, 2),
+    "siblings": (lambda x, w, b: (x.mean(1), x.amax(1), x.var(1)), 1, 1),
+    "loss": (lambda x, w, b: (x - w).square().mean(), 2, 2),
+    "gates": (lambda x, w, b: F.silu(x[:, :512]) * x[:, 512:], 1, 1),
+    "transposed": (lambda x, w, b: x.T.contiguous().softmax(1), 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_straight_line_code_fuses(name):
+    fn, *expected = CHAINS[name]
+    shapes = (8192, 1024), (1024,), (1024,)
+    report = TRITON.explain(fn, *(torch.empty(x, device="meta").requires_grad_() for x in shapes))
+    ways = [launch.direction for launch in report.launches]
+    assert [ways.count("forward"), ways.count("backward")] == expected
+
+
+def test_a_launcher_takes_tritons_dispatch_once_for_each_alignment():
+    launcher = Launcher(workloads.plan("spiking").kernels[0], torch.device("cpu"))
+    launcher.function = jit = mock.MagicMock()
+    first = jit.__getitem__.return_value
+    again = first.return_value.__getitem__.return_value
+    memory = torch.empty(8)
+    for start in (0, 4, 1, 0, 2):
+        launcher.dispatch(7, [*[memory[start:]] * launcher.pointers, 9])
+    assert (first.call_count, again.call_count) == (2, 3)
+    first.return_value.__getitem__.assert_called_with((7, 1, 1))
 
 
 def test_the_gpu_check_runs_on_cpu_tensors(tmp_path):
