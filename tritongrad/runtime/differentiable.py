@@ -43,6 +43,8 @@ class Differentiable:
         self.higher_order = compiled_once(self._compile_higher_order)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        if not self.wrt:  # autograd has nothing to follow
+            return owned(self.forward(inputs), inputs)
         if self.linearized is None:
             with torch.no_grad():
                 return owned(self.forward(inputs), inputs)
@@ -98,11 +100,12 @@ def measured(seeds: Sequence[Tensor], axes: Sequence[tuple[int, int]]) -> list[T
 
 def owned(results: Sequence[Any], others: Sequence[Tensor | int]) -> list[Tensor]:
     """Results that the caller may write to: dense, and sharing memory with nothing else."""
-    seen, outputs = {torch_internals.storage_id(x) for x in others if isinstance(x, Tensor)}, []
+    seen, outputs = {torch_internals.storage_id(x) for x in others if not isinstance(x, int)}, []
     for x in results:
-        if torch_internals.storage_id(x) in seen or not x.is_contiguous():
+        if (storage := torch_internals.storage_id(x)) in seen or not x.is_contiguous():
             x = x.clone(memory_format=torch.contiguous_format)
-        seen.add(torch_internals.storage_id(x))
+        else:
+            seen.add(storage)
         outputs.append(x.detach() if torch_internals.is_view(x) else x)
     return outputs
 
@@ -116,11 +119,11 @@ class TritongradFunction(torch.autograd.Function):
             results[len(owner.tracked) :],
         )
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(x for x, t in zip(outputs, owner.tracked, strict=True) if not t)
-        )
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in residuals))
-        ctx.owner, ctx.sizes = owner, [None if isinstance(x, Tensor) else x for x in residuals]
+        if not all(owner.tracked):
+            untracked = (x for x, t in zip(outputs, owner.tracked, strict=True) if not t)
+            ctx.mark_non_differentiable(*untracked)
+        ctx.save_for_backward(*[None if isinstance(x, int) else x for x in residuals])
+        ctx.owner, ctx.sizes = owner, [x if isinstance(x, int) else None for x in residuals]
         # Only create_graph=True reads these. Saving them would forbid writes that eager allows.
         ctx.inputs = [(x, torch_internals.version(x)) for x in inputs]
         ctx.shapes = [getattr(x, "shape", None) for x in inputs]

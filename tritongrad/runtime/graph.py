@@ -35,9 +35,8 @@ class Graph:
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
-        inputs = inputs[: self.count]
         for i in self.captured.written:
-            if any(j != i and overlap(inputs[i], other) for j, other in enumerate(inputs)):
+            if any(j != i and overlap(inputs[i], inputs[j]) for j in range(self.count)):
                 raise CaptureError(
                     "the function writes in place to a tensor that overlaps another of its inputs",
                     "Pass a clone of one of them.",
@@ -73,10 +72,8 @@ class Graph:
         if captured.is_random:
             args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
         results = list(self.compiled(args))
-        for i, value in zip(
-            captured.written, results[len(results) - len(captured.written) :], strict=True
-        ):
+        for position, i in enumerate(captured.written, -len(captured.written)):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
-                inputs[i].copy_(value)
+                inputs[i].copy_(results[position])
         return Results(inputs, fetched[self.count :], sizes, results).rebuild(captured)
