@@ -101,11 +101,16 @@ class Schedule:
                 is_direct = all(
                     self._can_multiply(x, user)
                     if steps.is_op(user, "dot")
-                    else is_plain and loops == depth and not self.layouts.is_across(x, user)
+                    else is_plain and loops == depth and self._can_read(step, x, user)
                     for user, x, loops in uses[variable]
                 )
                 if is_direct and step.address.buffer not in written:
                     self.definitions.inlined |= {variable} - kept
+
+    def _can_read(self, load: Load, x: Tile, user: Step) -> bool:
+        """Masks make a load too slow to repeat for each row that it is broadcast to."""
+        is_repeated = load.address.masks and len(x.axes) < len(steps.space(user))
+        return not is_repeated and not self.layouts.is_across(x, user)
 
     def _can_multiply(self, x: Tile, dot: Step) -> bool:
         """Whether a dot can read `x` in its tensor. Far strides would crowd a few cache sets."""

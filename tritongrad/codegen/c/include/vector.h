@@ -93,6 +93,10 @@ INLINE V F(alternate)(V a, V b, int odd) {
 #define STORE_WHERE(p, x, where) __builtin_ia32_storeups512_mask((void *)p, (f32x16)x, MASK(where))
 #elif N * BITS == 256 && defined __AVX__
 #define LOAD_WHERE(p, where) __builtin_ia32_maskloadps256((void *)p, (i32x8)where)
+#define STORE_WHERE(p, x, where) __builtin_ia32_maskstoreps256((void *)p, (i32x8)where, (f32x8)x)
+#elif N * BITS == 128 && defined __AVX__
+#define LOAD_WHERE(p, where) __builtin_ia32_maskloadps((void *)p, (i32x4)where)
+#define STORE_WHERE(p, x, where) __builtin_ia32_maskstoreps((void *)p, (i32x4)where, (f32x4)x)
 #endif
 
 INLINE V F(load_where)(const T *p, M where) {
@@ -107,10 +111,12 @@ INLINE V F(load_where)(const T *p, M where) {
 }
 
 INLINE void F(store_where)(T *p, V x, M where) {
+#if N * BITS < 512 || !defined STORE_WHERE /* AVX's masked store is slow on AMD's cores */
+    if (!F(any)(CONVERT(~where, I))) return F(store)(p, x);
+#endif
 #ifdef STORE_WHERE
     STORE_WHERE(p, x, CONVERT(where, I));
 #else
-    if (!F(any)(CONVERT(~where, I))) return F(store)(p, x);
     EACH_LANE if (LANE(where, lane)) p[lane] = LANE(x, lane);
 #endif
 }
