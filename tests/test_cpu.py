@@ -124,6 +124,30 @@ def test_each_vector_width(width, program):
     CPU.agree(program, arguments(program, 4, 11, 19, torch.float32))
 
 
+@pytest.mark.skipif(not IS_X86, reason="builds for x86")
+def test_kernels_for_avx512_build_anywhere_and_their_tiles_are_right(monkeypatch):
+    """What runs is built for this CPU, which may have to split each vector."""
+    here = toolchain.find()
+    monkeypatch.setenv("CC", f"{COMPILER} -march=skylake-avx512")
+    wide, cpu, build = toolchain.find(), toolchain.this_cpu(), toolchain.Toolchain.build
+    assert (cpu.lanes, cpu.vector_registers) == (16, 32)
+    monkeypatch.setattr(toolchain, "this_cpu", lambda: cpu)
+    monkeypatch.setattr(toolchain, "find", lambda: here)
+    monkeypatch.setattr(
+        toolchain.Toolchain, "build", lambda _, text: build(wide, text) and build(here, text)
+    )
+    CPU.agree(programs.lstm, arguments(programs.lstm, 3, 7, 19, torch.float32))
+
+
+@pytest.mark.parametrize("shape", [(5, 64), (45, 70), (130, 128)], ids=str)
+def test_a_stencils_edges_and_its_inner_rows(two_threads, shape):
+    def fn(u):
+        padded = torch.nn.functional.pad(u, (2, 1, 1, 3))
+        return u.roll((1, -1), (0, 1)) * padded[4:, 3:] + u.roll(-2, 0) * padded[:-4, :-3]
+
+    CPU.agree(fn, [rand(*shape, dtype=torch.float32)])
+
+
 def test_the_threads_follow_torch_and_do_not_change_the_result(two_threads):
     fn, x = CPU.compile(lambda x: x.softmax(1).sum(0)), torch.randn(999, 333)
     on_two = fn(x)
@@ -166,7 +190,7 @@ def test_cpu_tensors_get_c_by_default():
     assert "tanh_f32x" in report.kernels["forward_scan_0"]
 
 
-@pytest.mark.parametrize("shape", [(1, 7, 9), (70, 300, 1), (33, 130, 67), (3, 40, 5, 64)])
+@pytest.mark.parametrize("shape", [(1, 7, 9), (70, 300, 1), (33, 130, 67), (3, 40, 5, 64), (64, 256, 192)])
 def test_small_matmuls(two_threads, shape):
     *batch, m, k, n = shape
     a, b, c = (rand(*batch, *x, dtype=torch.float32) for x in ((m, k), (k, n), (n, k)))

@@ -82,7 +82,6 @@ class Architecture:
     launch_bytes: ClassVar[int] = 2**23  # a launch's time, in bytes moved
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
-    peels_edges: ClassVar[bool] = False  # whether a stencil's borders get tiles of their own
     avoids_triton_faults: ClassVar[bool] = True
 
     @property

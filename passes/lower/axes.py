@@ -71,7 +71,7 @@ class AxisClasses:
     block given to a program of its own.
     """
 
-    def __init__(self, ops: Sequence[Op], peels_edges: bool = False) -> None:
+    def __init__(self, ops: Sequence[Op]) -> None:
         self._classes = UnionFind()
         self._read_across: list[AxisClass] = []
         self._cut_at: list[tuple[AxisClass, set[int]]] = []
@@ -87,11 +87,9 @@ class AxisClasses:
         dots = (op for op in walk(ops) if op.name == "dot")
         contracted = {self.of(dot.operands[0])[-1] for dot in dots}
         stencils = {self._classes[axis] for axis, _ in self._edges_at} - contracted
-        for noted in (self._cut_at, self._edges_at):
-            for axis, cuts in noted:  # a stencil reads across its cuts in any case
-                is_kept = self._classes[axis] not in stencils
-                is_kept |= peels_edges and noted is self._edges_at
-                self._cuts[self._classes[axis]] |= cuts if is_kept else set()
+        for axis, cuts in (*self._cut_at, *self._edges_at):
+            is_kept = self._classes[axis] not in stencils  # which read across cuts in any case
+            self._cuts[self._classes[axis]] |= cuts if is_kept else set()
 
     def of(self, value: Value) -> list[AxisClass]:
         return [self._classes[value, axis] for axis in range(value.rank)]

@@ -32,7 +32,7 @@ def with_views(ops: Iterable[Op]) -> list[Op]:
 def fused_kernel(name: str, step: Step, host: Surroundings) -> Kernel:
     ops = [op for op in reversed(step.ops) if op.name != "scatter"]
     shape = geometry(step, host.layouts, host.architecture)
-    classes = AxisClasses(with_views(ops), host.architecture.peels_edges)
+    classes = AxisClasses(with_views(ops))
     limit = host.architecture.fused_tile_limit
     while True:
         program = _FusedProgram(host, classes, {op.result for op in ops}, limit, shape.programs)

@@ -75,7 +75,7 @@ def _check_ops(op: Op) -> None:
 
 
 def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
-    classes = AxisClasses([op], architecture.peels_edges)
+    classes = AxisClasses([op])
     dots = [inner for inner in walk([op]) if inner.name == "dot"]
     # Programs that shared out a matmul's columns, or a concatenation, would each repeat all that
     # leads up to it.
