@@ -190,7 +190,9 @@ def test_cpu_tensors_get_c_by_default():
     assert "tanh_f32x" in report.kernels["forward_scan_0"]
 
 
-@pytest.mark.parametrize("shape", [(1, 7, 9), (70, 300, 1), (33, 130, 67), (3, 40, 5, 64), (64, 256, 192)])
+@pytest.mark.parametrize(
+    "shape", [(1, 7, 9), (70, 300, 1), (33, 130, 67), (3, 40, 5, 64), (64, 256, 192)]
+)
 def test_small_matmuls(two_threads, shape):
     *batch, m, k, n = shape
     a, b, c = (rand(*batch, *x, dtype=torch.float32) for x in ((m, k), (k, n), (n, k)))

@@ -38,7 +38,7 @@ INLINE void F(dot_block)(T *out, i64 out_row, const T *a, i64 a_row, i64 a_step,
     for (i64 k = 0; k < depth; k++, a += a_step, b += b_step) {
         UNROLLED for (int v = 0; v < vectors; v++) {
             row[v] = F(load)(b + v * N);
-#if N * BITS >= 128 && defined __x86_64__
+#if N * BITS >= 128 && N * BITS <= X86_BITS
             __asm__("" : "+v"(row[v])); /* or else GCC loads it again for each row */
 #endif
         }

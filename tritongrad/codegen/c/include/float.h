@@ -15,10 +15,10 @@
 #define ALL_INTEGERS ((T)(1ll << FRACTION_BITS)) /* no larger number has a fraction */
 #define X86(name, rest) JOIN(JOIN(__builtin_ia32_##name, BY_WIDTH(ps, pd)), rest)
 #define AVX512(name, ...) X86(name, 512_mask)(__VA_ARGS__, 4) /* 4: round as usual */
-#define HAS_AVX512(name) (N * BITS == 512 && __has_builtin(X86(name, 512_mask)))
-#if N * BITS == 256 && __has_builtin(X86(max, 256))
+#define HAS_AVX512(name) (N * BITS == 512 && X86_BITS == 512 && HAS(X86(name, 512_mask)))
+#if N * BITS == 256 && X86_BITS >= 256
 #define NARROW_X86(name) X86(name, 256)
-#elif N * BITS == 128 && __has_builtin(X86(max, ))
+#elif N * BITS == 128 && X86_BITS >= 128
 #define NARROW_X86(name) X86(name, )
 #endif
 #define K(number) F(splat)(number)
@@ -47,7 +47,7 @@ INLINE V F(min)(V a, V b) { return F(blend)((b < a) | (b != b), b, a); }
 INLINE V F(fma)(V a, V b, V c) {
 #if HAS_AVX512(vfmadd)
     return AVX512(vfmadd, a, b, c, -1);
-#elif defined NARROW_X86 && defined __FMA__ && __has_builtin(X86(vfmadd, ))
+#elif defined NARROW_X86 && defined __FMA__ && HAS(X86(vfmadd, ))
     return NARROW_X86(vfmadd)(a, b, c);
 #elif N * BITS == 128 && defined __aarch64__
     __asm__("fmla %0." BY_WIDTH("4s, %1.4s, %2.4s", "2d, %1.2d, %2.2d") : "+w"(c) : "w"(a), "w"(b));
@@ -61,7 +61,7 @@ INLINE V F(fma)(V a, V b, V c) {
 INLINE V F(sqrt)(V x) {
 #if HAS_AVX512(sqrt)
     return AVX512(sqrt, x, x, -1);
-#elif defined NARROW_X86 && __has_builtin(X86(sqrt, ))
+#elif defined NARROW_X86 && HAS(X86(sqrt, ))
     return NARROW_X86(sqrt)(x);
 #else
     UNROLLED EACH_LANE LANE(x, lane) = LIBM(sqrt)(LANE(x, lane));

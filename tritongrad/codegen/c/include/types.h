@@ -13,8 +13,21 @@
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
 
-#ifndef __has_builtin
-#define __has_builtin(name) 0
+#ifdef __has_builtin
+#define HAS(builtin) __has_builtin(builtin) /* Clang expands no macro in its argument */
+#else
+#define HAS(builtin) 0
+#endif
+
+/* The bits in an x86 vector register. */
+#if defined __AVX512DQ__
+#define X86_BITS 512
+#elif defined __AVX__
+#define X86_BITS 256
+#elif defined __SSE2__
+#define X86_BITS 128
+#else
+#define X86_BITS 0
 #endif
 
 #define VECTOR(type, lanes) \

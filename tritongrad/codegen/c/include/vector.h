@@ -8,11 +8,13 @@
 #define LANE(x, lane) (x)
 #define CONVERT(x, type) ((type)(x))
 #define TRUTH(comparison) (-(comparison))
+#define AS(type, x) ({ __auto_type from = x; type to; __builtin_memcpy(&to, &from, sizeof to); to; })
 #else
 #define LANES_OF(type) JOIN(type, JOIN(x, N))
 #define LANE(x, lane) (x)[lane]
 #define CONVERT(x, type) __builtin_convertvector(x, type)
 #define TRUTH(comparison) CONVERT(comparison, M)
+#define AS(type, x) ((type)(x)) /* the same bits */
 #endif
 
 #define IS_FLOAT (JOIN(BITS_, T) < 0)
@@ -30,7 +32,6 @@
 #define M LANES_OF(i32) /* truth values, as kernels hold them */
 #define F(name) JOIN(name##_, V)
 #define EACH_LANE for (int lane = 0; lane < N; lane++)
-#define AS(type, x) ((union { __typeof__(x) from; type to; }){x}).to
 
 INLINE V F(splat)(T x) { return x - (V){0}; }
 INLINE V F(load)(const T *p) { return *(const V *)p; }
@@ -74,7 +75,7 @@ INLINE V F(iota)(T first) {
 
 /* The even lanes of `a` and then of `b`, or the odd ones. */
 INLINE V F(alternate)(V a, V b, int odd) {
-#if N > 1 && __has_builtin(__builtin_shuffle)
+#if N > 1 && HAS(__builtin_shuffle)
     I lanes;
     UNROLLED EACH_LANE lanes[lane] = 2 * lane + odd;
     return __builtin_shuffle(a, b, lanes);
@@ -165,6 +166,7 @@ INLINE void F(fold)(V (*combine)(V, V), T *out, const T *vectors, int count) {
 #undef LANE
 #undef CONVERT
 #undef TRUTH
+#undef AS
 #undef BITS
 #undef MASK
 #undef LOAD_WHERE
