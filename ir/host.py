@@ -5,7 +5,7 @@ A `Value` names a tensor variable here. Where it appears in a `Dim`, it names a 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -139,6 +139,7 @@ class Program:
     body: Sequence[Statement]
     results: Sequence[Layout | Value]
     schedules: Sequence[Scheduled]
+    limits: Mapping[int, int]  # it is right only up to these values, by the parameter's position
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -100,3 +100,11 @@ class Rewriter:
     def function(self, old: Function) -> Function:
         new = self.region(old)
         return Function(new.params, new.ops, new.results, old.name)
+
+
+def with_examples(function: Function, examples: Mapping[int, int]) -> Function:
+    """A copy in which the symbolic sizes at these positions have other examples."""
+    copy = Rewriter().function(function)
+    for position, example in examples.items():
+        copy.params[position].example = example
+    return copy

@@ -58,7 +58,9 @@ def share_out(extents: Mapping[int, Dim], lanes: int) -> Grid:
     grid = {}
     for axis in sorted(extents, reverse=True):
         extent = extents[axis]
-        block = min(power_of_two(extent), lanes) if isinstance(extent, int) else lanes
+        block = min(power_of_two(dims.estimate(extent)), lanes)
+        if not isinstance(extent, int):  # it may grow
+            block = lanes if axis == min(extents) else max(block, min(_DOT_ROWS, lanes))
         lanes //= block
         if not isinstance(extent, int) or block < extent:
             grid[axis] = extent, block
@@ -82,6 +84,7 @@ class Architecture:
     launch_bytes: ClassVar[int] = 2**23  # a launch's time, in bytes moved
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
+    bounds_state: ClassVar[bool] = True  # whether to plan for each power of two of its size
     avoids_triton_faults: ClassVar[bool] = True
 
     @property

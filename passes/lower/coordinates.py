@@ -91,7 +91,8 @@ class Coordinates(TileBuilder):
         self.ranges: dict[Tile, tuple[int, int]] = {}  # inclusive, and true of unmasked lanes
         self.whole: dict[Coordinate, Axis] = {}  # the coordinates that are all of one axis
         self._origins: dict[Tile, Coordinate] = {}
-        self._pool: dict[tuple[int, int], tuple[Axis, Coordinate]] = {}
+        self._pool: dict[tuple[Coordinate, int], tuple[Axis, Coordinate]] = {}
+        self._limited: set[Tile] = set()
 
     def bounds(self, coordinate: Coordinate) -> tuple[float, float]:
         low = high = float(coordinate.offset)
@@ -202,19 +203,33 @@ class Coordinates(TileBuilder):
         self.ranges.setdefault(lanes, (0, axis.block - 1))
         return lanes
 
-    def whole_axis(self, extent: int, taken: Sequence[Axis]) -> tuple[Axis, Coordinate]:
+    def limit(self, size: Tile, most: int) -> None:
+        """Note that the host sees to it that a symbolic size is at `most` this."""
+        self.ranges[size] = 0, most
+        self._limited.add(size)
+
+    def longest(self, extent: Coordinate) -> int | None:
+        """The most that an extent can be, if it is constant or limited."""
+        is_known = self._limited.issuperset(tile for tile, _ in extent.terms)
+        return int(self.bounds(extent)[1]) if is_known else None
+
+    def whole_axis(
+        self, extent: Coordinate, taken: Sequence[Axis]
+    ) -> tuple[Axis | None, Coordinate]:
         """An axis that covers `extent` in one tile. Few are made, so that results can be reused."""
+        if extent == Coordinate(offset=1):
+            return None, Coordinate()
         number = 0
         while (extent, number) in self._pool and self._pool[extent, number][0] in taken:
             number += 1
         if (extent, number) not in self._pool:
-            axis, floor, self.floor = (
-                self.axis(self.architecture.padded(extent)),
-                self.floor,
-                self.root,
-            )
-            lanes = self.within(self.lanes(axis), Coordinate(offset=extent))
-            masks = [self.apply("lt", lanes, extent, name=f"below{extent}")] * (extent < axis.block)
+            axis = self.axis(self.architecture.padded(self.longest(extent) or 0))
+            floor, self.floor = self.floor, self.root
+            lanes, masks = self.within(self.lanes(axis), extent), []
+            if extent.terms:
+                masks = [self.compare("lt", Coordinate.of(lanes), extent, "valid")]
+            elif extent.offset < axis.block:
+                masks = [self.apply("lt", lanes, extent.offset, name=f"below{extent.offset}")]
             self.floor = floor
             self.whole[Coordinate.of(lanes)] = axis
             self._pool[extent, number] = axis, Coordinate.of(lanes).masked(masks)
@@ -247,12 +262,9 @@ class Coordinates(TileBuilder):
         They have `most` on this one, if that is given.
         """
         taken, room = axes_of(around), most or max(self.tile_limit // lanes, 1)
-        if not extent.terms and self.architecture.padded(extent.offset) <= room:
-            axis, coordinate = (
-                (None, Coordinate())
-                if extent.offset == 1
-                else self.whole_axis(extent.offset, taken)
-            )
+        longest = self.longest(extent)
+        if longest is not None and self.architecture.padded(longest) <= room:
+            axis, coordinate = self.whole_axis(extent, taken)
             yield (span := Span(coordinate, axis))
             span.result = span.total and span.total[1]
             return

@@ -43,6 +43,7 @@ class Cpu(Architecture):
     fused_tile_limit = 8192
     loop_tile_limit = 1 << 22  # so that weights are packed once, in front of their loop
     can_index_tiles = True
+    bounds_state = False
     avoids_triton_faults = False
 
     def padded(self, extent: int) -> int:

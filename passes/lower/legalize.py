@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tritongrad.ir import Function, Op, Value, build, extern
+from tritongrad.ir import Function, Loop, Op, Value, build, extern
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import VIEWS
@@ -37,11 +37,19 @@ class _Legalizer(Rewriter):
         self.results = set(function.results)
         self.arrays = find_arrays(function.ops)
         self.views: Counter[Value] = Counter()  # how many in a row lead to each value
+        # A fence frees the terms of a long sum. Only a call leaves any in memory.
+        self.needless = {
+            op
+            for loop in walk(function.ops)
+            if isinstance(loop, Loop) and not any(x.name in ("dot", "extern") for x in walk([loop]))
+            for op in loop.body.ops
+            if op.name == "fence"
+        }
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("add", "constant") and op.result.dtype.is_complex:
             return self.complex(op)
-        if op.name == "fence" and op.result.dtype.is_complex:
+        if op.name == "fence" and (op.result.dtype.is_complex or op in self.needless):
             return self.values(op.operands)
         if op.name == "scatter" and op.result in self.arrays and not op.operands[2].rank:
             table, rows, *indices = self.values(op.operands)

@@ -31,6 +31,7 @@ class Tiling:
     per_point: int  # the lanes of its widest value, at each point of the grid
     grid: Grid
     streamed: int | None  # see LoopTiles
+    limits: Mapping[Value, int]  # of the symbolic sizes that a program holds whole
 
     def of(self, value: Value) -> GridMap:
         return {i: self.axes[c] for i, c in enumerate(self.classes.of(value)) if c in self.axes}
@@ -100,6 +101,8 @@ class _LoopProgram(Program):
             host, tiling.classes, fused, host.architecture.loop_tile_limit, tiling.grid
         )
         self.outermost, self.tiling, self.capacity = op, tiling, capacity
+        for size, most in tiling.limits.items():
+            self.tiles.limit(self.at(size, ()), most)
         self.inside = defined_in(op)
         self.scratch: list[Value] = []
         self.mirrored, self.far = mirrored, set[Value]()

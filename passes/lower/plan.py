@@ -73,7 +73,9 @@ class _Planner:
         self.need(*map(Size.of, sizes))
         results = [x if x in sizes else found[x] for x in function.results]
         body = [*self.constants.values(), *self.statements]
-        return host.Program(function.name, params, body, results, self.schedules)
+        tilings = (x for x in self.buffers.tilings.values() if isinstance(x, Tiling))
+        limits = {function.params.index(x): n for t in tilings for x, n in t.limits.items()}
+        return host.Program(function.name, params, body, results, self.schedules, limits)
 
     def need(self, *sizes: Dim) -> None:
         """Have the host know these sizes."""

@@ -38,13 +38,11 @@ class Registers:
         for start, size in self.pieces:
             placed = {axis: program.positions[to] for axis, to in self.on_grid.items()}
             for axis in local:
-                extent = size if axis == self.split else value.shape[axis]
-                if not isinstance(extent, int) or not extent:
+                extent = program.size(size if axis == self.split else value.shape[axis])
+                if not program.tiles.longest(extent):
                     raise DoesNotFit("the size of its state is zero, or known only at run time")
                 taken = [own for own, _ in placed.values() if own]
-                placed[axis] = (
-                    program.tiles.whole_axis(extent, taken) if extent > 1 else (None, Coordinate())
-                )
+                placed[axis] = program.tiles.whole_axis(extent, taken)
             order = range(value.rank)
             self.indices.append(
                 tuple(placed[a][1] + (start if a == self.split else 0) for a in order)

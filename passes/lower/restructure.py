@@ -86,19 +86,24 @@ class _Restructurer(Rewriter):
         if start.loop is None:
             return start
         tiling = self.tiling(start)
-        if tiling and not self.architecture.is_crowded(tiling.grid, tiling.per_point):
+        # A limit on a size costs a compilation for each power of two, so it is the last resort.
+        fits = tiling and not tiling.limits
+        if tiling and fits and not self.architecture.is_crowded(tiling.grid, tiling.per_point):
             return start
         shared_out = self.with_partials(start)
         if shared_out is not start and self.tiling(shared_out):
             return shared_out
-        if tiling:
+        if fits:
             return start
         batched = start.then(*self.batching(lambda op: op.name == "dot"))
         tried = {start, shared_out}
         for version in self.lightened(batched):
-            if version not in tried and self.tiling(version):
+            found = version not in tried and self.tiling(version)
+            if found and (not tiling or len(found.limits) < len(tiling.limits)):
                 return version
             tried.add(version)
+        if tiling:
+            return start
         return batched.then(
             _move_stacked_sums,
             lambda loop: partials.split_outputs(loop, partials.sums_rows, nested=False),

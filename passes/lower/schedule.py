@@ -14,7 +14,7 @@ from tritongrad.ir import Loop, Op, Value, dims, flow
 from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.types import INDEX, TensorType
 from tritongrad.passes.lower import layouts
-from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.architecture import Architecture, power_of_two
 from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, links, loop_state
 from tritongrad.passes.lower.elements import Surroundings, TooLong
 from tritongrad.passes.lower.fused_kernel import with_views
@@ -118,7 +118,22 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
         raise DoesNotFit(
             f"its {size:,} bytes of weights are too many to keep on chip, or to stream"
         )
-    return [Tiling(classes, axes, per_row, one_each | grid, depth) for grid, depth in ways]
+    limits = _limits(op, classes, axes) if architecture.bounds_state else {}
+    return [Tiling(classes, axes, per_row, one_each | grid, depth, limits) for grid, depth in ways]
+
+
+def _limits(op: Op, classes: AxisClasses, on_grid: Collection[AxisClass]) -> dict[Value, int]:
+    """A tile needs a size. A symbolic one gets the power of two that holds its example."""
+    arrays = own_arrays(op)
+    held = [x.current for loop in walk([op]) if isinstance(loop, Loop) for x in loop.carries]
+    held += [x for branch in walk([op]) if branch.name == "cond" for x in branch.results]
+    sizes = (
+        size
+        for value in held
+        for c, size in zip(classes.of(value), value.shape, strict=True)
+        if c not in on_grid and value not in arrays
+    )
+    return {x: power_of_two(x.example) for x in dims.symbols(*sizes) if x.example}
 
 
 def _weights(

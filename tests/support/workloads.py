@@ -40,10 +40,8 @@ def make(name, size):
 
 
 def audit_step(fn, args):
-    """The audit of forward plus backward, once both are compiled and any tape has its size."""
-    wrt, y = [x for x in args if x.requires_grad], fn(*args)
-    cotangent = torch.ones_like(y)
-    torch.autograd.grad(y, wrt, cotangent)
+    """The audit of forward plus backward, once any tape has its size."""
+    wrt, cotangent = [x for x in args if x.requires_grad], torch.ones_like(fn(*args))
     with kernel_audit.watch() as audit:
         torch.autograd.grad(fn(*args), wrt, cotangent)
     return audit

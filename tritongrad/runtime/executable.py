@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -18,7 +18,8 @@ from tritongrad.codegen.triton import print_kernel
 from tritongrad.errors import OptionError
 from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, host, interpret, to_text
-from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.ir.rewrite import with_examples
+from tritongrad.passes.lower.architecture import Architecture, power_of_two
 from tritongrad.passes.lower.cpu import Cpu
 from tritongrad.passes.lower.cpu_matmul import own_matmuls
 from tritongrad.passes.lower.plan import ArgumentKind, plan
@@ -29,6 +30,8 @@ from tritongrad.runtime.dump import Dump
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Sizes = Sequence[tuple[int, int]]  # the positions of some symbolic sizes, and an example of each
 
 
 @contextlib.contextmanager
@@ -124,12 +127,13 @@ class Executable:
             compiler.passes.after(f"{function.name}.split_rows", self.function)
         self.load = compiled_once(self._load)
 
-    def plan(self, kinds: Sequence[ArgumentKind]) -> host.Program:
-        """The kernels and host code for arguments with these strides."""
+    def plan(self, kinds: Sequence[ArgumentKind], sizes: Sizes = ()) -> host.Program:
+        """The kernels and host code for arguments with these strides, and about these sizes."""
         compiler = self.compiler
         assert compiler.architecture
         with compiling():
-            program = plan(self.function, kinds, compiler.architecture, compiler.passes.after)
+            function = with_examples(self.function, dict(sizes)) if sizes else self.function
+            program = plan(function, kinds, compiler.architecture, compiler.passes.after)
             if isinstance(compiler.architecture, Cpu):
                 program = own_matmuls(program, compiler.architecture)
         if compiler.dump:
@@ -142,13 +146,31 @@ class Executable:
     def __call__(self, args: Sequence[Tensor | int]) -> list[Any]:
         return self.load(*map(argument_kind, args))(*args)
 
-    def _load(self, *kinds: ArgumentKind) -> Callable[..., list[Any]]:
+    def _load(self, *kinds: ArgumentKind, sizes: Sizes = ()) -> Callable[..., list[Any]]:
         """Calls to torch run without autocast: its casts are in the IR already."""
         compiler, function = self.compiler, self.function
         without_autocast = torch_internals.without_autocast()
         if compiler.architecture is None:
             return without_autocast(lambda *args: interpret(function, args, compiler.device))
         with torch_internals.without_autocast():
-            run = compiler.load(program := self.plan(kinds))
+            run = compiler.load(program := self.plan(kinds, sizes))
         calls_torch = any(isinstance(s, host.Call) for s, _ in host.walk(program.body))
-        return without_autocast(run) if calls_torch else run
+        run = without_autocast(run) if calls_torch else run
+        return self._by_size(run, kinds, sizes, program.limits) if program.limits else run
+
+    def _by_size(
+        self,
+        run: Callable[..., list[Any]],
+        kinds: Sequence[ArgumentKind],
+        sizes: Sizes,
+        limits: Mapping[int, int],
+    ) -> Callable[..., list[Any]]:
+        """`run`, or a program planned for the powers of two that hold a call's sizes."""
+        planned = tuple(limits.items())
+        other = compiled_once(lambda *found: self._load(*kinds, sizes=(*sizes, *found)))
+
+        def dispatch(*args: Any) -> list[Any]:
+            found = tuple((i, power_of_two(args[i])) for i in limits)
+            return run(*args) if found == planned else other(*found)(*args)
+
+        return dispatch
