@@ -131,3 +131,7 @@ def test_a_draw_under_a_seed_that_is_then_undone_is_refused():
 )
 def test_an_unused_result_of_an_extern_leaks_no_nan(target, fn):
     target.agree(fn, (torch.eye(3, dtype=torch.float64).requires_grad_(),))
+
+
+def test_an_identity_too_large_for_a_byte():
+    Target("reference").agree(lambda x: torch.eye(300, 257, dtype=x.dtype) @ x, (rand(257),))

@@ -382,6 +382,48 @@ def two_names_for_one_result(xs, w):
     return w
 
 
+@loops(1)
+def until_a_list_is_full_or_two_are_close(xs, w):
+    path = [w]
+    while len(path) < 9:
+        path += [w * len(path), w := torch.cos(w + xs[0] / 8)]
+        if torch.allclose(path[-1], xs[1], atol=1.5) and not torch.equal(w, xs[2]):
+            break
+    return torch.stack(path)
+
+
+@loops(2)
+def lists_of_numbers(xs, w):
+    rates, rows = [0.1 * i for i in range(10)], (0, 1, 2, 3, 4, 5, 4, 3, 2)
+    for rate, row in zip(rates, rows, strict=False):
+        w = torch.tanh(w + rate * xs[row])
+    for t in range(10):
+        w = w.sin() * rates[-1 - t] + xs[0]
+    return w
+
+
+@loops(0)
+def list_of_numbers_that_its_loop_changes(xs, w):
+    rates = [0.1 * i for i in range(10)]
+    for rate in rates:
+        w = torch.tanh(w + rate * xs[0])
+        rates[-1] += 1
+    return w
+
+
+@loops(3)
+def pieces_kept_in_a_variable(xs, w):
+    flat = xs.flatten()
+    items, pairs = flat.unbind(), torch.chunk(flat, 9)
+    for t in range(len(items)):
+        w = torch.tanh(w + items[t])
+    for pair in reversed(pairs):
+        w = w.sin() + pair.prod()
+    for t in range(len(xs) - 1):
+        w = w * xs.narrow(0, t, 2).sum(0).cos()
+    return w
+
+
 class Gate(nn.Module):
     def forward(self, x):
         return x.sin() if x.sum() > 0 else x

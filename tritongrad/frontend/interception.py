@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, custom_function, positions
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.recurrent_layers import LAYERS
-from tritongrad.frontend.staging import arguments, calls
+from tritongrad.frontend.staging import arguments, calls, steps
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer, current
 
@@ -38,6 +39,21 @@ _AUTOGRAD_API = {
     _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
     _TENSOR.data.__set__: "setting .data",
+}
+
+
+def _all_close(a: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.isclose(a.detach(), other.detach(), *args, **kwargs).all()
+
+
+def _equal(a: Tensor, other: Tensor) -> Tensor:
+    return (a == other).all() if a.shape == other.shape else torch.tensor(False)
+
+
+# These return a Python bool.
+_COMPARISONS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close),
+    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
 }
 
 
@@ -83,6 +99,8 @@ class _FunctionCapture(TorchFunctionMode):
                 return _known_truth(args[0])
             if func is Tensor.item and args[0].numel() == 1:
                 return Number.of(args[0])
+            if func in _COMPARISONS:
+                return Number.of(_COMPARISONS[func](*fake_args, **fake_kwargs))
             if func in LAYERS:
                 if (layers := LAYERS[func](*fake_args)) is not NotImplemented:
                     return layers
@@ -95,6 +113,9 @@ class _FunctionCapture(TorchFunctionMode):
                 and positions.is_position(args[2])
             ):
                 return positions.select(fake_args[0], range(args[0].ndim)[args[1]], fake_args[2])
+            if func in (torch.narrow, Tensor.narrow) and args[3:] and type(args[2]) is Number:
+                x, dim, start, length = fake_args
+                return positions.window(x, range(x.ndim)[dim], slice(start, start + length))
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*positions.apply(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
@@ -110,6 +131,8 @@ class _FunctionCapture(TorchFunctionMode):
                 if "its data is not allocated" in str(error):  # native code read a fake's memory
                     raise reads_values(getattr(func, "__name__", "this call")) from None
                 raise
+            if func in steps.SPLITS and args:
+                steps.note_pieces(func, result, *fake_args, **fake_kwargs)
         if fake_kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
             self.tracer.new_leaves.append(result)
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
@@ -124,6 +147,10 @@ class _FunctionCapture(TorchFunctionMode):
 
 def _known_truth(x: Tensor) -> bool:
     if isinstance(truth := Number.of(x, bool), Number):
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if "torch.distributions.distribution" in callers:
+            cause = "a distribution checks its arguments' values, and compiled code cannot raise"
+            raise CaptureError(cause, "Give it validate_args=False.")
         raise CaptureError(
             "Python needs a tensor's truth here: in an `assert`, a generator, or with no source",
             "Use an `if` in a function from a file or notebook, or tritongrad.cond.",

@@ -44,7 +44,7 @@ def apply(x: Tensor, index: Any) -> tuple[Tensor, Any]:
             x = select(x, axis, item)
             continue
         if _is_window(item):
-            x, item = _window(x, axis, item), slice(None)
+            x, item = window(x, axis, item), slice(None)
         rest.append(item)
         axis += hidden if item is Ellipsis else span
     return x, tuple(rest)
@@ -59,7 +59,7 @@ def select(x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
     return view
 
 
-def _window(x: Tensor, axis: int, span: slice) -> Tensor:
+def window(x: Tensor, axis: int, span: slice) -> Tensor:
     """A slice whose bounds move with a loop's index. Its length must be the same on every trip."""
     tracer = active()
     bounds = [

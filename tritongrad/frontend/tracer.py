@@ -67,6 +67,7 @@ class Staging:
     speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
     blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
     lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known
+    pieces: dict[int, Any] = field(default_factory=dict)  # a split tensor's steps, by tuple's id
     depth: int = 0  # of staged statements around this point
     torch_calls: int = 0
     has_runs: bool = False  # whether any list holds a `Run`

@@ -25,7 +25,7 @@ _DECOMPOSED = {
     "_weight_norm_interface",
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
-    *("tril", "triu", "eye", "linspace", "trace", "nansum", "count_nonzero", "addr"),
+    *("tril", "triu", "linspace", "trace", "nansum", "count_nonzero", "addr"),
     *("slice_backward", "select_backward", "diagonal_backward", "native_dropout_backward"),
     *("_softmax_backward_data", "_log_softmax_backward_data", "multi_margin_loss"),
     *("block_diag", "diag_embed", "rot90", "linalg_cross", "dist", "_unsafe_masked_index"),

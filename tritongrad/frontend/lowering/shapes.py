@@ -190,6 +190,11 @@ def _full(out: TensorType, *args: Operand, **_: Any) -> Value:
     return conform(args[-1], out)
 
 
+@lowers("eye")
+def _eye(out: TensorType, *_: Any, **__: Any) -> Value:
+    return build.cast(build.equal(build.iota(out.shape, 0), build.iota(out.shape, 1)), out.dtype)
+
+
 @lowers("arange")
 def _arange(out: TensorType, *bounds: Any, **_: Any) -> Value:
     start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)

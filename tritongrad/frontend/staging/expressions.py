@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritongrad.frontend import agreement
-from tritongrad.frontend.staging import forms, lists, numbers
+from tritongrad.frontend.staging import forms, lists, numbers, steps
 from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
@@ -45,7 +46,26 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 
 def indexed(x: Any) -> Any:
-    return lists.Indexed(x) if lists.has_runs(x) else x
+    if lists.has_runs(x):
+        return lists.Indexed(x)
+    return _Long(x) if type(x) in (list, tuple) and len(x) > steps.SHORT else x
+
+
+@dataclass(frozen=True)
+class _Long:
+    """Stands for a long list in `list[...]`, where the index may be a run-time number."""
+
+    items: Any
+
+    def __getitem__(self, index: Any) -> Any:
+        known = steps.steps_of(self.items) if isinstance(index, Number) else None
+        return self.items[index] if known is None else known.at(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.items[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self.items[index]
 
 
 def read(x: Any, name: str) -> Any:

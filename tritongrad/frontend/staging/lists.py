@@ -30,6 +30,7 @@ class Run(forms.Opaque):
     valid: Tensor | None  # which rows are items, if a branch decides that
     sites: frozenset[Site]
     last: Any = ANY  # while it grows: the list's last item so far
+    count: Number | None = None  # while it grows: its items so far, if each trip adds as many
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or name == "_fields":
@@ -130,7 +131,7 @@ def unpack(cls: type, form: Any, *rows: Tensor) -> Any:
 def length(entries: Sequence[Any]) -> Any:
     def count(run: Run) -> Any:
         if not run.rows:
-            refuse([run])
+            return refuse([run]) if run.count is None else run.count
         return run.rows[0].shape[0] if run.valid is None else Number.of(run.valid.sum())
 
     return sum(count(entry) if type(entry) is Run else 1 for entry in entries)

@@ -57,6 +57,7 @@ class StagedLoop:
         self.forms: dict[Place, Any] = {}
         self.unreadable: dict[Place, Lost] = {}  # at the start of a trip
         self.lasts: dict[Container, Any] = {}  # of each growing list: its last item's form, or ANY
+        self.strides: dict[Container, int | None] = {}  # and how many items each trip adds
         # From the latest trace:
         self.after: dict[Place, Any] = {}
         self.added: dict[Container, Run] = {}
@@ -106,19 +107,22 @@ class StagedLoop:
 
         def body() -> Any:
             nonlocal calls
+            assert scope.index
+            index = Number(scope.index, self.sites)
             self.restore(tensors := iter(state))
             for place, lost in self.unreadable.items():
                 place.set(lost)
             for container, form in self.lasts.items():
                 last = forms.rebuild(form, tensors, self.sites)
-                markers[container] = Run(None, (), None, self.sites, last)
+                stride = self.strides[container]
+                count = None if stride is None else index * stride
+                markers[container] = Run(None, (), None, self.sites, last, count)
                 container.owner.append(markers[container])
                 self.tracer.staging.has_runs = True
-            assert scope.index
             if not isinstance(self.length, Number):
                 self.tracer.staging.lengths[scope.index] = self.length
             calls = self.tracer.staging.torch_calls
-            return self.trip(Number(scope.index, self.sites))
+            return self.trip(index)
 
         again, changes = self.places.trace(body)
         if self.sites and self.traces == 1:
@@ -170,6 +174,10 @@ class StagedLoop:
                 form = ANY
             news.append(self.lasts.get(container, EMPTY) is not form)
             self.lasts[container] = form
+            stride = None if any(type(entry) is Run for entry in entries) else len(entries)
+            if self.strides.setdefault(container, stride) not in (stride, None):
+                self.strides[container] = None
+                news.append(True)
         return any(news)
 
     def widen(self, place: Place, value: Any, state: list[Tensor], scope: Scope) -> bool:

@@ -21,14 +21,13 @@ from tritongrad.frontend.staging.expressions import both
 from tritongrad.frontend.staging.loop import NotWorthStaging, StagedLoop
 from tritongrad.frontend.staging.numbers import Number, negate
 from tritongrad.frontend.staging.places import Changes, Place
-from tritongrad.frontend.staging.steps import Steps, steps_of
+from tritongrad.frontend.staging.steps import SHORT, Steps, steps_of
 from tritongrad.frontend.tracer import Site, active
 
 Block = Callable[[], Any]
 
 _JUMPS = ("continued", "broke", "returned")
 _RESULT = "the result"
-_SHORT_RANGE = 8  # a constant range of up to this many is unrolled
 _PEELED = 1  # trips that may run first as Python, to give the state its lasting type
 _MOST_GUARDED = 1024  # trips unrolled after a jump that may have been taken
 
@@ -134,8 +133,8 @@ class Flow:
         otherwise: Block | None,
         site: Site | None = None,
     ) -> None:
-        if isinstance(items, range) and len(items) <= _SHORT_RANGE:
-            self._unroll(items, body, f"it is a literal range of up to {_SHORT_RANGE}")
+        if isinstance(items, range) and len(items) <= SHORT:
+            self._unroll(items, body, f"it is a literal range of up to {SHORT}")
         elif (steps := steps_of(items)) is None:
             self._unroll(items, body, f"it runs over Python's `{type(items).__name__}`")
         else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from torch import Tensor
 from tritongrad.frontend.staging import lists, numbers
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
+
+SHORT = 8  # a constant range or a list of up to this many items is unrolled
+SPLITS = [getattr(x, name) for x in (torch, Tensor) for name in ("unbind", "split", "chunk")]
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,37 @@ def steps_of(x: Any) -> Steps | None:
     if lists.has_runs(x):
         run = lists.dense(x)
         return Steps(_known(run.rows[0].shape[0]), run.item, lambda: lists.whole(x))
+    if type(x) in (list, tuple) and len(x) > SHORT:
+        return active().staging.pieces.get(id(x)) or _table(x)
     return x if isinstance(x, Steps) else None
+
+
+def _table(items: Sequence[Any]) -> Steps | None:
+    """A list of numbers of one class, such as a schedule of step sizes."""
+    cls, before = type(items[0]), list(items)
+    if cls not in numbers.DTYPES or any(type(x) is not cls or abs(x) >= 2**63 for x in items):
+        return None
+
+    def at(t: Any) -> Any:
+        if not isinstance(t, Number):
+            return items[t]
+        if len(items) != len(before) or any(map(operator.is_not, items, before)):
+            t.needed()  # the loop changes its own list
+        item = Number.of(torch.tensor(items, dtype=numbers.DTYPES[cls], device="cpu")[t])
+        return Number(item.value, t.sites)
+
+    return Steps(len(items), at, lambda: items)
+
+
+def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
+    """A loop over the tuple that one of `SPLITS` gave can then index the tensor itself."""
+    if len(pieces) <= SHORT or any(piece.shape != pieces[0].shape for piece in pieces):
+        return
+    is_unbind = function.__name__ == "unbind"
+    dim = kwargs.get("dim", (*args, 0)[0 if is_unbind else min(1, len(args))])
+    steps = _unbind(x[...], dim) if is_unbind else _split(x, pieces[0].shape[dim], dim)
+    if isinstance(steps, Steps):
+        active().staging.pieces[id(pieces)] = replace(steps, native=lambda: pieces)
 
 
 def _known(size: Any) -> Any:
