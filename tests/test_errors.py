@@ -218,3 +218,16 @@ def test_a_distribution_that_validates_is_told_not_to():
     with pytest.raises(tritongrad.CaptureError, match="validate_args=False"):
         compiled(x, True)
     torch.testing.assert_close(compiled(x, False), fn(x, False))
+
+
+def test_a_carry_that_may_be_a_tensor_that_the_loop_writes_is_refused():
+    def fn(xs, total):
+        def step(h, x):
+            total.add_(x)
+            return tritongrad.cond(x.sum() > 0, lambda: total, lambda: h * 2), h.clone()
+
+        total = total.clone()
+        return tritongrad.scan(step, xs[0] * 1, xs)[1]
+
+    with pytest.raises(tritongrad.CaptureError, match="a tensor with two names"):
+        tritongrad.compile(fn, fullgraph=True)(torch.ones(4, 2), torch.ones(2))

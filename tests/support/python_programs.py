@@ -424,6 +424,37 @@ def pieces_kept_in_a_variable(xs, w):
     return w
 
 
+@loops(1)
+def returns_a_buffer_early_or_goes_on_writing(xs, w):
+    out = torch.zeros_like(xs)
+    if w.sum() > 1:
+        return out
+    for t in range(len(xs)):
+        if w.sum() < -1:
+            return out
+        out[t] = w = torch.tanh(w + xs[t])
+    return out * 2
+
+
+@loops(1)
+def double_buffering(xs, w):
+    old, new = w.clone(), torch.zeros_like(w)
+    for x in xs:
+        new[1:] = (old[:-1] + x[1:]).sin()
+        old, new = new, old
+    return old
+
+
+@loops(0)
+def double_buffering_with_a_third_name(xs, w):
+    first = old = w.clone()
+    new = torch.zeros_like(w)
+    for x in xs:
+        new[1:] = (old[:-1] + x[1:]).sin()
+        old, new = new, old
+    return first
+
+
 class Gate(nn.Module):
     def forward(self, x):
         return x.sin() if x.sum() > 0 else x

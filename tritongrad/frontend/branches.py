@@ -160,6 +160,8 @@ def _finish(
     values = build.emit(name, operands, [x.type for x in regions[0].results], regions=regions)
     for storage, value in zip(written, values[len(staged) :], strict=True):
         tracer.assign(storage, value)
+    for branch in branches:
+        tracer.obscure(branch.scope.obscured)
     outputs = list(likes)
     for i, value in zip(staged, values, strict=False):
         outputs[i] = tracer.wrap(value, likes[i].device)

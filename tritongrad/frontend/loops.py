@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.errors import CaptureError, InputError
+from tritongrad.errors import InputError
 from tritongrad.frontend import agreement, branches
 from tritongrad.frontend.agreement import CARRIES, NUMBER
 from tritongrad.frontend.branches import as_predicate, call_body
+from tritongrad.frontend.loop_writes import CarriedMemory
 from tritongrad.frontend.memory import Scope, Storage
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
@@ -155,7 +156,7 @@ class LoopCapture:
             outputs = {
                 id(x): tracer.read(x) for x in pytree.tree_leaves(y) if isinstance(x, Tensor)
             }
-            own = {i: tracer.alias(state[i]).storage for i in free}
+            own = {i: tracer.storage(state[i]) for i in free}
             returned = {
                 i: tracer.alias(nexts[i]).storage for i in free if isinstance(nexts[i], Tensor)
             }
@@ -165,7 +166,9 @@ class LoopCapture:
         if self.learn(scope, state, nexts, own):
             return None
         agreement.check_leaves(CARRIES, self.init, self.starts, nexts)
-        self.check_writes(scope, own, returned, scanned, wrote_xs)
+        starts = {i: tracer.alias(self.starts[i]).storage for i in free}
+        memory = CarriedMemory(scope, starts, own, returned)
+        memory.check([tracer.alias(x).storage for x in scanned], wrote_xs)
 
         if guard and stop:
             loop.advance(guard, stop)
@@ -182,14 +185,12 @@ class LoopCapture:
             tracer.assign(storage, after[value])
         for i, value in first_writes.items():
             tracer.write(self.starts[i], after[value])
+        tracer.obscure([*scope.obscured, *memory.written_later()])
         loop_runs = bool(self.length) if go is None else go.constant is True
         results, sources = list(self.starts), []
         for i in free:
             results[i] = tracer.wrap(after[finals[i]], nexts[i].device)
-            passed_on = [j for j in free if own[j] in branches.sharers(returned[i])]
-            passed_on += [] if loop_runs else [i]
-            starts = (tracer.storage(self.starts[j]) for j in passed_on)
-            sources.append((results[i], [returned[i], *starts]))
+            sources.append((results[i], memory.origins(i, loop_runs)))
         branches.link_results(tracer, sources)
         ys = pytree.tree_map_only(
             Tensor, lambda item: tracer.wrap(after[stacks[id(item)]], item.device), y
@@ -230,32 +231,6 @@ class LoopCapture:
                     self.starts[i] = torch.full(shape, number, dtype=dtype, device=new.device)
                     widened = True
         return bool(written or pinned or widened)
-
-    def check_writes(
-        self,
-        scope: Scope,
-        own: dict[int, Storage],
-        returned: dict[int, Storage],
-        scanned: list[Tensor],
-        wrote_xs: bool,
-    ) -> None:
-        """Refuse writes that reach a tensor by two names, which the IR would keep apart."""
-        starts = {i: self.tracer.alias(self.starts[i]).storage for i in own}
-        carried = [
-            *starts.values(),
-            *returned.values(),
-            *(self.tracer.alias(x).storage for x in scanned),
-        ]
-        clash = wrote_xs or any(storage in carried for storage in self.lifted)
-        clash |= any(storage.unknown_since and storage.scope.is_open for storage in scope.touched)
-        for i in (i for i in own if own[i].is_written):
-            shared = carried.count(starts[i]) > 1 or carried.count(returned[i]) > 1
-            clash |= shared or starts[i] in scope.touched or returned[i].scope.is_open
-        if clash:
-            raise CaptureError(
-                "the loop's body writes in place to its xs, or to a tensor with two names",
-                "Write out of place, or give each carry its own clone.",
-            )
 
     def keep_first(self, loop: build.LoopBuilder, init: Value, value: Value) -> Value:
         kept = loop.carry(init)

@@ -36,6 +36,7 @@ class Scope:
     # The storages of outer scopes that were written here: their values before, and at the end.
     before: dict[Storage, Value] = field(default_factory=dict)
     after: dict[Storage, Value] = field(default_factory=dict)
+    obscured: dict[Storage, CaptureError] = field(default_factory=dict)  # see `unknown_since`
 
 
 @dataclass(eq=False)

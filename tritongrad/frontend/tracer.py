@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
@@ -168,6 +168,8 @@ class Tracer:
         scope.is_open = True
         for storage, value in scope.after.items():
             storage.value = value
+        for storage, error in scope.obscured.items():
+            storage.unknown_since = error
         try:
             with build.block(ops):
                 yield scope
@@ -177,6 +179,9 @@ class Tracer:
             outer.touched |= scope.touched
             for storage, value in scope.before.items():
                 scope.after[storage], storage.value = storage.value, value
+            for storage in scope.obscured:
+                if storage.scope.is_open:
+                    storage.unknown_since = None
 
     def fake(self, tensor: Tensor) -> Tensor:
         """The fake twin of `tensor`. A real tensor seen for the first time becomes an input."""
@@ -284,14 +289,20 @@ class Tracer:
         if storage.scope is not self.scope:
             self.scope.before.setdefault(storage, storage.value)
         storage.value, storage.is_written = value, True
-        for other in storage.maybe_same:
-            other.unknown_since = CaptureError(
+        self.obscure(storage.maybe_same)
+
+    def obscure(self, storages: Iterable[Storage]) -> None:
+        """A write may or may not have reached these, so they cannot be read any more."""
+        for storage in storages:
+            error = CaptureError(
                 "this in-place write may or may not reach another tensor: a loop or a branch "
                 "can return the tensor it was given",
                 "Clone the result of the loop or branch, or write out of place.",
             )
-            if other.is_input:
-                raise other.unknown_since
+            if storage.is_input:
+                raise error
+            if not storage.unknown_since:
+                storage.unknown_since = self.scope.obscured[storage] = error
 
     def random_bits(self, shape: Shape = ()) -> Value:
         """Fresh random i64s: a pure function of the call's seed, the site and the loop indices."""

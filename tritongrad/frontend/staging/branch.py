@@ -63,6 +63,10 @@ class _StagedBranch:
             forms.check(form, self.tracer.scope, strict)
         except Conflict:
             return False
+        for branch, value in zip(self.branches, values, strict=True):
+            tensors = forms.lower(value, form) if branch.scope.obscured else ()
+            if any(self.tracer.storage(x) in branch.scope.obscured for x in tensors):
+                return False
         self.merged.append((form, values))
         self.takers.append(take)
         return True

@@ -192,7 +192,9 @@ class StagedLoop:
                 forms.check(form, scope.parent, strict=not place.is_variable)
             except Conflict:
                 continue
-            if any(self.is_overwritten(x, state, scope) for x in forms.lower(value, form)):
+            # What the first trace writes may yet become a carry, as in double buffering.
+            tensors = forms.lower(value, form) if self.traces > 1 else ()
+            if any(self.is_overwritten(x, state, scope) for x in tensors):
                 break
             if start is ANY and init is not ANY:
                 self.inits[place], self.unreadable[place] = ANY, self.lost(place, value)

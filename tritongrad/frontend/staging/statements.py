@@ -69,6 +69,11 @@ class Flow:
     def _clear(self) -> None:
         self._state.update(dict.fromkeys(_JUMPS, False))
 
+    def _go_on(self) -> None:
+        """Here no jump has been taken, so there is no result yet either."""
+        self._clear()
+        self._state[_RESULT] = forms.ANY
+
     def _running(self) -> Any:
         pending = [self._state[kind] for kind in _JUMPS if self._state[kind] is not False]
         if not pending or any(flag is True for flag in pending):
@@ -89,7 +94,7 @@ class Flow:
         pending = [kind for kind in _JUMPS if self._state[kind] is not False]
 
         def go_on() -> None:
-            self._clear()
+            self._go_on()
             rest()
 
         def skip() -> None:
@@ -211,7 +216,7 @@ class Flow:
         site: Site | None = None,
     ) -> None:
         def fresh_trip(index: Number) -> Any:
-            self._clear()
+            self._go_on()
             return trip(index)
 
         StagedLoop(fresh_trip, [*bodies, self._state], length, runs, site).run()
