@@ -16,8 +16,8 @@ from pathlib import Path
 
 import hypothesis
 import torch
-from fuzz import differential, programs
-from hypothesis import HealthCheck, Phase
+from fuzz import differential, write_module
+from hypothesis import HealthCheck, Phase, strategies
 
 COUNTS = {"reference": 4000, "cpu": 500, "triton": 500}
 FOLDER = Path("build/fuzz")
@@ -38,7 +38,7 @@ def run_batch(target, count, seed, options):
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )
-    @hypothesis.given(programs.modules)
+    @hypothesis.given(strategies.randoms(use_true_random=False).map(write_module))
     def agrees(source):
         name = hashlib.sha256(source.encode()).hexdigest()[:12]
         paths.append(FOLDER / f"{target}_{seed}_{name}.py")

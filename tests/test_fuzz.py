@@ -7,7 +7,7 @@ import contextlib
 from random import Random
 
 import pytest
-from fuzz import differential
+from fuzz import aliasing, differential
 from fuzz.programs import write_module
 
 from tritongrad.ir import Sequenced, build
@@ -29,6 +29,16 @@ def check(random, target, folder, **options):
 @pytest.mark.parametrize("name, seed", [(name, i) for name in COUNTS for i in range(COUNTS[name])])
 def test_a_random_program(name, seed, tmp_path):
     check(Random(f"{name} {seed}"), name, tmp_path, compile_for=["sm_90"])
+
+
+def test_programs_whose_names_share_memory(tmp_path):
+    agreed = 0
+    for seed in range(30):
+        (path := tmp_path / f"program_{seed}.py").write_text(aliasing.write_module(Random(seed)))
+        with contextlib.suppress(differential.Unsuitable):
+            differential.check(path, "reference", first_order_only=True)
+            agreed += 1
+    assert agreed >= 12
 
 
 def misstate_a_slope(monkeypatch):

@@ -18,7 +18,8 @@ _NUDGES = 8
 
 
 class Unsuitable(Exception):
-    """Eager PyTorch's own result is not finite, or hangs on a rounding."""
+    """Eager PyTorch's own result is not finite, or hangs on a rounding, or the program is one
+    that the compiler may refuse, and it did."""
 
 
 class Mismatch(AssertionError):
@@ -58,7 +59,10 @@ class Module:
         expected = self.eager(observe, call)
         if not all(_size(x) < _LARGEST for x in expected.values()):
             raise Unsuitable
-        actual = observe(self.compiled, self.arguments(call))
+        try:
+            actual = observe(self.compiled, self.arguments(call))
+        except tritongrad.CaptureError as error:
+            raise (Unsuitable if "MAY_BE_REFUSED" in self.names else AssertionError) from error
         assert actual.keys() == expected.keys()
         for name, value in expected.items():
             if (error := _distance(actual[name], value)) <= self.tolerance * max(_size(value), 1):

@@ -5,8 +5,6 @@ import itertools
 import re
 from dataclasses import dataclass, field
 
-from hypothesis import strategies as st
-
 from fuzz.expressions import FLOATS, ROWS, SHAPES, Expressions, Variable
 
 POLICIES = "auto", "auto", "state", "sqrt", 2, 3
@@ -297,17 +295,10 @@ def write_module(random):
 
     options = {"checkpoint": writer.pick("auto", "auto", *POLICIES), "dynamic": writer.one_in(6)}
     grown = {axis: n + (options["dynamic"] and n > 1 and axis != "R") for axis, n in sizes.items()}
-    return "\n".join(
-        [
-            HEADER,
-            f"OPTIONS = {options}",
-            f"SIZES = {[sizes, grown]}",
-            f"INPUTS = {inputs}",
-            f"\n\ndef program({', '.join(inputs)}):",
-            *writer.lines,
-            "",
-        ]
-    )
+    return spell_module(options, [sizes, grown], inputs, writer.lines)
 
 
-modules = st.randoms(use_true_random=False).map(write_module)
+def spell_module(options, sizes, inputs, lines):
+    """`sizes` are those of two calls, and an input is (shape, dtype, layout, requires_grad)."""
+    constants = f"OPTIONS = {options}", f"SIZES = {sizes}", f"INPUTS = {inputs}"
+    return "\n".join([HEADER, *constants, f"\n\ndef program({', '.join(inputs)}):", *lines, ""])
