@@ -14,6 +14,8 @@ from tritongrad.ir.kernel import Kernel
 _LINE = 64
 _SLOT_GAP = 5 * _LINE  # room to align a slot, and to keep it out of its neighbours' cache sets
 
+_LONGEST = 512  # statements. The C compiler takes more than linear time on one function.
+
 
 def count_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
     """An expression in both Python and C."""
@@ -26,10 +28,11 @@ def count_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
 
 def is_native(loop: host.For | host.While) -> bool:
     """Whether its trips only branch and launch kernels, on buffers whose sizes do not change."""
-    return all(
+    statements = [s for s, _ in host.walk(loop.body)]
+    return len(statements) <= _LONGEST and all(
         isinstance(s, host.Launch | host.Bind | host.If)
         or (isinstance(s, host.Allocate) and loop.index not in dims.symbols(*s.buffer.shape))
-        for s, _ in host.walk(loop.body)
+        for s in statements
     )
 
 
