@@ -6,6 +6,7 @@ import argparse
 import ctypes
 import importlib.metadata
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
@@ -27,6 +28,7 @@ from tritongrad.runtime import buffers
 # Which of a program's sizes is its length. `sinkhorn` runs until it settles.
 _LENGTHS = {name: 0 for name in programs.SIZES if name not in ("sinkhorn", "gated_norm")}
 _LENGTHS["adaptive_ode"] = 1
+_PARTS = "speed", "latency", "overhead", "model"
 
 
 def fastest_peer(times: Mapping[str, float]) -> str:
@@ -177,14 +179,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=[*programs.SIZES], help="programs to run")
     parser.add_argument("--size", default="cpu", choices=["tiny", "cpu"])
     parser.add_argument("--output", default=Path("build/bench"), type=Path)
-    parser.add_argument("--speed-only", action="store_true")
+    parser.add_argument("--parts", nargs="+", default=_PARTS, choices=_PARTS)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    parts = [machine(), speed(options.names, options.size, options.output / "cpu-speed.svg")]
-    if not options.speed_only:
-        parts += [latency(options.names, options.size), overhead(), language_model()]
+    parts = {
+        "speed": speed(options.names, options.size, options.output / "cpu-speed.svg"),
+        "latency": latency(options.names, options.size),
+        "overhead": overhead(),
+        "model": language_model(),
+    }
     with (options.output / "cpu-speed.md").open("w", encoding="utf-8") as report:
-        for text in (text for part in parts for text in part):
+        for text in itertools.chain(machine(), *map(parts.get, options.parts)):
             for file in (report, None):
                 print(text, end="\n\n", file=file, flush=True)
 
