@@ -199,6 +199,21 @@ def test_small_matmuls(two_threads, shape):
     CPU.agree(lambda a, b, c: (a @ b, a @ c.mT), (a, b, c))
 
 
+def test_tiles_suit_symbolic_sizes(two_threads):
+    """Sixteen rows still get both threads, and a coupled state stays in one kernel."""
+    for program in (programs.lstm, programs.crf):
+        args = arguments(program, 5, 16, 19, torch.float32)
+        report = tritongrad.explain(CPU.compile(program, dynamic=True), *args)
+        assert [s.schedule for s in report.schedules] == ["resident"] * 2
+        assert all(x.grid[0] >= 2 for x in report.launches if "scan" in x.name)
+
+
+def test_a_matmul_of_one_row_is_done_for_all_trips_at_once():
+    args = arguments(programs.lstm, 9, 1, 32, torch.float32)
+    CPU.agree(programs.lstm, args)
+    assert "matmul" in CPU.explain(programs.lstm, *args).launches[0].name
+
+
 def test_a_tile_that_is_read_across():
     x, y = (rand(3, *shape, dtype=torch.float32) for shape in ((50, 70), (70, 50)))
     CPU.agree(lambda x, y: (x.mT * y).tanh(), (x, y))

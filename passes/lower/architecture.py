@@ -77,6 +77,7 @@ class Architecture:
     fused_tile_limit: ClassVar[int] = 8192
     loop_tile_limit: ClassVar[int] = 16384
     span_block: ClassVar[int] = 1024
+    least_span_block: ClassVar[int] = 1024  # for a symbolic axis that is typically shorter
     # The most elements of one value that one program of a loop may compute per trip.
     max_row_work: ClassVar[int] = 65536
     # Elements that one program goes through in less time than a launch takes.
@@ -84,7 +85,6 @@ class Architecture:
     launch_bytes: ClassVar[int] = 2**23  # a launch's time, in bytes moved
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
-    bounds_state: ClassVar[bool] = True  # whether to plan for each power of two of its size
     avoids_triton_faults: ClassVar[bool] = True
 
     @property

@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 import torch
 
-from tritongrad.ir import kernel
+from tritongrad.ir import dims, kernel
 from tritongrad.ir.kernel import Axis, Tile, joint_axes
-from tritongrad.passes.lower.architecture import Architecture
+from tritongrad.passes.lower.architecture import Architecture, power_of_two
 from tritongrad.passes.lower.tiles import COMBINE, Block, TileBuilder, identity
 
 _INT32_LIMIT = 2**31 - 1
@@ -269,6 +269,10 @@ class Coordinates(TileBuilder):
             span.result = span.total and span.total[1]
             return
         block = min(room, self.architecture.span_block)
+        if all(tile.variable in self.scalars for tile, _ in extent.terms):
+            size = sum(self.scalars[tile.variable] * factor for tile, factor in extent.terms)
+            typical = power_of_two(dims.estimate(size + extent.offset))
+            block = min(block, max(typical, self.architecture.least_span_block))
         count = self.count_blocks(extent, block)
         length = self.tile(count)
         with self.block() as body:

@@ -25,6 +25,7 @@ _COLUMNS = 64  # a sum down columns still reads several cache lines of each row
 _MATMUL_SIDE = 64
 _SMALL_MATRIX = 256 * 256
 _WEIGHT_BYTES = 32 << 20  # each thread packs a copy of its own
+_CORE_CACHE = 512 << 10
 _STENCIL_LANES = 4096
 _LAUNCH_BYTES = 32 << 10  # as many can be moved in the time of a launch
 
@@ -42,8 +43,8 @@ class Cpu(Architecture):
 
     fused_tile_limit = 8192
     loop_tile_limit = 1 << 22  # so that weights are packed once, in front of their loop
+    least_span_block = 32  # padded lanes cost as much as any
     can_index_tiles = True
-    bounds_state = False
     avoids_triton_faults = False
 
     def padded(self, extent: int) -> int:
@@ -74,6 +75,10 @@ class Cpu(Architecture):
         if not extents and not weights and self.threads > 1 and per_point > 8192:
             raise DoesNotFit("each trip is large enough to share among threads")
         least, most = _DOT_ROWS if weights else (_MIN_LANES // per_point, _TILE_LANES // per_point)
+        if not all(
+            isinstance(n, int) for n in extents.values()
+        ):  # they may be smaller than their estimates
+            most //= 2
         points = dims.estimate(dims.product(extents.values()))
         rounds = _cdiv(points, max(most, 1) * self.threads)
         share = max(_cdiv(points, rounds * self.threads), least)
@@ -109,7 +114,11 @@ class Cpu(Architecture):
         return grid | self._share_out({len(batch): rows}, min(max(height, 8), _MATMUL_SIDE))
 
     def batches(self, op: Op) -> bool:
-        return False
+        """A matmul leaves its loop if a trip has too few rows to pay for reading the weights."""
+        if op.name != "dot":
+            return False
+        rows, nbytes = map(dims.estimate, (op.result.shape[-2], op.operands[1].type.nbytes))
+        return nbytes >= 4096 if rows <= 2 else nbytes >= _CORE_CACHE and rows < 8 * self.threads
 
     def dot_operand(self, dtype: torch.dtype) -> torch.dtype:
         return compute_dtype(dtype)

@@ -118,7 +118,7 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
         raise DoesNotFit(
             f"its {size:,} bytes of weights are too many to keep on chip, or to stream"
         )
-    limits = _limits(op, classes, axes) if architecture.bounds_state else {}
+    limits = _limits(op, classes, axes)
     return [Tiling(classes, axes, per_row, one_each | grid, depth, limits) for grid, depth in ways]
 
 

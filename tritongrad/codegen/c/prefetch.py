@@ -15,8 +15,10 @@ from tritongrad.codegen.c.definitions import Definitions
 from tritongrad.codegen.c.nests import Nest, written
 from tritongrad.ir.kernel import Address, Load, Repeat, Store, Tile
 from tritongrad.ir.recursion import deep
+from tritongrad.passes.lower.coordinates import Coordinate
 
-_MIN_DRIFT = 16  # elements: a cache line
+_LINE = 16  # elements
+_STILL = Coordinate()
 
 
 def add_prefetches(loop: Repeat, definitions: Definitions) -> None:
@@ -28,10 +30,11 @@ def add_prefetches(loop: Repeat, definitions: Definitions) -> None:
     plainest = {address.buffer: len(address.masks) for address in by_masks}
     rate = _rates(loop, definitions)
     for address, home in homes.items():
-        rates = [rate(tile) for tile, _ in address.terms]
-        drift = sum((n or 0) * stride for n, (_, stride) in zip(rates, address.terms, strict=True))
+        rates = [x * stride for tile, stride in address.terms if (x := rate(tile))]
+        drift = sum(rates, _STILL) * (-1 if loop.reverse else 1)
+        is_far = len(rates) == len(address.terms) and (drift.terms or abs(drift.offset) >= _LINE)
         is_neighbour = len(address.masks) > plainest[address.buffer]  # in a stencil
-        if None in rates or abs(drift) < _MIN_DRIFT or is_neighbour:
+        if not is_far or is_neighbour:
             continue
         needed = {x.variable for x in definitions.sources([tile for tile, _ in address.terms])}
         ready = [n for n in nests if needed.isdisjoint(written(body[body.index(n) :]))]
@@ -39,8 +42,8 @@ def add_prefetches(loop: Repeat, definitions: Definitions) -> None:
             n for n in ready if n.vector_axis is home.vector_axis and {*n.axes} == {*home.axes}
         )
         if busiest := max(alike, key=lambda nest: nest.cost, default=None):
-            offset = address.offset + (-drift if loop.reverse else drift)
-            busiest.prefetches.append(address._replace(offset=offset, masks=()))
+            terms, offset = (*address.terms, *drift.terms), address.offset + drift.offset
+            busiest.prefetches.append(Address(address.buffer, terms, offset, ()))
 
 
 def _accesses(nest: Nest, definitions: Definitions) -> Iterator[Address]:
@@ -49,21 +52,29 @@ def _accesses(nest: Nest, definitions: Definitions) -> Iterator[Address]:
             yield step.address
 
 
-def _rates(loop: Repeat, definitions: Definitions) -> Callable[[Tile], int | None]:
-    """How much an index grows with the loop's counter, if that is a constant."""
+def _rates(loop: Repeat, definitions: Definitions) -> Callable[[Tile], Coordinate | None]:
+    """How much an index grows with the loop's counter, if that is the same on every trip."""
+    inside = set(written([loop]))
 
     @functools.cache
     @deep
-    def rate(tile: Tile) -> int | None:
+    def rate(tile: Tile) -> Coordinate | None:
         step = definitions.of.get(tile.variable)
         if step is None or tile.dtype.is_floating_point:
-            return None if step else int(tile == loop.index)
-        rates: list[Any] = [*map(rate, steps.reads(step))]
-        factors = [n for x in steps.reads(step) if (n := definitions.constant(x)) is not None]
-        if None not in rates and steps.is_op(step, "add", "cast", "expand"):
-            return int(sum(rates))
-        if None not in rates and steps.is_op(step, "mul") and factors:
-            return int(sum(rates) * factors[0])
-        return 0 if rates.count(0) == len(rates) else None
+            return None if step else Coordinate(offset=int(tile == loop.index))
+        operands = steps.reads(step)
+        rates = [x for x in map(rate, operands) if x]
+        if len(rates) < len(operands):
+            return None
+        if steps.is_op(step, "add", "cast", "expand") or all(x == _STILL for x in rates):
+            return sum(rates, _STILL)
+        for moving, factor in zip(rates, operands[::-1], strict=True):
+            if not steps.is_op(step, "mul") or factor.axes or factor.variable in inside:
+                continue
+            if (number := definitions.constant(factor)) is not None:
+                return moving * number
+            if not moving.terms:
+                return Coordinate.of(factor) * moving.offset
+        return None
 
     return rate
