@@ -33,8 +33,10 @@ class _Block:
         self.references = sys.getrefcount(self.storage)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
-            length = ctypes.c_size_t(self.address + nbytes - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+            length = (self.address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            # Memory that the C library has used before must give up its small pages first.
+            for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
     def view(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         self.type = shape, dtype

@@ -21,7 +21,7 @@ from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.
 _STRIDED_ELEMENT = 1.5
-_TRANSPOSED = 0.25  # of that, shared by its readers
+_TRANSPOSED = 0.25  # of that, shared by the readers in one group
 _HORIZONTAL_TOTAL = 4
 _TRIPS = 32
 _ROUNDS = 3
@@ -46,12 +46,14 @@ class Layouts:
             if steps.space(step) and _key(step) not in definitions.inlined
         ]
         self._writers: dict[Any, Step] = {_key(step): step for step, _ in found}
-        self._readers = Counter(x for step, _ in found for x in self._arrays(step))
         self._groups = UnionFind()
         for step, _ in found:
             for x in self._arrays(step):
                 if self._flows_into(x, step):
                     self._groups.union(x.variable, _key(step))
+        self._readers = Counter(
+            (x, self._groups[_key(step)]) for step, _ in found for x in self._arrays(step)
+        )
         self._axis: dict[Hashable, Axis] = {}
         candidates: dict[Hashable, Sequence[Axis]] = {}
         affected: dict[Hashable, list[tuple[Step, int]]] = defaultdict(list)
@@ -112,9 +114,11 @@ class Layouts:
         axis, size = self.vector_axis(step), steps.size(steps.space(step))
         assert axis
         lanes = lanes_along(axis, self.lanes)
+        group = self._groups[_key(step)]
         across = [x for x in self._arrays(step) if self.is_across(x, step)]
         strided = sum(
-            _TRANSPOSED / self._readers[x] if self.is_transposed(x, step) else 1 for x in across
+            _TRANSPOSED / self._readers[x, group] if self.is_transposed(x, step) else 1
+            for x in across
         )
         if isinstance(step, Load | Store):
             strided += self.definitions.stride(step.address.terms, axis, lanes) != 1
