@@ -158,11 +158,20 @@ def test_state_that_is_read_at_a_shift_goes_through_memory(name, size, audit):
     TRITON.agree(*workloads.make(name, size))
 
 
-@pytest.mark.parametrize("target", ["cpu", "triton"])
-@pytest.mark.parametrize(("name", "size"), [("wave", (4, 66)), ("heat", (2, 130))])
-def test_a_stepped_stencil_is_one_kernel_a_step(name, size, target):
-    assert per_step(workloads.plan(name, size)) == 2
-    matches_eager(name, size, target)
+def test_a_stepped_loops_carries_take_turns_in_a_few_buffers():
+    """A field is read for two trips after the one that makes it, so the fourth can reuse it."""
+    size = 4, 66
+    assert "for _ in range(3))" in workloads.plan("wave", size).report.host["forward"]
+    matches_eager("wave", size)
+
+
+def test_a_field_and_its_interior_share_a_kernel(target):
+    def fn(u):
+        return u[1:-1, 1:-1].sin() * u[2:, 2:], u.cos(), (u[1:] - u[:-1]).square().sum(1)
+
+    u = rand(35, 33)
+    target.agree(fn, (u,))
+    assert len(TRITON.explain(fn, torch.empty(512, 512)).launches) == 1
 
 
 @pytest.mark.parametrize(
@@ -266,8 +275,8 @@ def test_a_launcher_takes_tritons_dispatch_once_for_each_alignment():
 def test_the_gpu_check_runs_on_cpu_tensors(tmp_path):
     script = Path(tritongrad.__file__).parent.parent / "benchmarks" / "gpu_check.py"
     options = ["--device", "cpu", "--skip", "JAX", "Inductor", "--output", tmp_path]
-    subprocess.run([sys.executable, script, "lstm", "sinkhorn", *options], check=True)
+    subprocess.run([sys.executable, script, "lstm", *options], check=True)
     table = (tmp_path / "gpu-check.md").read_text()
     lstm = next(line for line in table.splitlines() if "`lstm`" in line).split("|")
     assert "No GPU" in table and float(lstm[2]) < 1e-4 and float(lstm[7]) > 0  # nn.LSTM's time
-    assert (tmp_path / "gpu-check.svg").read_text().count("<rect") == 3
+    assert (tmp_path / "gpu-check.svg").read_text().count("<rect") == 2

@@ -13,8 +13,8 @@ from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED
 from tritongrad.passes.lower.host_integers import sizes_in
-from tritongrad.passes.lower.loop_kernel import Tiling
 from tritongrad.passes.lower.schedule import schedule
+from tritongrad.passes.lower.state import Tiling
 
 
 class Bufferizer:

@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from tritongrad.ir import Carry, Dim, Loop, Op, Region, Size, Value, dims, kernel
+from tritongrad.ir import Carry, Loop, Op, Region, Value, dims, kernel
 from tritongrad.ir.arrays import find_arrays
-from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel, State, Tile
-from tritongrad.ir.nodes import defined_in
-from tritongrad.passes.lower import layouts
-from tritongrad.passes.lower.architecture import Grid
-from tritongrad.passes.lower.axes import AxisClass, AxisClasses
 from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import Surroundings
-from tritongrad.passes.lower.program import GridMap, Program
-from tritongrad.passes.lower.registers import DoesNotFit, Registers
+from tritongrad.passes.lower.registers import DoesNotFit
+from tritongrad.passes.lower.state import Place, StatefulProgram, Tiling
 from tritongrad.passes.lower.tiles import Block
-
-
-@dataclass(frozen=True)
-class Tiling:
-    classes: AxisClasses
-    axes: Mapping[AxisClass, int]  # the independent classes, and the grid axis of each
-    per_point: int  # the lanes of its widest value, at each point of the grid
-    grid: Grid
-    streamed: int | None  # see LoopTiles
-    limits: Mapping[Value, int]  # of the symbolic sizes that a program holds whole
-
-    def of(self, value: Value) -> GridMap:
-        return {i: self.axes[c] for i, c in enumerate(self.classes.of(value)) if c in self.axes}
 
 
 def own_arrays(op: Op) -> dict[Value, Carry]:
@@ -78,15 +58,7 @@ def _is_only_passed_on(item: Value, loop: Loop) -> bool:
     )
 
 
-class _Place(NamedTuple):
-    """Memory for a value. `prefix` picks this program's copy, or the trip of an outer loop."""
-
-    layout: Layout
-    prefix: Index = ()
-    is_shared: bool = True  # with the programs that compute the same block
-
-
-class _LoopProgram(Program):
+class _LoopProgram(StatefulProgram):
     def __init__(
         self,
         op: Op,
@@ -96,22 +68,12 @@ class _LoopProgram(Program):
         capacity: Value | None,
         mirrored: Collection[Value],
     ) -> None:
-        """The `mirrored` state has a copy in memory, for the reads that are `far`."""
-        super().__init__(
-            host, tiling.classes, fused, host.architecture.loop_tile_limit, tiling.grid
-        )
-        self.outermost, self.tiling, self.capacity = op, tiling, capacity
-        for size, most in tiling.limits.items():
-            self.tiles.limit(self.at(size, ()), most)
-        self.inside = defined_in(op)
-        self.scratch: list[Value] = []
-        self.mirrored, self.far = mirrored, set[Value]()
-        self.mirrors: dict[Value, Callable[[Index], Tile]] = {}
-        self.held: dict[Value, tuple[Registers, list[Tile]]] = {}
+        super().__init__(op, tiling, host, fused, mirrored)
+        self.outermost, self.capacity = op, capacity
         self.arrays = own_arrays(op)
-        self.places: dict[Carry, _Place] = {}
+        self.places: dict[Carry, Place] = {}
         self.staged: dict[Op, Sequence[Callable[[Index], Tile]]] = {}  # how to read their operands
-        self.passed_on: dict[Value, _Place] = {}  # inner stacks that are only an outer loop's ys
+        self.passed_on: dict[Value, Place] = {}  # inner stacks that are only an outer loop's ys
 
     def control_flow(self, op: Op) -> None:
         outer, self.tiles.location = self.tiles.location, op.location
@@ -166,11 +128,6 @@ class _LoopProgram(Program):
         self.write(rows, self.places[self.arrays[table]], position, self.tiling.of(op.result))
         self.fence()
 
-    def fence(self) -> None:
-        block = self.tiles.open[-1]
-        if not block.statements or not isinstance(block.statements[-1], kernel.Barrier):
-            self.tiles.place(kernel.Barrier(), block)
-
     def open_array(self, carry: Carry) -> None:
         axes = self.tiling.of(carry.current)
         self.places[carry] = place = self.allocate(carry.current, axes)
@@ -178,73 +135,6 @@ class _LoopProgram(Program):
         self.fence()
         for version in (carry.final, *(x for x, owner in self.arrays.items() if owner is carry)):
             self.sources[version] = functools.partial(self.read, place, version, None)
-
-    def allocate(self, value: Value, axes: GridMap) -> _Place:
-        """Scratch memory. Programs that compute the same block each get their own copy of it."""
-        if not self.inside.isdisjoint(dims.symbols(*value.shape)):
-            raise DoesNotFit("an inner loop's tape has a length that only the device knows")
-        lacking = [axis for axis in self.grid if axis not in axes.values()]
-        shape = (*map(self.copies, lacking), *value.shape)
-        self.scratch.append(buffer := Value(value.type.with_shape(shape), value.name or "scratch"))
-        return _Place(layouts.dense(buffer), tuple(self.blocks[axis] for axis in lacking), False)
-
-    def read(self, place: _Place, version: Value, block: Block | None, index: Index) -> Tile:
-        address = self.address(place.layout, (*place.prefix, *index))
-        return self.tiles.load(address, block or self.tiles.open[-1], version=version)
-
-    def write(self, value: Value, place: _Place, leading: Index, axes: GridMap) -> None:
-        """Store `value` at `leading`. `axes` are those of the whole that it is a part of."""
-        if op := value.made_by("partial"):
-            at = (*place.prefix, *leading)
-            self.partial(op, self.tiling.of(op.operands[0]), place.layout, at, self.store_partial)
-            return
-
-        def store(index: Index, masks: list[Tile]) -> None:
-            tile = self.at(value, index)
-            self.tiles.store(
-                self.address(place.layout, (*place.prefix, *leading, *index), masks), tile
-            )
-
-        own = {axis - len(leading): to for axis, to in axes.items()}
-        self.own_block(value, own, store, shared=place.is_shared)
-
-    def registers(self, value: Value) -> Registers:
-        return Registers(self, value, self.tiling.of(value))
-
-    def fill(self, shapes: Sequence[Registers], values: Iterable[Value]) -> list[Tile]:
-        return [t for shape, value in zip(shapes, values, strict=True) for t in shape.fill(value)]
-
-    def hold(self, shapes: Sequence[Registers], values: Iterable[Value], home: Block) -> list[Tile]:
-        """Declare the tiles that `values` are read from."""
-        held = []
-        for shape, value in zip(shapes, values, strict=True):
-            axes = map(shape.tile_axes, range(len(shape.pieces)))
-            tiles = [self.tiles.declare(value.dtype, a, value.name or "state", home) for a in axes]
-            self.held[value] = shape, tiles
-            self.sources[value] = functools.partial(self.read_held, value)
-            held += tiles
-        return held
-
-    def read_held(self, value: Value, index: Index) -> Tile:
-        shape, tiles = self.held[value]
-        if shape.is_far(index):
-            self.far.add(value)
-            if value in self.mirrors:
-                shape.check_block(index)
-                return self.mirrors[value](index)
-        return shape.read(tiles, index)
-
-    def mirror(self, values: Iterable[Value]) -> None:
-        """Copy those of `values` that are mirrored, which have just been given their tiles."""
-        if not (chosen := [x for x in values if x in self.mirrored]):
-            return
-        self.fence()
-        for value in chosen:
-            place, (shape, tiles) = self.allocate(value, self.tiling.of(value)), self.held[value]
-            for index, tile in zip(shape.indices, tiles, strict=True):
-                self.tiles.store(self.address(place.layout, (*place.prefix, *index)), tile)
-            self.mirrors[value] = functools.partial(self.read, place, value, self.tiles.open[-1])
-        self.fence()
 
     def cond(self, op: Op) -> None:
         tiles, here, floor = self.tiles, self.tiles.open[-1], self.tiles.floor
@@ -342,9 +232,9 @@ class _LoopProgram(Program):
     def item(self, whole: Value, step: Coordinate, index: Index) -> Tile:
         return self.at(whole, (step, *index))
 
-    def output(self, loop: Loop, stack: Value) -> _Place:
+    def output(self, loop: Loop, stack: Value) -> Place:
         if loop is self.outermost:
-            return _Place(self.host.layouts[stack])
+            return Place(self.host.layouts[stack])
         if stack in self.passed_on:
             return self.passed_on[stack]
         if any(x.made_by("parts") for x in dims.symbols(*stack.shape)):
@@ -352,7 +242,3 @@ class _LoopProgram(Program):
         place = self.allocate(stack, self.tiling.of(stack))
         self.sources[stack] = functools.partial(self.read, place, stack, self.tiles.open[-1])
         return place
-
-    def copies(self, axis: int) -> Dim:
-        extent, block = self.grid[axis]
-        return extent if isinstance(extent, Size) else -(-extent // block)

@@ -21,9 +21,10 @@ from tritongrad.passes.lower.fusion import Step, fuse, put_off
 from tritongrad.passes.lower.grids import fuse_splitting
 from tritongrad.passes.lower.host_integers import blocks_in, host_expressions, sizes_in
 from tritongrad.passes.lower.legalize import legalize
-from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel
+from tritongrad.passes.lower.loop_kernel import loop_kernel
 from tritongrad.passes.lower.restructure import restructure_loops
 from tritongrad.passes.lower.reuse import reuse_buffers
+from tritongrad.passes.lower.state import Tiling
 
 # An argument is a Python int, a contiguous tensor, or a tensor with these strides.
 ArgumentKind: TypeAlias = Literal["int", "dense"] | tuple[int, ...]

@@ -67,7 +67,8 @@ def shared_bytes(body: Sequence[Statement]) -> int:
     buffers = max(
         ((loop.stages > 1) * loop.stages * loaded_per_trip(loop) for loop in loops), default=0
     )
-    return sum(weights.values()) + sum(turns) + buffers + max(_LAYOUT_CHANGES, largest_tile(body))
+    changes = min(max(4 * largest_tile(body), _LAYOUT_CHANGES), 2 * _LAYOUT_CHANGES)
+    return sum(weights.values()) + sum(turns) + buffers + changes
 
 
 def _loaded(loop: kernel.Repeat) -> set[Variable]:

@@ -15,8 +15,8 @@ from tritongrad.ir.ops import ELEMENTWISE, VIEWS
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.lower import partials
 from tritongrad.passes.lower.architecture import Architecture
-from tritongrad.passes.lower.loop_kernel import Tiling
 from tritongrad.passes.lower.schedule import schedule
+from tritongrad.passes.lower.state import Tiling
 from tritongrad.passes.optimize import fission
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.rotate import rotate

@@ -18,8 +18,9 @@ from tritongrad.passes.lower.architecture import Architecture, power_of_two
 from tritongrad.passes.lower.axes import INLINED, AxisClass, AxisClasses, links, loop_state
 from tritongrad.passes.lower.elements import Surroundings, TooLong
 from tritongrad.passes.lower.fused_kernel import with_views
-from tritongrad.passes.lower.loop_kernel import Tiling, loop_kernel, own_arrays
+from tritongrad.passes.lower.loop_kernel import loop_kernel, own_arrays
 from tritongrad.passes.lower.registers import DoesNotFit
+from tritongrad.passes.lower.state import Tiling
 
 # Ops, or tiles computed. Compilers take more than linear time on one kernel.
 _LONGEST = 5000
