@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 
@@ -22,19 +20,22 @@ def seeded():
     torch.manual_seed(1234)  # the oracle draws its cotangents from small seeds
 
 
-@contextlib.contextmanager
-def audited():
-    """Every kernel launched inside must pass the audit, and compile for sm_90."""
-    with kernel_audit.watch() as audit:
-        yield audit
-    assert not audit.faults and not audit.hazards
-    audit.compile_for("sm_90")
+@pytest.fixture(scope="session")
+def passed(tmp_path_factory, worker_id):
+    """Where the workers of one run note the kernels that compile."""
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own if worker_id == "master" else own.parent) / "passed").mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture
-def audit():
-    with audited() as audit:
+def audit(passed):
+    """Every kernel that the test launches must pass the audit, and compile for sm_90."""
+    with kernel_audit.watch() as audit:
         yield audit
+    assert not audit.faults and not audit.hazards
+    for job in audit.specializations.values():
+        job.check("sm_90", passed)
 
 
 @pytest.fixture(params=["reference", "cpu", "triton", pytest.param("cuda", marks=_CUDA)])
@@ -44,8 +45,8 @@ def target(request):
         case "reference" | "cpu":
             yield Target(request.param)
         case "triton":
-            with audited():
-                yield Target("triton")
+            request.getfixturevalue("audit")
+            yield Target("triton")
         case "cuda":
             with torch.device("cuda"):
                 yield Target("triton")

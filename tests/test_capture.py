@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
 from support import oracle
-from support.targets import leaf, rand
+from support.targets import Target, leaf, rand
 from tritongrad.frontend.lowering import REPLACEMENTS
 
 
@@ -299,6 +299,6 @@ def test_the_callers_autograd_settings_stay_out_of_compilation(target):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_torchs_recurrent_layers_unroll(target, layer):
-    target.agree(layer(3, 4), (torch.randn(2, 2, 3),))
+def test_recurrent_layers_leave_vendor_libraries_on(layer):
+    Target("reference").agree(layer(3, 4), (torch.randn(2, 2, 3),))
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled

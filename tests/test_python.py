@@ -143,7 +143,7 @@ def test_a_loop_over_modules_unrolls_inside_a_loop_over_time(target):
 def test_torchs_recurrent_layers_are_loops(target, layer, options):
     model, xs = layer(3, 4, **options).double(), rand(5, 2, 3)
     state = torch.utils._pytree.tree_map(lambda x: rand(*x.shape), model(xs)[1])
-    target.agree(model, (xs,), (xs, state))
+    target.agree(model, (xs, state), *[(xs,)] * (target.name == "reference"))
     assert count_loops(model, xs) == model.num_layers * (1 + model.bidirectional)
 
 

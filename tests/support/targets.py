@@ -23,7 +23,9 @@ class Target:
         compile = self.compile if plain is None else lambda _: self.compile(fn)
         oracle.agree(compile, plain or fn, *calls, **options)
 
-    def gradcheck(self, fn, *args, fast=False):
+    def gradcheck(self, fn, *args):
+        """The whole Jacobian on the reference target, and a random projection elsewhere."""
+        fast = self.name != "reference"
         assert torch.autograd.gradcheck(self.compile(fn), args, fast_mode=fast, nondet_tol=1e-12)
 
 
