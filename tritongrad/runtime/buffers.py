@@ -95,5 +95,5 @@ os.register_at_fork(after_in_child=release)  # another thread may hold the lock
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALL:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # a keyword parses faster
     return _pool.take(nbytes, shape, dtype)

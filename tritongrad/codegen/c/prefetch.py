@@ -63,7 +63,7 @@ def _rates(loop: Repeat, definitions: Definitions) -> Callable[[Tile], Coordinat
         if step is None or tile.dtype.is_floating_point:
             return None if step else Coordinate(offset=int(tile == loop.index))
         operands = steps.reads(step)
-        rates = [x for x in map(rate, operands) if x]
+        rates: list[Coordinate] = [x for x in map(rate, operands) if x]
         if len(rates) < len(operands):
             return None
         if steps.is_op(step, "add", "cast", "expand") or all(x == _STILL for x in rates):
@@ -72,7 +72,7 @@ def _rates(loop: Repeat, definitions: Definitions) -> Callable[[Tile], Coordinat
             if not steps.is_op(step, "mul") or factor.axes or factor.variable in inside:
                 continue
             if (number := definitions.constant(factor)) is not None:
-                return moving * number
+                return moving * int(number)
             if not moving.terms:
                 return Coordinate.of(factor) * moving.offset
         return None
