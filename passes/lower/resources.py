@@ -121,7 +121,7 @@ def registers(body: Sequence[Statement], threads: int) -> int:
 def _columns_held(body: Sequence[Statement], threads: int) -> int:
     """With no tensor cores a thread reads whole columns of the weights, one for each of its own.
     In a `while`, Triton keeps those in registers."""
-    weights, held = _weights(body), {}
+    weights, held = _weights(body), dict[Variable, int]()
     whiles = [s for s in kernel.walk(body) if isinstance(s, kernel.Repeat) and s.length is None]
     for dot in lets(whiles, "dot"):
         if dot.operands[0].dtype == torch.float32 and dot.attrs["precision"] == "ieee":
