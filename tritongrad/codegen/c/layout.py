@@ -21,8 +21,8 @@ from tritongrad.ir.kernel import Assert, Axis, Let, Load, Store, Tile, Variable
 
 # Costs, in vector operations.
 _STRIDED_ELEMENT = 1.5
-_TRANSPOSED = 0.25  # of that, shared by the readers in one group
-_HORIZONTAL_TOTAL = 4
+_TRANSPOSED = 0.4  # of that, shared by the readers in one group
+_HORIZONTAL_TOTAL = 3
 _TRIPS = 32
 _ROUNDS = 3
 
