@@ -95,7 +95,17 @@ class Statements(Expressions):
             self.while_loop,
         )
         combinators = self.scan, self.scan, self.bounded_while, self.function
+        known = len(self.variables)
         self.pick(*python, *combinators)()
+        for result in self.variables[known:]:
+            if result.role == "constant" and result.dtype in FLOATS:
+                self.absorb(result)
+
+    def absorb(self, result):
+        """A result that no state depends on would be dead code, and test nothing."""
+        state = self.some(lambda v: v.role == "state" and v.dtype in FLOATS)
+        term = self.fit(result.name, result.shape, state.shape, self.reduced)
+        self.emit(f"{state.name} = {state.name} + {term}.sin().to({state.dtype})")
 
     def declare(self):
         variable = (
@@ -288,9 +298,11 @@ def write_module(random):
     writer.compound()
     while writer.budget > 0:
         writer.statement()
-    for v in results:  # whatever was computed last reaches the results
-        if v.role == "state" and v.dtype in FLOATS:
-            writer.emit(f"{v.name} = {v.name} + {writer.leaf(v.shape, v.dtype)}")
+    later = [v for v in writer.variables if v.role != "constant" and v not in results]
+    writer.variables = [v for v in writer.variables if v not in later]
+    for variable in later:
+        if variable.role != "array" and variable.dtype in FLOATS:
+            writer.absorb(variable)
     writer.emit(writer.jumps[0])
 
     options = {"checkpoint": writer.pick("auto", "auto", *POLICIES), "dynamic": writer.one_in(6)}
