@@ -222,6 +222,7 @@ class Learner(nn.Module):
 def without_gc():
     gc.disable()
     yield
+    gc.unfreeze()
     gc.enable()
 
 
@@ -245,6 +246,7 @@ def test_training_leaks_nothing(name, steps, without_gc):
         return gc.collect(), sys.getallocatedblocks()
 
     _, before = train(warm_up := 30)
+    gc.freeze()  # what earlier tests left can take more than one collection to go
     cycles, after = train(steps)
     assert after - before < 100
     assert cycles == 0 or name == "triton"  # its interpreter makes some, which hold no tensor
