@@ -1,5 +1,6 @@
 """The manual's examples, and the demo, run."""
 
+import inspect
 import re
 import runpy
 import sys
@@ -7,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+import tritongrad
+
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     f"{page.stem}-{number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
@@ -42,3 +46,22 @@ def test_the_demo_names_a_file_that_it_cannot_use(tmp_path, monkeypatch, capsys)
     with pytest.raises(SystemExit):
         demo(monkeypatch, tmp_path / "missing.txt")
     assert "cannot read" in capsys.readouterr().err
+
+
+def test_the_api_page_has_each_public_name_and_signature():
+    page = (ROOT / "docs" / "api.md").read_text().replace('"', "'")
+    for name in tritongrad.__all__:
+        if inspect.isfunction(fn := getattr(tritongrad, name)):
+            parameters = inspect.signature(fn).parameters.values()
+            name += str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+        assert f"`{name}`" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
