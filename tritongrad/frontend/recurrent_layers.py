@@ -45,7 +45,8 @@ def _direction(
         new[0] = F.linear(new[0], *projection) if projection else new[0]
         return [y.to(old.dtype) for y, old in zip(new, state, strict=True)], new[0]
 
-    projected = F.linear(xs, input_weight, input_bias)
+    # On a strided input, torch 2.11's `linear` needs constant sizes.
+    projected = F.linear(xs.contiguous(), input_weight, input_bias)
     return loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
 
 
