@@ -306,3 +306,15 @@ def test_an_infinite_derivative_that_no_gradient_reaches(target, name):
 
 def test_numbers_from_branches_keep_double_precision(target):
     target.agree(lambda x: x * cond(x[0] > 0, lambda: 0.1, lambda: 0.3), (rand(2),), tol=1e-14)
+
+
+def test_an_eager_scan_of_no_steps_writes_nothing():
+    total = torch.ones(2)
+
+    def step(h, x):
+        total.add_(h)
+        return h, {"y": (x * h).double(), "n": 1}
+
+    _, ys = scan(step, torch.ones(2), torch.ones(0, 2))
+    assert total.tolist() == [1, 1]
+    assert (ys["y"].shape, ys["y"].dtype, ys["n"].shape) == ((0, 2), torch.float64, (0,))

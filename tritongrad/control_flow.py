@@ -11,11 +11,13 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from tritongrad.errors import OptionError
+from tritongrad.errors import CaptureError, OptionError
 from tritongrad.frontend import agreement, branches, loops
-from tritongrad.frontend.tracer import Tracer, current
+from tritongrad.frontend.capture import capture
+from tritongrad.frontend.tracer import Tracer, active, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
-from tritongrad.runtime.compiled import CompiledFunction
+from tritongrad.runtime.compiled import CompiledFunction, take_snapshot
+from tritongrad.runtime.executable import compiling
 from tritongrad.tensor_array import TensorArray
 from tritongrad.torch_internals import outside_dynamo, pytree, under_transform
 
@@ -146,12 +148,8 @@ def scan(
         carry = _as_compiled(carry, xs)
         # A later step may write to this one's output in place.
         ys.append(pytree.tree_map_only(Tensor, Tensor.clone, _as_compiled(y)))
-    if not length:  # only a step can tell the outputs' shapes, so try one on zeros
-        x = pytree.tree_map_only(Tensor, lambda x: x.new_zeros(x.shape[1:]), xs)
-        _, y = loops.step_result(step(pytree.tree_map_only(Tensor, Tensor.clone, carry), x))
-        return carry, pytree.tree_map_only(
-            Tensor, lambda y: y.new_empty(0, *y.shape), _as_compiled(y)
-        )
+    if not length:
+        return carry, _empty_outputs(step, carry, xs)
     return carry, pytree.tree_map(_stack, *(ys[::-1] if reverse else ys))
 
 
@@ -169,6 +167,35 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
         return torch.utils.checkpoint.checkpoint(call, *args, use_reentrant=False)
 
     return recomputed
+
+
+class _Traced(BaseException):
+    """Ends a capture that has shown all that was wanted of it."""
+
+
+def _empty_outputs(step: Callable[..., Any], carry: Any, xs: Any) -> Any:
+    """Only a step can tell their types. It is traced if it can be, so that it has no effect."""
+
+    def types(step: Callable[..., Any]) -> Any:
+        x = pytree.tree_map_only(Tensor, lambda x: x.new_zeros(x.shape[1:]), xs)
+        _, y = loops.step_result(step(pytree.tree_map_only(Tensor, Tensor.clone, carry), x))
+        return pytree.tree_map_only(Tensor, _empty_stack, _as_compiled(y))
+
+    def trace() -> None:
+        raise _Traced(types(active().callee(step)))
+
+    try:
+        with compiling():
+            capture(trace, (), {}, take_snapshot(trace, (), {}), "auto")
+    except _Traced as traced:
+        (makers,) = traced.args
+    except CaptureError:
+        makers = types(step)
+    return pytree.tree_map_only(functools.partial, lambda make: make(), makers)
+
+
+def _empty_stack(y: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty, 0, *y.shape, dtype=y.dtype, device=y.device)
 
 
 def _stack(*items: Any) -> Any:
