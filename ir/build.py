@@ -9,9 +9,9 @@ Each returns its operand unchanged where the op would do nothing.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -26,23 +26,28 @@ _block: ContextVar[list[Op]] = ContextVar("block")
 _location: ContextVar[Location | None] = ContextVar("location", default=None)
 
 
-@contextlib.contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
+class _Setting(Generic[T]):
+    """Every op enters one or two of these, and a generator would take four times as long."""
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self.variable, self.value = variable, value
+
+    def __enter__(self) -> T:
+        self.token = self.variable.set(self.value)
+        return self.value
+
+    def __exit__(self, *_: object) -> None:
+        self.variable.reset(self.token)
 
 
 def block(ops: list[Op] | None = None) -> contextlib.AbstractContextManager[list[Op]]:
     """Send new ops to `ops`, or to a new list."""
-    return _setting(_block, [] if ops is None else ops)
+    return _Setting(_block, [] if ops is None else ops)
 
 
 def at(location: Location | None) -> contextlib.AbstractContextManager[Location | None]:
     """Attribute new ops to `location`."""
-    return _setting(_location, location or _location.get())
+    return _Setting(_location, location or _location.get())
 
 
 def insert(*ops: Op) -> None:

@@ -73,8 +73,9 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def symbols(*dims: Dim) -> Iterator[Value]:
     """The SSA integers that `dims` mention."""
-    terms = (term for dim in dims if isinstance(dim, Size) for term in dim.terms)
-    return (value for monomial, _ in terms for value in monomial)
+    for dim in dims:
+        if isinstance(dim, Size):
+            yield from (value for monomial, _ in dim.terms for value in monomial)
 
 
 def substitute(dim: Dim, replacement: Callable[[Value], Dim]) -> Dim:
@@ -96,8 +97,10 @@ def estimate(dim: Dim) -> int:
 
 def spell(dim: Dim, name: Callable[[Value], str]) -> str:
     """`dim` as an expression that is valid both in IR text and in Python."""
+    if isinstance(dim, int):
+        return str(dim)
     products = []
-    for monomial, factor in _terms(dim):
+    for monomial, factor in dim.terms:
         factors = sorted(map(name, monomial))
         if abs(factor) != 1 or not factors:
             factors.append(str(abs(factor)))

@@ -6,6 +6,7 @@ over loops (activity, linearity, liveness) is then one search, however deep the 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -24,9 +25,10 @@ def reachable(edges: Iterable[tuple[Node, Node]], seeds: Iterable[Node]) -> set[
     found = set(seeds)
     pending = list(found)
     while pending:
-        fresh = set(successors[pending.pop()]) - found
-        found |= fresh
-        pending += fresh
+        for node in successors.get(pending.pop(), ()):
+            if node not in found:
+                found.add(node)
+                pending.append(node)
     return found
 
 
@@ -42,12 +44,12 @@ def data_edges(op: Op) -> Iterator[tuple[Value, Value]]:
         for region in op.regions:
             yield from zip(region.results, op.results, strict=True)
     else:
-        yield from ((operand, result) for operand in op.operands for result in op.results)
+        yield from itertools.product(op.operands, op.results)
 
 
 def dependents(ops: Sequence[Op], seeds: Iterable[Value], edges: Edges = data_edges) -> set[Value]:
     """The values, at any depth in `ops`, that `seeds` flow into."""
-    return reachable((edge for op in walk(ops) for edge in edges(op)), seeds)
+    return reachable(itertools.chain.from_iterable(map(edges, walk(ops))), seeds)
 
 
 def sources(ops: Sequence[Op], seeds: Iterable[Value], edges: Edges) -> set[Value]:
@@ -69,17 +71,17 @@ def live(ops: Sequence[Op], results: Iterable[Value]) -> set[Value | Op]:
 
     An op with no results is a check (that a factorisation succeeded, say), and always stays.
     """
-
-    def edges() -> Iterator[tuple[Value | Op, Value | Op]]:
-        for op in walk(ops):
-            yield from ((target, source) for source, target in data_edges(op))
-            yield from ((result, op) for result in op.results)
-            yield from ((op, value) for value in _steering(op))
-            if op.name in CONTROL_FLOW or op.name == "recompute":
-                yield from ((inner, op) for region in op.regions for inner in region.ops)
-
-    checks = [op for op in walk(ops) if op.name == "extern" and not op.results]
-    return reachable(edges(), [*results, *checks])
+    needs: list[tuple[Value | Op, Value | Op]] = []
+    seeds: list[Value | Op] = [*results]
+    for op in walk(ops):
+        needs += [(target, source) for source, target in data_edges(op)]
+        needs += itertools.product(op.results, [op])
+        needs += itertools.product([op], _steering(op))
+        if op.name in CONTROL_FLOW or op.name == "recompute":
+            needs += [(inner, op) for region in op.regions for inner in region.ops]
+        elif op.name == "extern" and not op.results:
+            seeds.append(op)
+    return reachable(needs, seeds)
 
 
 def producers(ops: Sequence[Op], wanted: Iterable[Value], given: Iterable[Value] = ()) -> list[Op]:

@@ -101,6 +101,11 @@ class Value:
         return _apply("not", self)
 
 
+def sizes_of(values: Iterable[Value]) -> list[Value]:
+    """The SSA integers in the types of `values`."""
+    return [size for value in values for size in value.type.symbols]
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """One block of ops."""
@@ -117,8 +122,7 @@ class Region:
     @cached_property
     def captures(self) -> tuple[Value, ...]:
         """The values of outer regions that this one reads."""
-        sizes = dims.symbols(*(dim for param in self.params for dim in param.shape))
-        reads = [*sizes, *(value for op in self.ops for value in op.reads), *self.results]
+        reads = [*sizes_of(self.params), *(x for op in self.ops for x in op.reads), *self.results]
         return tuple(value for value in dict.fromkeys(reads) if value not in self.defined)
 
     @cached_property
@@ -165,9 +169,10 @@ class Op:
     @property
     def sizes(self) -> list[Value]:
         """The SSA integers in this op's attributes and result types, other than its own."""
-        sizes = [attr for attr in self.attrs.values() if isinstance(attr, Size)]
-        found = dims.symbols(*sizes, *(dim for result in self.results for dim in result.shape))
-        return [value for value in found if value not in self.results]
+        found = sizes_of(self.results)
+        if self.attrs:
+            found = [*dims.symbols(*self.attrs.values()), *found]
+        return found and [value for value in found if value not in self.results]
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:

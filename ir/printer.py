@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tritongrad.ir import dims
@@ -26,8 +27,10 @@ class _Printer:
     def __init__(self) -> None:
         self.namer = Namer(is_ascii=False)
         self.files: dict[str, int] = {}
+        self.name = functools.cache(self.new_name)
+        self.type = functools.cache(lambda type: type.spell(self.name))
 
-    def name(self, value: Value) -> str:
+    def new_name(self, value: Value) -> str:
         """A bare number is no name, and would be read back as none."""
         return "%" + self.namer(value, "_" * value.name.isdigit() + value.name)
 
@@ -35,7 +38,7 @@ class _Printer:
         return ", ".join(map(self.name, values))
 
     def params(self, values: Iterable[Value]) -> str:
-        return ", ".join(f"{self.name(x)}: {x.type.spell(self.name)}" for x in values)
+        return ", ".join(f"{self.name(x)}: {self.type(x.type)}" for x in values)
 
     def bindings(self, pairs: Iterable[tuple[Value, Value]]) -> str:
         return ", ".join(f"{self.name(inner)} = {self.name(outer)}" for inner, outer in pairs)
@@ -59,36 +62,36 @@ class _Printer:
     def function(self, function: Function) -> list[str]:
         name = Namer(is_ascii=False)(function, function.name)
         head = f"func @{name}({self.params(function.params)}) {{"
-        body = list(self.block(function.ops, f"return {self.names(function.results)}"))
+        body = self.block(function.ops, f"return {self.names(function.results)}")
         files = [f"#{number} = {json.dumps(file)}" for file, number in self.files.items()]
         return [f"tritongrad.ir version {VERSION}", *files, head, *body, "}"]
 
-    def block(self, ops: Sequence[Op], terminator: str) -> Iterator[str]:
-        for op in ops:
-            yield from ("  " + line for line in self.op(op))
-        yield "  " + terminator.rstrip()
+    def block(self, ops: Sequence[Op], terminator: str) -> list[str]:
+        lines = [line for op in ops for line in self.op(op)]
+        return ["  " + line for line in (*lines, terminator.rstrip())]
 
     def op(self, op: Op) -> list[str]:
         results = f"{self.names(op.results)} = " if op.results else ""
         lines = self.loop(op) if isinstance(op, Loop) else self.plain(op)
         lines[0] = results + lines[0]
         if op.results:
-            lines[-1] += " : " + ", ".join(x.type.spell(self.name) for x in op.results)
+            lines[-1] += " : " + ", ".join([self.type(x.type) for x in op.results])
         if op.location:
             file = self.files.setdefault(op.location.file, len(self.files))
             lines[-1] += f" loc(#{file}:{op.location.line})"
         return lines
 
     def plain(self, op: Op) -> list[str]:
-        attrs = ", ".join(f"{key} = {self.attribute(value)}" for key, value in op.attrs.items())
-        parts = [op.name, self.names(op.operands), f"<{attrs}>" if attrs else ""]
-        lines = [" ".join(filter(None, parts))]
+        lines = [f"{op.name} {self.names(op.operands)}" if op.operands else op.name]
+        if op.attrs:
+            attrs = [f"{key} = {self.attribute(value)}" for key, value in op.attrs.items()]
+            lines[0] += f" <{', '.join(attrs)}>"
         for region in op.regions:
             lines[-1] += f" ({self.params(region.params)}) {{" if region.params else " {"
             lines += [*self.region(region), "}"]
         return lines
 
-    def region(self, region: Region) -> Iterator[str]:
+    def region(self, region: Region) -> list[str]:
         return self.block(region.ops, f"yield {self.names(region.results)}")
 
     def loop(self, loop: Loop) -> list[str]:

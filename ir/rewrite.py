@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from tritongrad.ir import build, dims
 from tritongrad.ir.dims import Dim, Size
 from tritongrad.ir.nodes import Function, Loop, Op, Region, Value
 from tritongrad.ir.types import TensorType
+
+AnyOp = TypeVar("AnyOp", bound=Op)
 
 
 class Rewriter:
@@ -23,20 +24,19 @@ class Rewriter:
         return self.mapping.get(old, old)
 
     def values(self, olds: Iterable[Value]) -> list[Value]:
-        return [self[old] for old in olds]
+        return [self.mapping.get(old, old) for old in olds]
 
     def bind(self, olds: Iterable[Value], news: Iterable[Value]) -> None:
         for old, new in zip(olds, news, strict=True):
             self.mapping[old] = new
-            if new.constant is None:
-                new.name = new.name or old.name
+            if old.name and not new.name and new.constant is None:
+                new.name = old.name
 
     def dim(self, dim: Dim) -> Dim:
         return dims.substitute(dim, lambda value: build.as_dim(self[value]))
 
     def type(self, type: TensorType) -> TensorType:
-        is_static = Size not in map(builtins.type, type.shape)
-        return type if is_static else type.with_shape(map(self.dim, type.shape))
+        return type.with_shape(map(self.dim, type.shape)) if type.symbols else type
 
     def attrs(self, op: Op) -> dict[str, Any]:
         return {k: self.dim(v) if isinstance(v, Size) else v for k, v in op.attrs.items()}
@@ -59,11 +59,11 @@ class Rewriter:
         types = [self.type(result.type) for result in op.results]
         return build.emit(op.name, self.values(op.operands), types, self.attrs(op), regions)
 
-    def draft(self, op: Op) -> tuple[Op, Sequence[Value]]:
+    def draft(self, op: AnyOp) -> tuple[AnyOp, Sequence[Value]]:
         """Like `copy`, but the new op is handed back, for the caller to change or insert."""
         with build.block() as ops:
             results = self.copy(op)
-        return ops[0], results
+        return cast(AnyOp, ops[0]), results
 
     def open_loop(self, old: Loop, length: Dim | None = None) -> build.LoopBuilder:
         """Start a copy of `old`, and bind its parameters. A `length` makes a while a scan."""

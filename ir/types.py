@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -56,6 +57,11 @@ class TensorType:
     @property
     def nbytes(self) -> Dim:
         return self.numel * self.dtype.itemsize
+
+    @cached_property
+    def symbols(self) -> tuple[Value, ...]:
+        """The SSA integers in its shape."""
+        return tuple(dims.symbols(*self.shape))
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         return TensorType(self.dtype, tuple(shape))

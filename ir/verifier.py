@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tritongrad.ir import dims, ops
+from tritongrad.ir import ops
 from tritongrad.ir.errors import VerifyError
 from tritongrad.ir.nodes import Function, Region, Value
 from tritongrad.ir.types import INDEX
@@ -24,7 +24,7 @@ def _verify_region(region: Region, visible: set[Value], seen: set[Value]) -> Non
         if value in seen:
             raise VerifyError(f"{value} is defined twice")
         # This also keeps a size that is defined inside a region from escaping in a result's type.
-        for size in dims.symbols(*value.shape):
+        for size in value.type.symbols:
             use(size)
             if size.type != INDEX:
                 raise VerifyError(f"{size} is a dimension, so it must be one i64")

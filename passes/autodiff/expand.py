@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tritongrad.ir import Function, Loop, Op, Region, Value, build, dims, flow
+from tritongrad.ir import Function, Loop, Op, Region, Value, build, flow
 from tritongrad.ir.derivatives import Request
+from tritongrad.ir.nodes import sizes_of
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff.linearize import ExternRule, Linearizer, is_step
 from tritongrad.passes.autodiff.reverse import separate
@@ -32,7 +33,7 @@ class _Expander(Rewriter):
         request = Request(*map(self.values, Request.of(op)))
         jvp = _InPlaceLinearizer(request, self.extern_rule)
         body, seeds = jvp.body()
-        sizes = dims.symbols(*(dim for x in (*body.captures, *body.params) for dim in x.shape))
+        sizes = sizes_of([*body.captures, *body.params])
         known = list(dict.fromkeys([*sizes, *body.captures]))
         known = [x for x in known if x not in body.params]
         function = Rewriter().function(Function([*known, *body.params], body.ops, body.results))

@@ -6,7 +6,8 @@ linear:  (residuals, tangents) -> (tangents of the results)
 
 from __future__ import annotations
 
-from tritongrad.ir import Function, Region, Value, build, dims, flow
+from tritongrad.ir import Function, Region, Value, build, flow
+from tritongrad.ir.nodes import sizes_of
 from tritongrad.passes.autodiff import residuals
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
@@ -22,8 +23,7 @@ def partition(
     body = Region(tangents, linear, function.results[result_count:])
 
     saved = residuals.choose(primal, body.captures, state=params, stored=params)
-    sizes = dims.symbols(*(dim for value in (*saved, *tangents) for dim in value.shape))
-    saved = list(dict.fromkeys([*sizes, *saved]))
+    saved = list(dict.fromkeys([*sizes_of([*saved, *tangents]), *saved]))
 
     copies: dict[Value, Value] = {}
     replay = residuals.Replay(copies)

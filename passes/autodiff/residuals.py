@@ -39,7 +39,7 @@ def choose(
     source, sink = -1, -2
 
     def is_ragged(value: Value) -> bool:
-        return any(size in local for size in dims.symbols(*value.shape))
+        return any(size in local for size in value.type.symbols)
 
     graph = networkx.DiGraph()
     graph.add_nodes_from([source, sink])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from tritongrad.ir import Carry, Loop, Op, Region, Value, dims, kernel
+from tritongrad.ir import Carry, Loop, Op, Region, Value, kernel
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.kernel import Kernel, State, Tile
 from tritongrad.passes.lower.coordinates import Coordinate, Index
@@ -237,7 +237,7 @@ class _LoopProgram(StatefulProgram):
             return Place(self.host.layouts[stack])
         if stack in self.passed_on:
             return self.passed_on[stack]
-        if any(x.made_by("parts") for x in dims.symbols(*stack.shape)):
+        if any(x.made_by("parts") for x in stack.type.symbols):
             raise DoesNotFit("it reads a sum across its programs")
         place = self.allocate(stack, self.tiling.of(stack))
         self.sources[stack] = functools.partial(self.read, place, stack, self.tiles.open[-1])

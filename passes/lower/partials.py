@@ -73,7 +73,6 @@ class _Splitter:
                             results = [self.split(op, copy[op.operands[0]])]
                     elif isinstance(op, Loop) and self.nested:
                         inner, _ = copy.draft(op)
-                        assert isinstance(inner, Loop)
                         if (results := self.loop(inner)) is None:
                             return None
                     if results is None:

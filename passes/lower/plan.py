@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, dims, host
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
+from tritongrad.ir.nodes import sizes_of
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
@@ -67,7 +68,7 @@ class _Planner:
     def program(self) -> host.Program:
         function = self.function
         params = [self.layouts.get(param, param) for param in function.params]
-        sizes = set(dims.symbols(*(dim for result in function.results for dim in result.shape)))
+        sizes = set(sizes_of(function.results))
         passed_on = {x: self.layouts.get(x, x) for x in function.params}
         tensors = [x for x in function.results if x not in sizes and x not in passed_on]
         found = dict(zip(tensors, self.block(function, tensors), strict=True)) | passed_on

@@ -48,7 +48,6 @@ class _Version:
         with build.block() as ops, build.at(self.loop.location):
             copy.run(self.ops[:position])
             loop, results = copy.draft(self.loop)
-            assert isinstance(loop, Loop)
             if (changed := changes[0](loop)) is None:
                 return self.then(*changes[1:])
             replaced = dict(zip(loop.results, changed, strict=True))

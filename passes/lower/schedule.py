@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection
 
 from tritongrad.ir import Loop, Op, Value, dims, flow
-from tritongrad.ir.nodes import defined_in, walk
+from tritongrad.ir.nodes import defined_in, sizes_of, walk
 from tritongrad.ir.types import INDEX, TensorType
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture, power_of_two
@@ -51,7 +51,7 @@ def schedule(op: Op, architecture: Architecture, *, check: bool = True) -> Tilin
 def _tried(op: Op, tiling: Tiling, architecture: Architecture) -> Tiling:
     """Only a kernel shows how large its tiles are, so build one, with every input in memory."""
     inputs = {x for inner in with_views([op]) for x in inner.reads if not x.made_by(*INLINED)}
-    inputs.update(dims.symbols(*(size for x in inputs for size in x.shape)))
+    inputs.update(sizes_of(inputs))
     capacity = Value(INDEX)
     memory = {x: layouts.dense(x) for x in (*inputs, *op.results)}
     host = Surroundings(architecture, memory, {capacity}, budget=_LONGEST)

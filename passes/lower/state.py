@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tritongrad.ir import Dim, Op, Size, Value, dims, kernel
+from tritongrad.ir import Dim, Op, Size, Value, kernel
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Tile
 from tritongrad.ir.nodes import defined_in
@@ -74,7 +74,7 @@ class StatefulProgram(Program):
 
     def allocate(self, value: Value, axes: GridMap) -> Place:
         """Scratch memory. Programs that compute the same block each get their own copy of it."""
-        if not self.inside.isdisjoint(dims.symbols(*value.shape)):
+        if not self.inside.isdisjoint(value.type.symbols):
             raise DoesNotFit("an inner loop's tape has a length that only the device knows")
         lacking = [axis for axis in self.grid if axis not in axes.values()]
         shape = (*map(self.copies, lacking), *value.shape)

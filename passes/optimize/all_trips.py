@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tritongrad.ir import Loop, Op, Sequenced, Value, build, dims
+from tritongrad.ir import Loop, Op, Sequenced, Value, build
+from tritongrad.ir.nodes import sizes_of
 from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
 from tritongrad.ir.recursion import deep
 
@@ -13,7 +14,7 @@ _BATCHABLE = ELEMENTWISE | VIEWS | {"concat", "reduce", "dot", "gather"}
 
 def is_batchable(op: Op, loop: Loop) -> bool:
     """False too where a size differs from trip to trip."""
-    sizes = [*op.sizes, *dims.symbols(*(dim for x in op.operands for dim in x.shape))]
+    sizes = [*op.sizes, *sizes_of(op.operands)]
     if op.name == "gather":  # an array must not be stacked whole
         table = op.operands[0]
         is_version = table in loop.body.defined and table.made_by("scatter", *CONTROL_FLOW)

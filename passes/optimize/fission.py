@@ -70,7 +70,6 @@ def move_after(loop: Loop, ops: Iterable[Op], redone: Iterable[Op] = ()) -> Sequ
     """
     copy = Rewriter()
     twin, results = copy.draft(loop)
-    assert isinstance(twin, Loop)
     moved = downstream(twin, [copy[op.result].op or op for op in ops])
     assert moved is not None
     stacked, again = {y.item for y in twin.ys}, {copy[op.result].op for op in redone}

@@ -72,7 +72,6 @@ class _Loops(Rewriter):
         if not isinstance(op, Loop):
             return self.copy(op)
         loop, results = self.draft(op)
-        assert isinstance(loop, Loop)
         if not (rows := _rows_of(loop)):
             build.insert(loop)
             return results

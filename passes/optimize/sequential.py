@@ -35,7 +35,6 @@ class _TimeFirst(Rewriter):
         if not isinstance(op, Loop):
             return self.copy(op)
         loop, results = self.draft(op)
-        assert isinstance(loop, Loop)
         carries, ops, finals = list(loop.carries), list(loop.body.ops), {}
         for i, carry in enumerate(carries):
             back = carry.next.made_by("transpose")
@@ -122,7 +121,6 @@ class _Scanner(Rewriter):
         if not isinstance(op, Loop) or op.count or op.trips == 0:
             return self.copy(op)
         loop, results = self.draft(op)
-        assert isinstance(loop, Loop)
         rows, xs, items = _Rows(loop), list(loop.xs), {}
         for gather in (inner for inner in walk([loop]) if inner.name == "gather"):
             table, *indices = gather.operands

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, dims, flow
-from tritongrad.ir.nodes import walk
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, flow
+from tritongrad.ir.nodes import sizes_of, walk
 from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.recursion import deep
 from tritongrad.ir.rewrite import Rewriter
@@ -74,7 +74,7 @@ def _sinkable(region: Region) -> set[Value]:
         if op.attrs.get("against") == "sinking" and op.result in stacking:
             stacking.remove(op.result)
             continue
-        sizes = [*op.sizes, *dims.symbols(*(dim for x in op.operands for dim in x.shape))]
+        sizes = [*op.sizes, *sizes_of(op.operands)]
         leads_to_one = _is_contraction(op) or not found.isdisjoint(_summands(op, region))
         if leads_to_one and region.defined.isdisjoint(sizes):
             found.add(op.result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
@@ -33,6 +34,8 @@ R = TypeVar("R")
 
 Sizes = Sequence[tuple[int, int]]  # the positions of some symbolic sizes, and an example of each
 
+_YOUNG_OBJECTS = 100_000
+
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
@@ -41,8 +44,21 @@ def compiling() -> Iterator[None]:
         triton_internals.lock,
         torch_internals.without_modes(),
         torch_internals.without_functorch(),
+        _collecting_seldom(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Each pass's IR lives long enough to count as old, and so would set off collections that go
+    through all of torch's objects. Those took a fifth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _YOUNG_OBJECTS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 # A child would inherit another thread's compilation half done, with its patches and its lock.

@@ -31,7 +31,7 @@ def is_native(loop: host.For | host.While) -> bool:
     statements = [s for s, _ in host.walk(loop.body)]
     return len(statements) <= _LONGEST and all(
         isinstance(s, host.Launch | host.Bind | host.If)
-        or (isinstance(s, host.Allocate) and loop.index not in dims.symbols(*s.buffer.shape))
+        or (isinstance(s, host.Allocate) and loop.index not in s.buffer.type.symbols)
         for s in statements
     )
 
