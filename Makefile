@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-models test-versions fuzz coverage bench bench-kernels gpu-check bench-memory bench-compile lint format
+.PHONY: demo test test-models test-versions test-oldest test-newest fuzz coverage
+.PHONY: bench bench-kernels gpu-check bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -15,9 +16,13 @@ test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
 	$(BIN)/python -m pytest -q -m models tests/test_transformers.py tests/test_examples.py
 
-test-versions:  ## The tests on the oldest torch and Triton, and on the newest that pip finds.
-	rm -rf build/newest
+test-versions: test-oldest test-newest
+
+test-oldest:  ## The tests on the oldest torch and Triton that are supported.
 	$(MAKE) test VENV=build/oldest PINS="'torch==2.11.*' 'triton==3.6.*'"
+
+test-newest:  ## The tests on the newest that pip finds.
+	rm -rf build/newest
 	$(MAKE) test VENV=build/newest
 
 fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -5,6 +7,10 @@ from support import kernel_audit
 from support.targets import Target
 
 _CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection goes through all of torch's objects
 
 
 @pytest.fixture(autouse=True, scope="session")

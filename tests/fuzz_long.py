@@ -5,6 +5,7 @@ Each program that fails is left in build/fuzz, and makes this exit with 1.
 
 import argparse
 import collections
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -24,9 +25,13 @@ FOLDER = Path("build/fuzz")
 BATCH = 25
 
 
+def start_worker():
+    torch.set_num_threads(1)
+    gc.freeze()  # or else each full collection goes through all of torch's objects
+
+
 def run_batch(target, count, seed, options):
     """Each program's outcome, by its name. A failure ends the batch."""
-    torch.set_num_threads(1)
     outcomes, paths = {}, []
 
     @hypothesis.seed(seed)
@@ -83,7 +88,8 @@ def main():
     def missing(target):
         return getattr(options, target) - tallies[target]["agree"] - tallies[target]["FAIL"]
 
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, spawning, start_worker) as pool:
         while batches := [
             (target, pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options))
             for turn in range(0, max(map(missing, COUNTS)), BATCH)

@@ -28,6 +28,7 @@ class Specialization(triton_internals.Specialization):
         if not (note := passed / hashlib.sha256(key.encode()).hexdigest()).exists():
             with triton.knobs.compilation.scope():
                 triton.knobs.compilation.disable_line_info = True
+                triton.knobs.compilation.store_binary_only = True
                 self.compile(arch)
             note.touch()
 
