@@ -9,6 +9,7 @@ Each returns its operand unchanged where the op would do nothing.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
@@ -134,6 +135,11 @@ def is_nan(x: Value) -> Value:
 def select(pred: Value, if_true: Operand, if_false: Operand) -> Value:
     x, y = _lift([if_true, if_false])
     return one("select", [pred, x, y], x.type)
+
+
+def total(terms: Iterable[Value]) -> Value:
+    """The sum of one or more."""
+    return functools.reduce(Value.__add__, terms)
 
 
 def sign(x: Value) -> Value:

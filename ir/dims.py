@@ -64,6 +64,11 @@ def _normalize(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Size(tuple(sorted(kept, key=lambda term: [value.serial for value in term[0]])))
 
 
+def cdiv(n: int, divisor: int) -> int:
+    """Division that rounds up."""
+    return -(-n // divisor)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:

@@ -1,7 +1,7 @@
 """The kernel IR: one program of a grid, computing on tiles over named axes.
 
 Operands line up by axis name, and a tile that lacks an axis is the same all along it. Tiles are
-padded to a power of two. Padded lanes hold garbage, so every access and reduction is masked.
+padded to suit the machine. Padded lanes hold garbage, so every access and reduction is masked.
 """
 
 from __future__ import annotations

@@ -81,11 +81,7 @@ def test_what_would_fail_eagerly_is_always_an_error(case):
 
 def test_mixed_devices():
     elsewhere = torch.ones(3, device="meta")
-    text = message(
-        lambda x: x + elsewhere,
-        InputError,
-        fullgraph=False,
-    )
+    text = message(lambda x: x + elsewhere, InputError, fullgraph=False)
     assert "cpu and meta" in text
 
 

@@ -21,11 +21,7 @@ def test_the_report_says_what_then_runs():
     with kernel_audit.watch() as audit:
         report = TRITON.explain(programs.lstm, *ARGS)
     assert not audit.launches and not audit.torch_ops
-    compiled, cotangent, saved = (
-        TRITON.compile(programs.lstm),
-        torch.ones(3, 20, 16).double(),
-        [],
-    )
+    compiled, cotangent, saved = (TRITON.compile(programs.lstm), torch.ones(3, 20, 16).double(), [])
     with kernel_audit.watch() as audit:
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             y = compiled(*ARGS)

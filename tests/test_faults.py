@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tritongrad
 from support import kernel_audit
@@ -222,7 +223,6 @@ class Learner(nn.Module):
 def without_gc():
     gc.disable()
     yield
-    gc.unfreeze()
     gc.enable()
 
 
@@ -250,3 +250,22 @@ def test_training_leaks_nothing(name, steps, without_gc):
     cycles, after = train(steps)
     assert after - before < 100
     assert cycles == 0 or name == "triton"  # its interpreter makes some, which hold no tensor
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_a_result_that_is_added_to_its_own_input_is_freed(has_history, without_gc):
+    w, fn = rand(3), Target("reference").compile(lambda h, w: h * 2 + w)
+    for _ in range(2):  # the first call compiles
+        h = w * 2 if has_history else torch.zeros_like(w)
+        h += fn(h, w)
+        memory, h = StorageWeakRef(h.untyped_storage()), None
+    assert memory.expired()
+
+
+def test_a_failed_capture_puts_a_gpus_generator_back(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator := torch.Generator(),))
+    before = generator.get_state()
+    assert_fails_cleanly(
+        CaptureError, lambda y: (y, torch.cuda.default_generators[0].manual_seed(1))[0]
+    )
+    assert torch.equal(generator.get_state(), before)

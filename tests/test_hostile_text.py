@@ -32,11 +32,7 @@ def arguments(index=1, size=3):
 
 
 @pytest.mark.parametrize(
-    ("names", "name"),
-    [
-        ("int V tiles π 日本", "1st"),
-        ("torch __x device tl thread", "²*/\n"),
-    ],
+    ("names", "name"), [("int V tiles π 日本", "1st"), ("torch __x device tl thread", "²*/\n")]
 )
 def test_names(target, tmp_path, names, name):
     fn = program(tmp_path / "program.py", names, name)

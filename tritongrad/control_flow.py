@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
-from tritongrad.errors import CaptureError, OptionError
+from tritongrad import eager
+from tritongrad.errors import OptionError
 from tritongrad.frontend import agreement, branches, loops
-from tritongrad.frontend.capture import capture
-from tritongrad.frontend.tracer import Tracer, active, current
+from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
-from tritongrad.runtime.compiled import CompiledFunction, take_snapshot
-from tritongrad.runtime.executable import compiling
-from tritongrad.tensor_array import TensorArray
-from tritongrad.torch_internals import outside_dynamo, pytree, under_transform
+from tritongrad.runtime.compiled import CompiledFunction
+from tritongrad.torch_internals import outside_dynamo
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,10 +46,9 @@ def _with_policy(
 ) -> tuple[Callable[..., Any], str | int | None]:
     """The body to trace, and the policy that is left for a pass to apply."""
     policy = policy or tracer.checkpoint
-    return recompute(body) if policy == "state" else body, None if policy in (
-        "auto",
-        "state",
-    ) else policy
+    if policy == "state":
+        return recompute(body), None
+    return body, None if policy == "auto" else policy
 
 
 @combinator
@@ -105,15 +100,7 @@ def while_loop(
             body, policy = _with_policy(tracer, body_fn, checkpoint)
             state = loops.while_loop(tracer, cond_fn, body, state, max_iterations, policy)
     else:
-        state, trips = _as_compiled(state), 0
-        while max_iterations is None or trips < max_iterations:
-            agreement.check_predicate(pred := cond_fn(*state), "while_loop")
-            if not pred:
-                break
-            state, trips = (
-                _as_compiled(loops.next_carries(body_fn(*state), state)),
-                trips + 1,
-            )
+        state = eager.while_loop(cond_fn, body_fn, state, max_iterations)
     if is_bare:
         return state[0]
     return type(carries)(*state) if hasattr(carries, "_fields") else type(carries)(state)
@@ -141,16 +128,7 @@ def scan(
         with tracer.at_user_line():
             body, policy = _with_policy(tracer, step, checkpoint)
             return loops.scan(tracer, body, init, xs, length, reverse, policy)
-    carry, ys = _as_compiled(init, xs), []
-    for t in reversed(range(length)) if reverse else range(length):
-        x = pytree.tree_map_only(Tensor, operator.itemgetter(t), xs)
-        carry, y = loops.step_result(step(carry, x))
-        carry = _as_compiled(carry, xs)
-        # A later step may write to this one's output in place.
-        ys.append(pytree.tree_map_only(Tensor, Tensor.clone, _as_compiled(y)))
-    if not length:
-        return carry, _empty_outputs(step, carry, xs)
-    return carry, pytree.tree_map(_stack, *(ys[::-1] if reverse else ys))
+    return eager.scan(step, init, xs, length, reverse)
 
 
 def recompute(fn: Callable[P, R]) -> Callable[P, R]:
@@ -161,59 +139,6 @@ def recompute(fn: Callable[P, R]) -> Callable[P, R]:
         if tracer := current():
             with tracer.at_user_line():
                 return branches.recompute(tracer, fn, args, kwargs)
-        if under_transform():  # torch's checkpoint refuses those
-            return fn(*args, **kwargs)
-        call = functools.partial(fn, **kwargs)
-        return torch.utils.checkpoint.checkpoint(call, *args, use_reentrant=False)
+        return eager.recompute(fn, args, kwargs)
 
     return recomputed
-
-
-class _Traced(BaseException):
-    """Ends a capture that has shown all that was wanted of it."""
-
-
-def _empty_outputs(step: Callable[..., Any], carry: Any, xs: Any) -> Any:
-    """Only a step can tell their types. It is traced if it can be, so that it has no effect."""
-
-    def types(step: Callable[..., Any]) -> Any:
-        x = pytree.tree_map_only(Tensor, lambda x: x.new_zeros(x.shape[1:]), xs)
-        _, y = loops.step_result(step(pytree.tree_map_only(Tensor, Tensor.clone, carry), x))
-        return pytree.tree_map_only(Tensor, _empty_stack, _as_compiled(y))
-
-    def trace() -> None:
-        raise _Traced(types(active().callee(step)))
-
-    try:
-        with compiling():
-            capture(trace, (), {}, take_snapshot(trace, (), {}), "auto")
-    except _Traced as traced:
-        (makers,) = traced.args
-    except CaptureError:
-        makers = types(step)
-    return pytree.tree_map_only(functools.partial, lambda make: make(), makers)
-
-
-def _empty_stack(y: Tensor) -> Callable[[], Tensor]:
-    return functools.partial(torch.empty, 0, *y.shape, dtype=y.dtype, device=y.device)
-
-
-def _stack(*items: Any) -> Any:
-    return torch.stack(items) if isinstance(items[0], Tensor) else items[0]
-
-
-def _as_compiled(tree: Any, xs: Any = None) -> Any:
-    """Make eager state what compiled state is: numbers are tensors, and each leaf is a value of its
-    own, which `gradients` can tell from the tensor that it started as."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, agreement.NUMBER):
-            return torch.tensor(leaf, dtype=agreement.number_dtype(leaf, (tree, xs)))
-        return (
-            leaf.view_as(leaf)
-            if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
-            else leaf
-        )
-
-    # Flattening an array would copy it.
-    return pytree.tree_map(convert, tree, is_leaf=lambda node: isinstance(node, TensorArray))

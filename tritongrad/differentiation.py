@@ -71,13 +71,8 @@ def _tensors(name: str, given: Any) -> list[Tensor]:
 
 
 def _seeds(ys: Sequence[Tensor], grad_ys: Any) -> list[Tensor]:
-    given = (
-        [None] * len(ys)
-        if grad_ys is None
-        else grad_ys
-        if isinstance(grad_ys, Sequence)
-        else [grad_ys]
-    )
+    grad_ys = [None] * len(ys) if grad_ys is None else grad_ys
+    given = grad_ys if isinstance(grad_ys, Sequence) else [grad_ys]
     if len(given) != len(ys):
         raise InputError(
             f"gradients got {len(given)} grad_ys for {len(ys)} ys", "Pass one for each, or None."

@@ -63,6 +63,12 @@ def quote(location: Location) -> str:
     return printable(linecache.getline(location.file, location.line).strip())
 
 
+def citation(location: Location) -> str:
+    """The same, after the name of its file and its number."""
+    file = printable(os.path.basename(location.file))
+    return f"{file}:{location.line}: {quote(location)}".rstrip(": ")
+
+
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 

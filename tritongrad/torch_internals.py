@@ -45,6 +45,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _CPU = torch.device("cpu")
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+is_known_true = symbolic_shapes.statically_known_true  # it adds no guard
 UNDECIDABLE = symbolic_shapes.GuardOnDataDependentSymNode
 NO_FAKE_KERNEL = (
     fake_tensor.UnsupportedOperatorException,
@@ -155,6 +156,12 @@ def version(tensor: torch.Tensor | int) -> int:
     return 0 if isinstance(tensor, int) or tensor.is_inference() else tensor._version
 
 
+def twin(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory and gradient. Unlike a view, it holds no reference to `tensor`."""
+    with torch.enable_grad():
+        return cast(torch.Tensor, torch.ops.aten._unsafe_view.default(tensor, tensor.shape))
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -216,10 +223,10 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 
 
 # Shortcuts in torch's layers that read a tensor on the host, and what always takes the long way.
-STAND_INS: dict[Any, Callable[..., Any]] = {
+WITHOUT_SHORTCUTS: dict[Any, Callable[..., Any]] = {
     torch.nn.modules.transformer._detect_is_causal_mask: (
         lambda mask, is_causal=None, size=None: is_causal is True
-    ),
+    )
 }
 
 

@@ -21,11 +21,8 @@ class Cotangent(NamedTuple):
     arrives: Value | bool = True
 
     def flag(self) -> Value:
-        return (
-            self.arrives
-            if isinstance(self.arrives, Value)
-            else build.constant(self.arrives, PREDICATE)
-        )
+        arrives = self.arrives
+        return arrives if isinstance(arrives, Value) else build.constant(arrives, PREDICATE)
 
     def masked(self) -> Cotangent:
         """With exact zeros where none arrives, whatever they have been multiplied by."""
@@ -76,7 +73,7 @@ class Cotangents:
         terms = [*filter(None, [self._sums.pop(value, None)]), *self._waiting.pop(value, ())]
         if len(terms) > 1:
             terms = [build.cast(term, compute_dtype(value.dtype)) for term in terms]
-        return sum(terms[1:], terms[0]) if terms else None
+        return build.total(terms) if terms else None
 
     def add_rows(
         self, value: Value, zeros: Value, gradient: Cotangent, indices: Sequence[Value]

@@ -96,5 +96,5 @@ class _InPlaceLinearizer(Linearizer):
                 self.perturbations.get(result),
             ]
             if found := [term for term in terms if term]:
-                self.tangents[result] = sum(found[1:], found[0])
+                self.tangents[result] = build.total(found)
         return op.results

@@ -101,8 +101,7 @@ def tangent(op: Op, tangents: Sequence[Value | None]) -> Value:
     if op.name in _BINARY:
         a, b = op.operands
         pairs = zip(_BINARY[op.name], tangents, strict=True)
-        first, *rest = (partial(t, a, b, op.result) for partial, t in pairs if t)
-        return sum(rest, first)
+        return build.total(partial(t, a, b, op.result) for partial, t in pairs if t)
     if op.name in _LINEAR or op.attrs.get("kind") == "sum":
         operands = [
             t or (build.zeros(x.type) if x.dtype == op.result.dtype else x)

@@ -50,7 +50,7 @@ def power_of_two(n: int) -> int:
 
 def count_programs(grid: Iterable[tuple[Dim, int]]) -> int:
     """Exact if the extents are static, and else an estimate."""
-    return math.prod(-(-dims.estimate(extent) // block) for extent, block in grid)
+    return math.prod(dims.cdiv(dims.estimate(extent), block) for extent, block in grid)
 
 
 def share_out(extents: Mapping[int, Dim], lanes: int) -> Grid:
@@ -131,7 +131,7 @@ class Architecture:
         # Writing a wide partial result for every few rows would double the traffic.
         rows = min(max(count_programs(grid.values()) * block // self.parallelism, 4), 16)
         wanted = max(few_parts, rows // block if width > 1 else 1)
-        return min(wanted, -(-extent // block)) if isinstance(extent, int) else wanted
+        return min(wanted, dims.cdiv(extent, block)) if isinstance(extent, int) else wanted
 
     def kernel_cost(self, moved: int, programs: int) -> float:
         """A straight-line kernel's time, in bytes moved at full speed."""

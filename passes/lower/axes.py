@@ -14,6 +14,7 @@ from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import ELEMENTWISE, GENERATORS, VIEWS
 
 AxisClass: TypeAlias = tuple[Value, int]
+GridMap: TypeAlias = dict[int, int]  # from the axes of a value to those of its kernel's grid
 
 # These are never stored: a kernel turns them into index arithmetic and literals.
 INLINED = VIEWS | GENERATORS

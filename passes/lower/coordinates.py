@@ -163,9 +163,7 @@ class Coordinates(TileBuilder):
             low, high = self.bounds(rest)
             if low >= 0 and high < n:
                 return whole.masked_like(x.masks), rest.masked_like(x.masks)
-            if (
-                low < 0
-            ):  # division rounds towards zero, so it needs the whole, which is not negative
+            if low < 0:  # division rounds towards zero, so take the whole: it is not negative
                 whole, rest = Coordinate(), x.bare
         dtype = torch.promote_types(self.tile(rest).dtype, self.tile(divisor).dtype)
         operands = self.tile(rest, dtype), self.tile(divisor, dtype)

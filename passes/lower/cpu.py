@@ -30,8 +30,9 @@ _STENCIL_LANES = 4096
 _LAUNCH_BYTES = 32 << 10  # as many can be moved in the time of a launch
 
 
-def _cdiv(n: int, divisor: int) -> int:
-    return max(-(-n // max(divisor, 1)), 1)
+def _blocks(n: int, block: int) -> int:
+    """At least one, even of nothing."""
+    return max(dims.cdiv(n, max(block, 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Cpu(Architecture):
 
     def padded(self, extent: int) -> int:
         """Whole vectors, or one short one."""
-        return min(power_of_two(extent), -(-extent // self.lanes) * self.lanes) or 1
+        return min(power_of_two(extent), dims.cdiv(extent, self.lanes) * self.lanes) or 1
 
     def _share_out(self, extents: Mapping[int, Dim], lanes: int) -> Grid:
         """Share out `lanes` from the last, contiguous axis, in blocks that pad it little."""
@@ -58,7 +59,7 @@ class Cpu(Architecture):
             extent, most = extents[axis], power_of_two(lanes + 1) // 2
             # The size that an axis first had says little, so it gets at least a vector.
             size = extent if isinstance(extent, int) else max(dims.estimate(extent), self.lanes)
-            block = self.padded(_cdiv(size, _cdiv(size, most)))
+            block = self.padded(_blocks(size, _blocks(size, most)))
             if not isinstance(extent, int) or block < extent:
                 grid[axis] = extent, block
             lanes = max(lanes // block, 1)
@@ -75,13 +76,11 @@ class Cpu(Architecture):
         if not extents and not weights and self.threads > 1 and per_point > 8192:
             raise DoesNotFit("each trip is large enough to share among threads")
         least, most = _DOT_ROWS if weights else (_MIN_LANES // per_point, _TILE_LANES // per_point)
-        if not all(
-            isinstance(n, int) for n in extents.values()
-        ):  # they may be smaller than their estimates
-            most //= 2
+        if not all(isinstance(n, int) for n in extents.values()):
+            most //= 2  # they may be smaller than their estimates
         points = dims.estimate(dims.product(extents.values()))
-        rounds = _cdiv(points, max(most, 1) * self.threads)
-        share = max(_cdiv(points, rounds * self.threads), least)
+        rounds = _blocks(points, max(most, 1) * self.threads)
+        share = max(_blocks(points, rounds * self.threads), least)
         if weights and len(extents) == 1 and share < points:  # rows need not fill vectors
             return [LoopTiles({axis: (n, share + share % 2) for axis, n in extents.items()})]
         return [LoopTiles(self._share_out(extents, power_of_two(share)))]
@@ -89,8 +88,8 @@ class Cpu(Architecture):
     def turns(self, grid: Grid, axis: int, width: int) -> int:
         """A few partial results for each thread."""
         extent, block = grid[axis]
-        wanted = _cdiv(count_programs(grid.values()), 4 * self.threads)
-        return min(wanted, _cdiv(extent, block)) if isinstance(extent, int) else wanted
+        wanted = _blocks(count_programs(grid.values()), 4 * self.threads)
+        return min(wanted, _blocks(extent, block)) if isinstance(extent, int) else wanted
 
     def kernel_cost(self, moved: int, programs: int) -> float:
         return _LAUNCH_BYTES + moved * max(self.threads / max(programs, 1), 1)

@@ -23,13 +23,7 @@ from tritongrad.ir.recursion import deep
 from tritongrad.ir.types import compute_dtype
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED, AxisClasses
-from tritongrad.passes.lower.coordinates import (
-    Coordinate,
-    Coordinates,
-    Index,
-    lanes_of,
-    masks_of,
-)
+from tritongrad.passes.lower.coordinates import Coordinate, Coordinates, Index, lanes_of, masks_of
 from tritongrad.passes.lower.host_integers import blocks_in
 from tritongrad.passes.lower.tiles import COMBINE, Block, identity
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from tritongrad.ir import Op, kernel
 from tritongrad.ir.kernel import Kernel, Tile
-from tritongrad.passes.lower.axes import INLINED, AxisClasses
+from tritongrad.passes.lower.axes import INLINED, AxisClasses, GridMap
 from tritongrad.passes.lower.coordinates import Coordinate, Index, axes_of, masks_of
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fusion import Step
 from tritongrad.passes.lower.grids import geometry
-from tritongrad.passes.lower.program import GridMap, PartialTile, Program
+from tritongrad.passes.lower.program import PartialTile, Program
 
 
 def with_views(ops: Iterable[Op]) -> list[Op]:

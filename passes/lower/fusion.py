@@ -19,9 +19,7 @@ from typing import NamedTuple
 
 from tritongrad.ir import Dim, Op, Shape, Value, dims
 from tritongrad.ir.ops import ELEMENTWISE
-from tritongrad.passes.lower.axes import INLINED, MAX_PIECES, links
-
-GridMap = dict[int, int]  # from the axes of a value to those of its kernel's grid
+from tritongrad.passes.lower.axes import INLINED, MAX_PIECES, GridMap, links
 
 _MAX_OPS = 256
 _MAX_REEVALUATIONS = 4  # a value read at more shifts or slices than this is stored instead,

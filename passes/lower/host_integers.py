@@ -40,7 +40,9 @@ def blocks_in(grid: Sequence[tuple[Dim, int]]) -> Expression:
     """How many programs a grid has."""
     total: Expression = 1
     for extent, block in grid:
-        count = -(-extent // block) if isinstance(extent, int) else Apply("cdiv", [extent, block])
+        count = (
+            dims.cdiv(extent, block) if isinstance(extent, int) else Apply("cdiv", [extent, block])
+        )
         if isinstance(total, int) and isinstance(count, int):
             total *= count
         else:

@@ -10,12 +10,10 @@ import torch
 from tritongrad.ir import Dim, Op, Value, dims
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Address, Axis, Kernel, Tile
-from tritongrad.passes.lower.axes import AxisClasses
+from tritongrad.passes.lower.axes import AxisClasses, GridMap
 from tritongrad.passes.lower.coordinates import Coordinate, Index, masks_of
 from tritongrad.passes.lower.elements import Elements, Surroundings, replaced
 from tritongrad.passes.lower.tiles import identity
-
-GridMap = Mapping[int, int]  # from the axes of a value to those of the grid
 
 
 class PartialTile(NamedTuple):

@@ -10,9 +10,10 @@ import torch
 from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.lower.axes import GridMap
 from tritongrad.passes.lower.coordinates import Coordinate, Index, lanes_of, masks_of
 from tritongrad.passes.lower.elements import replaced
-from tritongrad.passes.lower.program import GridMap, Program
+from tritongrad.passes.lower.program import Program
 
 # Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
 _MOST_THREADS = 512

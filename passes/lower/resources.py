@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tritongrad.ir import kernel
+from tritongrad.ir.dims import cdiv
 from tritongrad.ir.kernel import Statement, Tile, Variable
 
 _OTHER_REGISTERS = 32  # addresses, counters, and the temporaries of arithmetic
@@ -86,7 +87,7 @@ def registers(body: Sequence[Statement], threads: int) -> int:
     def words(tiles: set[Tile]) -> int:
         distinct = {x.variable: x for x in tiles if x.axes and x.variable not in on_chip}
         return sum(
-            -(-x.size // threads) * (2 if x.dtype.itemsize == 8 else 1)
+            cdiv(x.size, threads) * (2 if x.dtype.itemsize == 8 else 1)
             for x in distinct.values()
             if x.dtype.itemsize > 1
         )

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tritongrad.ir import Dim, Op, Size, Value, kernel
+from tritongrad.ir import Dim, Op, Size, Value, dims, kernel
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Tile
 from tritongrad.ir.nodes import defined_in
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Grid
-from tritongrad.passes.lower.axes import AxisClass, AxisClasses
+from tritongrad.passes.lower.axes import AxisClass, AxisClasses, GridMap
 from tritongrad.passes.lower.coordinates import Index
 from tritongrad.passes.lower.elements import Surroundings
-from tritongrad.passes.lower.program import GridMap, Program
+from tritongrad.passes.lower.program import Program
 from tritongrad.passes.lower.registers import DoesNotFit, Registers
 from tritongrad.passes.lower.tiles import Block
 
@@ -70,7 +70,7 @@ class StatefulProgram(Program):
 
     def copies(self, axis: int) -> Dim:
         extent, block = self.grid[axis]
-        return extent if isinstance(extent, Size) else -(-extent // block)
+        return extent if isinstance(extent, Size) else dims.cdiv(extent, block)
 
     def allocate(self, value: Value, axes: GridMap) -> Place:
         """Scratch memory. Programs that compute the same block each get their own copy of it."""

@@ -84,7 +84,7 @@ def move_after(loop: Loop, ops: Iterable[Op], redone: Iterable[Op] = ()) -> Sequ
         for carry in sums:
             wide = compute_dtype(carry.init.dtype)
             terms = [build.cast(stack(x), wide) for x in added_terms(twin.body, carry)]
-            total = build.reduce("sum", sum(terms[1:], terms[0]), [0])
+            total = build.reduce("sum", build.total(terms), [0])
             replaced[carry.final] = build.cast(
                 build.cast(carry.init, wide) + total, carry.init.dtype
             )

@@ -85,10 +85,7 @@ class _Rows:
             case "add" | "sub", [_Line() as a, _Line() as b]:
                 sign = 1 if op.name == "add" else -1
                 return _Line(a.start + b.start * sign, a.step + b.step * sign)
-            case ("mul", [_Line() as a, _Line(int(n), 0)]) | (
-                "mul",
-                [_Line(int(n), 0), _Line() as a],
-            ):
+            case "mul", [_Line() as a, _Line(int(n), 0)] | [_Line(int(n), 0), _Line() as a]:
                 return _Line(a.start * n, a.step * n)
         return None
 

@@ -133,7 +133,7 @@ class _LoopSums:
                 if self.sinkable.isdisjoint(terms):
                     continue
                 self.carries.remove(carry)
-                total = sum(map(self.total, terms[1:]), self.total(terms[0]))
+                total = build.total(map(self.total, terms))
                 finals[carry.final] = total if carry.init.constant == 0 else carry.init + total
                 gone = flow.dependents(self.ops, [carry.current])
                 self.ops = [op for op in self.ops if gone.isdisjoint(op.results)]
@@ -210,7 +210,7 @@ def _lift_from_branches(cond: Op, accumulated: Sequence[bool]) -> list[Value]:
     for i, result in enumerate(results):
         if parts := [found[i] for found in redone if i in found]:
             parts += [result] * any(branch.results[i].constant != 0 for branch in branches)
-            results[i] = sum(parts[1:], parts[0])
+            results[i] = build.total(parts)
     return results
 
 

@@ -1,1 +1,1 @@
-"""Printers: kernel IR to Triton, and the host program to Python."""
+"""Printers: kernel IR to Triton and to C, and the host program to Python."""

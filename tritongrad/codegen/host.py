@@ -7,7 +7,7 @@ import functools
 import keyword
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,22 +19,24 @@ from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.layouts import dense
 
 _PROVIDED = (
-    "torch",
-    "device",
-    "empty",
-    "view",
-    "grow",
-    "cycle",
-    "cdiv",
-    "quot",
-    "invoke",
-    "draw",
-    "capacities",
+    *("torch", "device", "empty", "view", "cycle", "cdiv", "quot"),
+    *("grow", "capacities", "invoke", "draw"),
 )
 
 
 def print_host(program: host.Program) -> str:
     return "\n".join(HostPrinter(program).lines) + "\n"
+
+
+def spell_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
+    """How many it has, as an expression in both Python and C."""
+    counts = [
+        str(dims.cdiv(extent, block))
+        if isinstance(extent, int)
+        else f"cdiv({spell(extent)}, {block})"
+        for extent, block in kernel.grid
+    ]
+    return " * ".join(counts) or "1"
 
 
 class _Code(str):
@@ -165,14 +167,8 @@ class HostPrinter(Writer):
                         self.block(body)
 
     def launch(self, kernel: Kernel) -> None:
-        counts = [
-            str(-(-extent // block))
-            if isinstance(extent, int)
-            else f"cdiv({self.size(extent)}, {block})"
-            for extent, block in kernel.grid
-        ]
         arguments = [*map(self.tensor, kernel.buffers), *map(self.size, kernel.scalars.values())]
-        self.line(f"{kernel.name}[{' * '.join(counts) or 1}]({', '.join(arguments)})")
+        self.line(f"{kernel.name}[{spell_programs(kernel, self.size)}]({', '.join(arguments)})")
 
     def capacities(self, owner: str, s: host.TapedLaunch | host.While) -> str:
         """The lengths to try for a loop's tapes, from the one that `owner` remembers."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 
 import numpy as np
 import torch
@@ -111,8 +110,6 @@ def full(value: Scalar, dtype: torch.dtype, shape: list[int]) -> str:
         return f"tl.full({shape}, {literal(number, dtype) or repr(number)}, {type_name(dtype)})"
     if not math.isfinite(number):
         return f'tl.full({shape}, float("{number}"), {type_name(dtype)})'
-    formats = ("f", "i", "tl.int32") if dtype == torch.float32 else ("d", "q", "tl.int64")
-    (bits,) = struct.unpack(
-        formats[1], struct.pack(formats[0], number)
-    )  # tl.full drops zero's sign
-    return f"tl.full({shape}, {bits}, {formats[2]}).to({type_name(dtype)}, bitcast=True)"
+    bits = 8 * dtype.itemsize  # tl.full drops the sign of zero
+    sign = f"tl.full({shape}, {-(2 ** (bits - 1))}, tl.int{bits})"
+    return f"{sign}.to({type_name(dtype)}, bitcast=True)"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import keyword
-import os
 from collections.abc import Hashable, Iterable, Iterator
 
 from tritongrad import source
@@ -29,8 +28,7 @@ class Writer:
     def cite(self, location: Location | None) -> None:
         if location and location != self._location:
             self._location = location
-            file = source.printable(os.path.basename(location.file))
-            self.line(f"# {file}:{location.line}: {source.quote(location)}".rstrip(": "))
+            self.line(f"# {source.citation(location)}")
 
     @contextlib.contextmanager
     def indented(self, header: str) -> Iterator[None]:

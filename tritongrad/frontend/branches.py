@@ -114,7 +114,7 @@ def join(tracer: Tracer, condition: Value, branches: Sequence[Branch]) -> list[T
     """The `cond` of two branches that return lists of tensors, of the same types."""
     pairs = list(zip(*(branch.result for branch in branches), strict=True))
     likes = [b if a.device.type == "cpu" else a for a, b in pairs]
-    return _finish(tracer, "cond", [condition], branches, pairs, likes)  # type: ignore[no-any-return]
+    return list(_finish(tracer, "cond", [condition], branches, pairs, likes))
 
 
 def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -83,10 +83,6 @@ def refill(container: Any, contents: Any) -> None:
     (container.update if hasattr(container, "update") else container.extend)(contents)
 
 
-def cell_as_dict(cell: types.CellType) -> dict[int, Any]:
-    return {0: cell_contents(cell)}
-
-
 def refill_cell(cell: types.CellType, old: dict[int, Any]) -> None:
     if old[0] is EMPTY:
         del cell.cell_contents

@@ -17,7 +17,14 @@ from tritongrad.frontend.lowering.table import Rule
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Size, TensorType, Value, build, extern
-from tritongrad.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, schema
+from tritongrad.torch_internals import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    pytree,
+    schema,
+    storage_id,
+)
 
 aten = torch.ops.aten
 
@@ -87,11 +94,8 @@ class DispatchCapture(TorchDispatchMode):
         for tensor, value in zip(outputs, self.lower(func, args, kwargs, outputs), strict=False):
             value = value or build.zeros(type_of(tensor))
             assert value.type == type_of(tensor), f"{func}: {value.type} != {type_of(tensor)}"
-            base = args[0] if args and isinstance(args[0], Tensor) else None
-            if base is not None and torch_internals.storage_id(base) == torch_internals.storage_id(
-                tensor
-            ):
-                self.tracer.bind_view(tensor, base, value)
+            if args and isinstance(args[0], Tensor) and storage_id(args[0]) == storage_id(tensor):
+                self.tracer.bind_view(tensor, args[0], value)
             else:
                 self.tracer.bind(tensor, value)
         return result

@@ -31,22 +31,21 @@ class Setting(NamedTuple):
     names: Collection[str]  # code that changes it uses one of these
 
 
-def _torch_generator() -> bytes:
-    with torch_internals.without_modes(), torch_internals.plain_calls():
-        return torch.default_generator.get_state().numpy().tobytes()
+def _generator(generator: torch.Generator) -> Setting:
+    def get() -> bytes:
+        with torch_internals.without_modes(), torch_internals.plain_calls():
+            return generator.get_state().numpy().tobytes()
+
+    def put(state: bytes) -> None:
+        with torch_internals.without_modes(), torch_internals.plain_calls():
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    # Fake draws do not advance it.
+    names = {"manual_seed", "manual_seed_all", "seed", "set_rng_state", "default_generator"}
+    return Setting("torch's random generator", get, put, names)
 
 
-def _put_torch_generator(state: bytes) -> None:
-    with torch_internals.without_modes(), torch_internals.plain_calls():
-        torch.default_generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-TORCH_GENERATOR = Setting(
-    "torch's random generator",
-    _torch_generator,
-    _put_torch_generator,
-    {"manual_seed", "seed", "set_rng_state", "default_generator"},  # fake draws do not advance it
-)
+TORCH_GENERATOR = _generator(torch.default_generator)
 _SETTINGS = (
     TORCH_GENERATOR,
     Setting("Python's random generator", random.getstate, random.setstate, random.__all__),
@@ -88,7 +87,9 @@ _SETTINGS = (
 
 class GlobalState:
     def __init__(self) -> None:
-        self._before = {setting.get: setting.get() for setting in _SETTINGS}
+        # A GPU has a generator only once CUDA is in use.
+        self._settings = [*_SETTINGS, *map(_generator, torch.cuda.default_generators)]
+        self._before = {setting.get: setting.get() for setting in self._settings}
         self._was_alone = threading.active_count() == 1
         self._must_note = self._is_noting = False
         self._names: set[str] = set()  # those used by the code that this thread has run
@@ -125,7 +126,7 @@ class GlobalState:
             )
 
     def _undo(self) -> list[Setting]:
-        changed = list(filter(self.has_changed, _SETTINGS))
+        changed = list(filter(self.has_changed, self._settings))
         for setting in changed:
             setting.put(self._before[setting.get])
         return changed

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, custom_function, positions
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
-from tritongrad.frontend.recurrent_layers import LAYERS
 from tritongrad.frontend.staging import arguments, calls, steps
-from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.stand_ins import STAND_INS
 from tritongrad.frontend.tracer import Tracer, current
 
 _TENSOR: Any = Tensor
@@ -39,21 +37,6 @@ _AUTOGRAD_API = {
     _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
     _TENSOR.data.__set__: "setting .data",
-}
-
-
-def _all_close(a: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return torch.isclose(a.detach(), other.detach(), *args, **kwargs).all()
-
-
-def _equal(a: Tensor, other: Tensor) -> Tensor:
-    return (a == other).all() if a.shape == other.shape else torch.tensor(False)
-
-
-# These return a Python bool.
-_COMPARISONS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close),
-    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
 }
 
 
@@ -95,27 +78,9 @@ class _FunctionCapture(TorchFunctionMode):
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
             self.tracer.staging.torch_calls += 1
-            if func is Tensor.__bool__ and args[0].numel() == 1:
-                return _known_truth(args[0])
-            if func is Tensor.item and args[0].numel() == 1:
-                return Number.of(args[0])
-            if func in _COMPARISONS:
-                return Number.of(_COMPARISONS[func](*fake_args, **fake_kwargs))
-            if func in LAYERS:
-                if (layers := LAYERS[func](*fake_args)) is not NotImplemented:
-                    return layers
-                # These would make it one opaque op, with a workspace that fakes lack.
-                with torch_internals.without_vendor_libraries():
-                    return arguments.call(func, fake_args, fake_kwargs)
-            if (
-                func in (torch.select, Tensor.select)
-                and args[2:]
-                and positions.is_position(args[2])
-            ):
-                return positions.select(fake_args[0], range(args[0].ndim)[args[1]], fake_args[2])
-            if func in (torch.narrow, Tensor.narrow) and args[3:] and type(args[2]) is Number:
-                x, dim, start, length = fake_args
-                return positions.window(x, range(x.ndim)[dim], slice(start, start + length))
+            stand_in = STAND_INS.get(func)
+            if stand_in and (result := stand_in(*fake_args, **fake_kwargs)) is not NotImplemented:
+                return result
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*positions.apply(*fake_args[:2]), *fake_args[2:])
             if func == _TENSOR.data.__get__:
@@ -143,19 +108,6 @@ class _FunctionCapture(TorchFunctionMode):
             raise CaptureError("requires_grad_(False) cannot be compiled", "Use .detach().")
         if requires_grad and not x.requires_grad:
             self.tracer.new_leaves.append(x)
-
-
-def _known_truth(x: Tensor) -> bool:
-    if isinstance(truth := Number.of(x, bool), Number):
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        if "torch.distributions.distribution" in callers:
-            cause = "a distribution checks its arguments' values, and compiled code cannot raise"
-            raise CaptureError(cause, "Give it validate_args=False.")
-        raise CaptureError(
-            "Python needs a tensor's truth here: in an `assert`, a generator, or with no source",
-            "Use an `if` in a function from a file or notebook, or tritongrad.cond.",
-        )
-    return bool(truth)
 
 
 def _refuse_unsupported(func: Any) -> None:

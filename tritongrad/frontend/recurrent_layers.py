@@ -11,22 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritongrad.frontend import loops
+from tritongrad.frontend.lowering import cells
 from tritongrad.frontend.tracer import active
+from tritongrad.torch_internals import without_vendor_libraries
 
 # (the input's projection, the state's, the state) -> the next state, whose first part is the output
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
-
-
-def _lstm(x: Tensor, h: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    write, keep, candidate, show = (x + h).chunk(4, 1)
-    c = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
-    return [show.sigmoid() * c.tanh(), c]
-
-
-def _gru(x: Tensor, h: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, 1), h.chunk(3, 1)
-    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
 
 
 def _direction(
@@ -50,6 +40,15 @@ def _direction(
     return loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
 
 
+def _stand_in(function: Any, *args: Any) -> Any:
+    if not isinstance(args[3], list | tuple):
+        return _layers(_CELLS[function], *args)
+    # A packed sequence's steps differ in size. A vendor's library would make it one opaque op, with
+    # a workspace that fakes lack.
+    with without_vendor_libraries():
+        return function(*args)
+
+
 def _layers(
     cell: Cell,
     xs: Tensor,
@@ -62,8 +61,6 @@ def _layers(
     is_bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    if isinstance(has_biases, list | tuple):  # a packed sequence, whose steps differ in size
-        return NotImplemented
     states = [initial] if isinstance(initial, Tensor) else initial
     directions = 1 + is_bidirectional
     count = len(weights) // (depth * directions)
@@ -81,9 +78,9 @@ def _layers(
 
 
 _CELLS: dict[Any, Cell] = {
-    torch.lstm: _lstm,
-    torch.gru: _gru,
+    torch.lstm: cells.lstm,
+    torch.gru: cells.gru,
     torch.rnn_tanh: lambda x, h, _: [(x + h).tanh()],
     torch.rnn_relu: lambda x, h, _: [(x + h).relu()],
 }
-LAYERS = {function: functools.partial(_layers, cell) for function, cell in _CELLS.items()}
+LAYERS = {function: functools.partial(_stand_in, function) for function in _CELLS}

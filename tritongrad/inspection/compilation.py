@@ -18,7 +18,7 @@ from tritongrad.runtime.compiled import take_snapshot
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.dump import Dump
 from tritongrad.runtime.dynamic import ShapeHistory
-from tritongrad.runtime.executable import Compiler, argument_kind, compiling
+from tritongrad.runtime.executable import Compiler, compiling
 from tritongrad.runtime.graph import Graph
 
 
@@ -31,14 +31,8 @@ def compile_call(
         captured = capture(fn, args, kwargs, state, options.checkpoint, shapes=shapes)
         dump = Dump.from_environment(captured.function.name) or Dump()
         graph = Graph(captured, Compiler(options.target, captured.device, dump))
-        measured = captured.measure(captured.inputs) if captured.measure else []
-        assert isinstance(graph.compiled, Differentiable) and not isinstance(measured, str)
-        sizes = measured[len(measured) - captured.size_count :]
-        kinds = [*map(argument_kind, sizes)]
-        for i, x in enumerate(captured.inputs):
-            kinds.append("dense" if i in graph.packed else argument_kind(x))
-        if captured.is_random:
-            kinds.append("dense")
+        assert isinstance(graph.compiled, Differentiable)
+        sizes, kinds = graph.signature(captured.inputs)
         return Compilation(graph.compiled, kinds, sizes, captured.unrolled)
 
     with compiling():

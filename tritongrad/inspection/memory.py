@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tritongrad.ir import Function, Location, Loop, Op, Value, dims, flow, interpret
-from tritongrad.ir.nodes import walk
+from tritongrad.ir.nodes import sizes_of, walk
 from tritongrad.ir.ops import GENERATORS, VIEWS
 from tritongrad.ir.types import is_differentiable
 from tritongrad.passes.autodiff.reverse import Linearized
@@ -36,7 +36,7 @@ def saved(linearized: Linearized, sizes: Sequence[int]) -> list[Saved]:
     forward = linearized.forward
     makers = {result: op for op in walk(forward.ops) for result in op.results}
     values = [x for x in linearized.residuals if x not in forward.params]
-    symbols = set(dims.symbols(*(x.type.nbytes for x in values)))
+    symbols = set(sizes_of(values))
     known = {x: n for x in symbols if (n := _evaluate(forward, x, sizes)) is not None}
     found = []
     for value in values:

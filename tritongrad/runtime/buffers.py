@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tritongrad import torch_internals
+from tritongrad.ir.dims import cdiv
 
 _SMALL = 128 << 10  # the C library keeps these itself
 _HUGE_PAGE = 2 << 20
@@ -32,7 +33,7 @@ class _Block:
         self.view([nbytes], torch.uint8)
         self.references = sys.getrefcount(self.storage)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
+            start = cdiv(self.address, mmap.PAGESIZE) * mmap.PAGESIZE
             length = (self.address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
             # Memory that the C library has used before must give up its small pages first.
             for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED):

@@ -125,7 +125,7 @@ class TritongradFunction(torch.autograd.Function):
         ctx.save_for_backward(*[None if isinstance(x, int) else x for x in residuals])
         ctx.owner, ctx.sizes = owner, [x if isinstance(x, int) else None for x in residuals]
         # Only create_graph=True reads these. Saving them would forbid writes that eager allows.
-        ctx.inputs = [(x, torch_internals.version(x)) for x in inputs]
+        ctx.inputs = [*map(_held, inputs)]
         ctx.shapes = [getattr(x, "shape", None) for x in inputs]
         return tuple(outputs)
 
@@ -165,10 +165,21 @@ def plain(gradient: Tensor) -> Tensor:
     return gradient.clone() if torch_internals.is_lazy(gradient) else gradient
 
 
-def _unchanged(inputs: Sequence[tuple[Tensor, int]] | None) -> list[Tensor]:
-    if inputs is None or any(torch_internals.version(x) != version for x, version in inputs):
+def _held(x: Any) -> tuple[Any, Any, int]:
+    """An input, a tensor with its version, and that version.
+
+    It is not `x` itself if that may be written: after `x += f(x)` each would keep the other alive.
+    """
+    if isinstance(x, int) or (x.requires_grad and x.is_leaf):
+        return x, x, torch_internals.version(x)
+    data = x.detach()
+    return torch_internals.twin(x) if x.requires_grad else data, data, torch_internals.version(x)
+
+
+def _unchanged(inputs: Sequence[tuple[Any, Any, int]] | None) -> list[Tensor]:
+    if inputs is None or any(torch_internals.version(x) != version for _, x, version in inputs):
         raise RuntimeError(
             "create_graph=True runs a compiled function again from its inputs, but they have been "
             "freed by an earlier backward, or modified by an inplace operation"
         )
-    return [x for x, _ in inputs]
+    return [x for x, _, _ in inputs]

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from tritongrad.frontend.input_shapes import InputShapes
-from tritongrad.frontend.python_state import Fact
+from tritongrad.frontend.state_walk import Fact
 
 R = TypeVar("R")
 

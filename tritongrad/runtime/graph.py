@@ -45,11 +45,13 @@ class Graph:
     def load(self, inputs: Sequence[Tensor]) -> None:
         """Build forward's kernels now, so that a failure comes before the call has any effect."""
         if isinstance(self.compiled, Differentiable):
-            self.compiled.forward.load(*self._kinds(inputs))
+            self.compiled.forward.load(*self.signature(inputs)[1])
 
-    def _kinds(self, inputs: Sequence[Tensor]) -> list[ArgumentKind]:
-        seed: list[ArgumentKind] = ["dense"]
-        return [*map(argument_kind, self._arguments(inputs)[1]), *seed * self.captured.is_random]
+    def signature(self, inputs: Sequence[Tensor]) -> tuple[list[int], list[ArgumentKind]]:
+        """The symbolic sizes that the function takes, and the kinds of all its arguments."""
+        args = self._arguments(inputs)[1]
+        seed: list[ArgumentKind] = ["dense"] * self.captured.is_random
+        return args[: self.captured.size_count], [*map(argument_kind, args), *seed]
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
         """The measured sizes, and all of the function's arguments but its seed."""

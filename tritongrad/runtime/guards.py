@@ -11,7 +11,7 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.containers import cell_contents, same_value
-from tritongrad.frontend.python_state import Fact
+from tritongrad.frontend.state_walk import Fact
 
 # When a fact no longer holds of `{value}`. `{expected}` is what the snapshot noted.
 _FAILS = {

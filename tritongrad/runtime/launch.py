@@ -13,7 +13,7 @@ from torch import Tensor
 from tritongrad import triton_internals
 from tritongrad.codegen.host import print_host
 from tritongrad.codegen.triton import print_kernel
-from tritongrad.ir import extern, host, kernel, tapes
+from tritongrad.ir import dims, extern, host, kernel, tapes
 from tritongrad.runtime import cache
 
 
@@ -87,8 +87,8 @@ def provided(device: torch.device) -> dict[str, Any]:
         "torch": torch,
         "device": device,
         "empty": lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
-        "cdiv": lambda n, block: -(-n // block),
-        "quot": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
+        "cdiv": dims.cdiv,
+        "quot": lambda a, b: a // b if (a < 0) == (b < 0) else dims.cdiv(a, b),
         "view": _view,
         "cycle": itertools.cycle,
         "grow": tapes.grow,

@@ -60,7 +60,7 @@ class KernelPrinter(CWriter):
         """In whole cache lines, which `fold` may fill. A line between tiles staggers their sets."""
         name, element = self.fresh(hint), ops.element(dtype)
         itemsize = 4 if dtype == torch.bool else dtype.itemsize
-        nbytes = -(-count * itemsize // _LINE) * _LINE
+        nbytes = dims.cdiv(count * itemsize, _LINE) * _LINE
         if nbytes <= _STACK_BYTES:
             self._declarations.append(f"{element} {name}[{nbytes // itemsize}] ALIGNED;")
         else:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tritongrad.codegen.c.kernel import KernelPrinter
 from tritongrad.codegen.c.ops import Vocabulary
-from tritongrad.codegen.c.stepped import LoopPrinter, count_programs, is_native
-from tritongrad.codegen.host import HostPrinter
+from tritongrad.codegen.c.stepped import LoopPrinter, is_native
+from tritongrad.codegen.host import HostPrinter, spell_programs
 from tritongrad.ir import host
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.cpu import Cpu
@@ -41,7 +41,7 @@ class _HostPrinter(HostPrinter):
     def launch(self, kernel: Kernel) -> None:
         pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in kernel.buffers]
         scalars = map(self.size, kernel.scalars.values())
-        programs = count_programs(kernel, self.size)
+        programs = spell_programs(kernel, self.size)
         self.line(f"{kernel.name}({', '.join([programs, *pointers, *scalars])})")
 
     def stepped_for(self, s: host.For) -> None:

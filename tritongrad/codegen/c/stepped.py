@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from tritongrad.codegen.c.writer import CWriter
+from tritongrad.codegen.host import spell_programs
 from tritongrad.ir import Dim, TensorType, Value, dims, host
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
@@ -15,15 +16,6 @@ _LINE = 64
 _SLOT_GAP = 5 * _LINE  # room to align a slot, and to keep it out of its neighbours' cache sets
 
 _LONGEST = 512  # statements. The C compiler takes more than linear time on one function.
-
-
-def count_programs(kernel: Kernel, spell: Callable[[Dim], str]) -> str:
-    """An expression in both Python and C."""
-    counts = [
-        str(-(-extent // block)) if isinstance(extent, int) else f"cdiv({spell(extent)}, {block})"
-        for extent, block in kernel.grid
-    ]
-    return " * ".join(counts) or "1"
 
 
 def is_native(loop: host.For | host.While) -> bool:
@@ -133,6 +125,6 @@ class LoopPrinter(CWriter):
     def launch(self, kernel: Kernel) -> None:
         pointers = [f"(i64){self.pointer(buffer)}" for buffer in kernel.buffers]
         words = ", ".join([*pointers, *map(self.size, kernel.scalars.values())]) or "0"
-        symbol, programs = self.symbols[kernel.name], count_programs(kernel, self.size)
+        symbol, programs = self.symbols[kernel.name], spell_programs(kernel, self.size)
         self._wants_team[f"is_shared(call, &{symbol}, {programs}, TEAM_WORK)"] = None
         self.line(f"launch(call, &{symbol}, {programs}, (i64[]){{{words}}});")

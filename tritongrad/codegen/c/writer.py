@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -35,9 +34,7 @@ class CWriter:
     def cite(self, location: Location | None) -> None:
         if location and location != self._location:
             self._location = location
-            file = source.printable(os.path.basename(location.file))
-            text = f"{file}:{location.line}: {source.quote(location)}".rstrip(": ")
-            self.line(f"/* {text.replace('*/', '* /')} */")
+            self.line(f"/* {source.citation(location).replace('*/', '* /')} */")
 
     @contextlib.contextmanager
     def braces(self, header: str = "") -> Iterator[None]:

@@ -10,7 +10,8 @@ from tritongrad.frontend.lowering import (  # noqa: F401  (importing them fills 
     shapes,
     windows,
 )
-from tritongrad.frontend.lowering.decompositions import REPLACEMENTS, decomposition_for
+from tritongrad.frontend.lowering.cells import REPLACEMENTS
+from tritongrad.frontend.lowering.decompositions import decomposition_for
 from tritongrad.frontend.lowering.table import RULES
 
 __all__ = ["REPLACEMENTS", "RULES", "decomposition_for"]

@@ -91,9 +91,8 @@ def _binary_cross_entropy(
     log_p, log_q = apply("log", p), apply("log1p", -p)
     loss = (target - 1) * apply("max", log_q, -100) - target * apply("max", log_p, -100)
 
-    def backward(
-        _: Value, g: Value
-    ) -> list[Value]:  # finite at 0 and 1, where the logs are cut off
+    def backward(_: Value, g: Value) -> list[Value]:
+        """Finite at 0 and 1, where the logs are cut off."""
         return [g * (p - target) / apply("max", p * (1 - p), 1e-12), g * (log_q - log_p)]
 
     region = build.region(backward, [p.type] * 2)

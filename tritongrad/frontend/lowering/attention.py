@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tritongrad.ir.types import compute_dtype
+from tritongrad.torch_internals import is_known_true
 
 # Beyond this many scores a head, torch's blocked kernel for CPUs saves too much memory to pass up.
 _MOST_SCORES = 512 * 512
@@ -53,7 +53,7 @@ def _on_cpu(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    if statically_known_true(q.shape[-2] * k.shape[-2] > _MOST_SCORES):
+    if is_known_true(q.shape[-2] * k.shape[-2] > _MOST_SCORES):
         return NotImplemented
     return _attend(q, k, v, attn_mask, dropout, is_causal, scale)
 

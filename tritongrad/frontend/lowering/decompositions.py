@@ -113,24 +113,6 @@ def _distances(x: Tensor, y: Tensor, order: float, _: int | None) -> Any:
     return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
-def _lstm_cell(
-    x: Tensor, h: Tensor, c: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
-) -> Any:
-    gates = x + h if x_bias is None or h_bias is None else x + h + (x_bias + h_bias)
-    write, keep, candidate, show = gates.chunk(4, 1)
-    c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
-    return show.sigmoid() * c.tanh(), c, x.new_empty(0)  # a workspace that nothing reads
-
-
-def _gru_cell(
-    x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
-) -> Any:
-    x_reset, x_keep, x_new = (x if x_bias is None else x + x_bias).chunk(3, 1)
-    h_reset, h_keep, h_new = (h if h_bias is None else h + h_bias).chunk(3, 1)
-    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return new + (x_keep + h_keep).sigmoid() * (state - new), x.new_empty(0)
-
-
 # Torch has none for these, or none that suits.
 _OURS: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
@@ -140,10 +122,4 @@ _OURS: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     **ATTENTION,
     "copy": lambda target, source, *_: source.to(target.dtype).expand(target.shape),  # if complex
-}
-
-# What the cells are on CUDA. Not all have a fake kernel, so these stand in for them entirely.
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "aten._thnn_fused_lstm_cell": _lstm_cell,
-    "aten._thnn_fused_gru_cell": _gru_cell,
 }

@@ -72,15 +72,12 @@ def _shift_right(x: Value, bits: Value) -> Value:
 
 
 def _compare(name: str, swap: bool, out: TensorType, *operands: Operand) -> Value:
-    stand_ins: list[Any] = [
-        torch.empty((1,) * min(x.rank, 1), dtype=x.dtype)
-        if isinstance(x, Value)
-        else 0
-        if isinstance(x, Size)
-        else x
-        for x in operands
-    ]
-    common = out.with_dtype(torch.result_type(*stand_ins))
+    def stand_in(x: Operand | Size) -> Any:
+        if isinstance(x, Value):
+            return torch.empty((1,) * min(x.rank, 1), dtype=x.dtype)
+        return 0 if isinstance(x, Size) else x
+
+    common = out.with_dtype(torch.result_type(*map(stand_in, operands)))
     x, y = (build.cast(conform(x, common), arithmetic_dtype(common.dtype)) for x in operands)
     return apply(name, y, x) if swap else apply(name, x, y)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tritongrad.frontend import tracer
 from tritongrad.frontend.lowering.table import conform, lowers, overwritten
+from tritongrad.frontend.tracer import active
 from tritongrad.ir import TensorType, Value, build
 from tritongrad.ir.build import apply
 from tritongrad.ir.nodes import Operand
@@ -16,9 +16,7 @@ from tritongrad.ir.types import compute_dtype
 
 
 def _bits(type: TensorType, count: int) -> Value:
-    active = tracer.current()
-    assert active
-    return active.random_bits(type.shape) & int(2**count - 1)
+    return active().random_bits(type.shape) & int(2**count - 1)
 
 
 def _uniform(type: TensorType) -> Value:

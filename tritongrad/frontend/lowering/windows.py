@@ -16,6 +16,7 @@ from tritongrad.frontend.lowering.indexing import Positions, at_least_1d, take_a
 from tritongrad.frontend.lowering.table import axis_of, conform, length, lowers, widened
 from tritongrad.ir import Dim, TensorType, Value, build
 from tritongrad.ir.build import apply, equal, reduce, select
+from tritongrad.ir.dims import cdiv
 
 # So many are read as slices, whose gradient fuses and needs no atomics. More are a gather.
 _FEW_TAPS = 4
@@ -62,7 +63,7 @@ def _regular(size: Dim, count: Dim, taps: Dim, stride: int, pad: int, dilation: 
 
 
 def _adaptive(size: int, count: int) -> _Windows:
-    taps = max(-(-(i + 1) * size // count) - i * size // count for i in range(count))
+    taps = max(cdiv((i + 1) * size, count) - i * size // count for i in range(count))
     window, tap = build.iota((count, taps)), build.iota((count, taps), 1)
     positions = apply("quot", window * size, count) + tap
     return _Windows(positions, positions * count < (window + 1) * size, size % count == 0)

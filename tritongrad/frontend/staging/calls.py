@@ -21,7 +21,7 @@ from tritongrad.frontend.staging import effects, functions, lists, numbers, step
 from tritongrad.frontend.staging.expressions import choose, truth
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
-from tritongrad.torch_internals import STAND_INS, pytree
+from tritongrad.torch_internals import WITHOUT_SHORTCUTS, pytree
 
 # Library code that calls the user's. Its calls are rewritten, and its control flow is not.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.parametrize", "tritongrad.recurrence")
@@ -32,18 +32,8 @@ _READ_THEIR_CALLER = (
 )
 _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, type
 _MATH = (
-    "exp",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "pow",
-    "isnan",
+    *("exp", "log", "log2", "log10", "log1p", "sqrt", "pow"),
+    *("sin", "cos", "tan", "tanh", "isnan"),
 )
 
 
@@ -70,8 +60,8 @@ def _converted(function: Any) -> Any:
         return function if twin is function.__func__ else types.MethodType(twin, function.__self__)
     if not isinstance(function, types.FunctionType):
         return function
-    if function in STAND_INS:
-        return STAND_INS[function]
+    if function in WITHOUT_SHORTCUTS:
+        return WITHOUT_SHORTCUTS[function]
     module = function.__globals__.get("__name__") or ""
     is_library = source.is_library(module)
     is_wrapper = module in _DECORATORS and hasattr(function, "__wrapped__")

@@ -5,13 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from tritongrad.frontend.staging.trees import (
-    SCOPES,
-    hook,
-    load,
-    thunk,
-    walk,
-)
+from tritongrad.frontend.staging.trees import SCOPES, hook, load, thunk, walk
 
 _BOUND_TO_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await
 
