@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-models test-versions test-oldest test-newest fuzz coverage
+.PHONY: demo test test-slow test-models test-versions test-oldest test-newest fuzz coverage
 .PHONY: bench bench-kernels gpu-check bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(PYTEST) -m "not slow and not models"
+
+test-slow: $(READY)  ## The cases of the largest tables that `make test` leaves out.
+	$(PYTEST) -m slow
 
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
@@ -19,11 +23,11 @@ test-models: $(READY)  ## Pretrained models, which it downloads.
 test-versions: test-oldest test-newest
 
 test-oldest:  ## The tests on the oldest torch and Triton that are supported.
-	$(MAKE) test VENV=build/oldest PINS="'torch==2.11.*' 'triton==3.6.*'"
+	$(MAKE) test test-slow VENV=build/oldest PINS="'torch==2.11.*' 'triton==3.6.*'"
 
 test-newest:  ## The tests on the newest that pip finds.
 	rm -rf build/newest
-	$(MAKE) test VENV=build/newest
+	$(MAKE) test test-slow VENV=build/newest
 
 fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.
 	$(BIN)/python tests/fuzz_long.py $(FUZZ)

@@ -7,7 +7,8 @@ mechanism serves both. Polynomials are kept in normal form: equal sizes compare 
 from __future__ import annotations
 
 import math
-from collections import Counter
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -19,6 +20,7 @@ Monomial: TypeAlias = "tuple[Value, ...]"
 
 # What cost models assume of a size that is known only at run time, and has no example.
 TYPICAL_SIZE = 64
+_SERIAL = operator.attrgetter("serial")
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,11 @@ class Size:
         return Size((((value,), 1),))
 
     def __add__(self, other: Dim) -> Dim:
-        return _normalize([*self.terms, *_terms(other)])
+        return _normalize([*self.terms, *_terms(other)]) if other != 0 else self
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         return _normalize((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
 
     def __sub__(self, other: Dim) -> Dim:
@@ -55,13 +59,13 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _normalize(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    total: Counter[Monomial] = Counter()
+    total: dict[Monomial, int] = defaultdict(int)
     for monomial, factor in terms:
-        total[tuple(sorted(monomial, key=lambda value: value.serial))] += factor
+        total[tuple(sorted(monomial, key=_SERIAL))] += factor
     kept = [(monomial, factor) for monomial, factor in total.items() if factor]
     if not any(monomial for monomial, _ in kept):
         return total[()]
-    return Size(tuple(sorted(kept, key=lambda term: [value.serial for value in term[0]])))
+    return Size(tuple(sorted(kept, key=lambda term: [*map(_SERIAL, term[0])])))
 
 
 def cdiv(n: int, divisor: int) -> int:

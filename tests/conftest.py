@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 import torch
@@ -7,6 +8,19 @@ from support import kernel_audit
 from support.targets import Target
 
 _CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Of a `sampled(n)` test's cases, every nth is quick in C, and every next one on Triton."""
+    counts = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            name = item.callspec.params["target"]
+            counts[item.function, name] += 1
+            turn = counts[item.function, name] + mark.kwargs.get("shift", 0) + (name == "triton")
+            if name in ("cpu", "triton") and turn % mark.args[0]:
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -7,6 +7,7 @@ import argparse
 import collections
 import gc
 import hashlib
+import json
 import multiprocessing
 import os
 import random
@@ -22,12 +23,14 @@ from hypothesis import HealthCheck, Phase, strategies
 
 COUNTS = {"reference": 4000, "cpu": 500, "triton": 500}
 FOLDER = Path("build/fuzz")
+LEDGER = FOLDER / "outcomes.json"
 BATCH = 25
 
 
 def start_worker():
     torch.set_num_threads(1)
     gc.freeze()  # or else each full collection goes through all of torch's objects
+    gc.set_threshold(500_000)
 
 
 def run_batch(target, count, seed, options):
@@ -75,6 +78,7 @@ def main():
     parser.add_argument("--compile-for", nargs="*", default=["sm_90"], metavar="ARCHITECTURE")
     parser.add_argument("--shrink", action="store_true", help="make each failing program small")
     parser.add_argument("--again", type=Path, metavar="FILE", help="check only this kept program")
+    parser.add_argument("--resume", action="store_true", help="count on from the last run")
     options = parser.parse_args()
     if options.again:
         target = options.again.name.partition("_")[0]
@@ -82,14 +86,17 @@ def main():
 
     print(f"seed {options.seed}", flush=True)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    seeds, seen = random.Random(options.seed), set()
-    tallies = {target: collections.Counter() for target in COUNTS}
+    seeds = random.Random(options.seed)
+    seen = json.loads(LEDGER.read_text()) if options.resume else {}  # name: (target, outcome)
+
+    def tally(target):
+        return collections.Counter(outcome for on, outcome in seen.values() if on == target)
 
     def missing(target):
-        return getattr(options, target) - tallies[target]["agree"] - tallies[target]["FAIL"]
+        return getattr(options, target) - tally(target)["agree"] - tally(target)["FAIL"]
 
     spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, spawning, start_worker) as pool:
+    with ProcessPoolExecutor(options.jobs, spawning, start_worker, max_tasks_per_child=20) as pool:
         while batches := [
             (target, pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options))
             for turn in range(0, max(map(missing, COUNTS)), BATCH)
@@ -97,10 +104,10 @@ def main():
             if turn < missing(target)
         ]:
             for target, batch in batches:
-                tallies[target].update(x for name, x in batch.result().items() if name not in seen)
-                seen |= batch.result().keys()
-                print("; ".join(f"{t}: {dict(c)}" for t, c in tallies.items()), flush=True)
-    sys.exit(any(tally["FAIL"] for tally in tallies.values()))
+                seen = {name: (target, x) for name, x in batch.result().items()} | seen
+                LEDGER.write_text(json.dumps(seen))
+                print("; ".join(f"{t}: {dict(tally(t))}" for t in COUNTS), flush=True)
+    sys.exit(any(tally(target)["FAIL"] for target in COUNTS))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ machine subclasses it."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -196,7 +197,8 @@ class Architecture:
         lanes = resources.largest_tile(body)
         usual = min(max(lanes // 512, min(lanes // 64, 4), 1), 16)
         choices = [n for n in (1, 2, 4, 8, 16) if n >= usual] + [8] * (usual > 8)
-        return min(choices, key=lambda warps: max(self.register_excess(body, warps), 0))
+        excess = functools.cache(functools.partial(self.register_excess, body))
+        return next((n for n in choices if excess(n) <= 0), None) or min(choices, key=excess)
 
     def register_excess(self, body: Sequence[kernel.Statement], warps: int) -> int:
         """How many more registers one thread would need than it can have."""

@@ -16,6 +16,7 @@ SIZES = {
 DTYPES = [["f64"]] * 6 + [["f32", "f64"]] * 3 + [["f32"], ["f16", "f32"], ["bf16", "f32"]]
 INPUTS = {"w": "HH", "table": "RH", "bias": "H", "xs": "TBH", "x": "BH"}
 LAYOUTS = "dense", "dense", "dense", "dense", "transposed", "sliced"
+BUDGETS = 2, 2, 3, 3, 4, 5, 7  # of statements. A large program takes as long as many small ones.
 MOST_DEPTH = 3
 
 HEADER = """\
@@ -275,7 +276,7 @@ class Statements(Expressions):
 
 def write_module(random):
     sizes = {axis: random.choice(choices) for axis, choices in SIZES.items()} | {"R": ROWS}
-    writer = Statements(random, sizes, random.choice(DTYPES), budget=random.randint(3, 7))
+    writer = Statements(random, sizes, random.choice(DTYPES), budget=random.choice(BUDGETS))
     inputs = {"tokens": ("TB", "i64", "dense", False), "n": ("", "i64", "dense", False)}
     inputs["scale"] = "", writer.dtypes[-1], "dense", True
     for name, shape in INPUTS.items():
