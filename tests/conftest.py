@@ -1,5 +1,7 @@
 import gc
-from collections import Counter
+import math
+import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,19 +10,23 @@ from support import kernel_audit
 from support.targets import Target
 
 _CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+_COMPILED = "cpu", "triton"
+_QUICK_SHARE = 1 / 8
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    """Of a `sampled(n)` test's cases, every nth is quick in C, and every next one on Triton."""
-    counts = Counter()
+    """Building kernels takes most of the time. So of a test's cases, all but a few are slow in C
+    and on Triton."""
+    tables = defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("sampled"):
-            name = item.callspec.params["target"]
-            counts[item.function, name] += 1
-            turn = counts[item.function, name] + mark.kwargs.get("shift", 0) + (name == "triton")
-            if name in ("cpu", "triton") and turn % mark.args[0]:
-                item.add_marker("slow")
+        if hasattr(item, "callspec") and (name := item.callspec.params.get("target")) in _COMPILED:
+            tables[item.function, name].append(item)
+    for (function, name), cases in tables.items():
+        draw = random.Random(f"{function.__name__} {name}")
+        share = 0 if cases[0].get_closest_marker("slow_kernels") else _QUICK_SHARE
+        for item in draw.sample(cases, math.floor(len(cases) * (1 - share))):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

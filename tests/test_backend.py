@@ -31,6 +31,7 @@ def test_the_entry_point_needs_no_import():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "tensor([0.])\n"
 
 
+@pytest.mark.slow_kernels
 def test_a_model(compile):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(4, 2)).double()
     oracle.agree(compile, model, *[(rand(batch, 3),) for batch in (5, 6, 7)])

@@ -46,6 +46,7 @@ def test_a_while(target, policy):
     )
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("program", [programs.newton, programs.substeps])
 def test_second_derivatives_under_a_whole_functions_policy(target, program, policy):

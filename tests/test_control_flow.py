@@ -211,6 +211,7 @@ def test_a_data_dependent_predicate(target):
     target.agree(fn, (leaf([3.0, -5.0, 0.7]), decay), (leaf([0.1, 0.2, 0.3]), decay))
 
 
+@pytest.mark.slow_kernels
 def test_a_module_with_closures_over_its_parameters(target):
     class Net(nn.Module):
         def __init__(self):

@@ -124,6 +124,7 @@ def test_each_vector_width(width, program):
     CPU.agree(program, arguments(program, 4, 11, 19, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_X86, reason="builds for x86")
 def test_kernels_for_avx512_build_anywhere_and_their_tiles_are_right(monkeypatch):
     """What runs is built for this CPU, which may have to split each vector."""
@@ -340,6 +341,7 @@ def test_a_buffer_that_another_process_can_see_is_not_reused():
     assert not fn(x).is_shared()
 
 
+@pytest.mark.slow
 def test_kernels_run_clean_under_the_sanitizers():
     def output(*command, **options):
         done = subprocess.run(command, capture_output=True, text=True, **options)

@@ -30,6 +30,7 @@ def compiles(monkeypatch):
 SIZES = [(5, 3), (6, 3), (6, 6), (2, 7), (9, 2)]
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize(
     "name", ["lstm", "norm_gru", "spiking", "selective_scan", "crf", "token_rnn", "gated_norm"]
 )
@@ -41,6 +42,7 @@ def test_lengths_and_batch_sizes_cost_three_compiles(target, compiles, name):
     assert len(compiles) == 3
 
 
+@pytest.mark.slow
 def test_twenty_sizes_launch_the_same_kernels(audit, compiles):
     lstm = tritongrad.compile(programs.lstm, target="triton", fullgraph=True)
     for t, b in zip(range(2, 22), [2, 3, 17, 4] * 5, strict=True):
@@ -93,6 +95,7 @@ def test_programs_that_compute_with_sizes(target, compiles, name):
     assert len(compiles) == 1
 
 
+@pytest.mark.slow_kernels
 def test_second_derivatives(target, compiles):
     def fn(xs, w):
         h = xs[0]
@@ -140,6 +143,7 @@ class Layers(nn.Module):
         return self.attend(self.gru(x)[0]).sin()
 
 
+@pytest.mark.slow_kernels
 def test_layers(target, compiles):
     calls = [(torch.randint(9, size),) for size in SIZES]
     target.agree(Layers().double(), *calls)

@@ -58,6 +58,7 @@ def test_a_gradient_of_a_gradient_by_an_intermediate(target):
     agree_with_autograd(target, program, rand(3))
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize("name", ["newton", "gated", "joined_rnn"])
 def test_through_loops_and_branches_twice_over(target, name):
     loop = getattr(programs, name)

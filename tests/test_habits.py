@@ -187,6 +187,7 @@ def train_one_share(rank, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_train_to_the_weights_of_one(tmp_path):
     torch.multiprocessing.spawn(train_one_share, (tmp_path,), nprocs=2)
     torch.manual_seed(0)

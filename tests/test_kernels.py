@@ -45,6 +45,7 @@ def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
     assert not any(x.in_host_loop for x in report.launches) and not report.externs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", programs.ROW_WISE[:-1], ids=name_of)
 def test_a_scan_costs_the_same_few_calls_at_every_length(program):
     compiled, counts = TRITON.compile(program), set()
@@ -106,6 +107,7 @@ def test_a_while_with_no_gradient_never_reads_the_host():
         assert TRITON.explain(programs.newton, *arguments(programs.newton, 5, 4, 6)).host_reads == 0
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize(
     ("program", "size", "schedule", "reason"),
     [

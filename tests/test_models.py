@@ -49,11 +49,13 @@ MODELS = {
 }
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize("name", MODELS)
 def test_through_compile(target, name):
     target.agree(*MODELS[name]())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_through_the_backend(name):
     torch.compiler.reset()

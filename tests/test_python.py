@@ -110,6 +110,7 @@ def test_python_values_decide_at_compile_time():
     assert "cond" not in captured(fn, rand(3), "sine")["capture"]
 
 
+@pytest.mark.slow_kernels
 def test_a_loop_over_modules_unrolls_inside_a_loop_over_time(target):
     class Stack(nn.Module):
         def __init__(self):
@@ -130,6 +131,7 @@ def test_a_loop_over_modules_unrolls_inside_a_loop_over_time(target):
     assert count_loops(model, xs) == 1
 
 
+@pytest.mark.slow_kernels
 @pytest.mark.parametrize(
     ("layer", "options"),
     [

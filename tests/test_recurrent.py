@@ -101,6 +101,7 @@ def test_a_step_that_is_all_padding_does_not_run(target):
     target.agree(fn, (rand(3).detach().abs().requires_grad_(), tokens, padding))
 
 
+@pytest.mark.slow_kernels
 def test_a_cell_may_close_over_parameters(target):
     def program(recurrent):
         return lambda theta, *rest: recurrent(lambda _, s, x: cell(theta, s, x), None, *rest)
@@ -142,6 +143,7 @@ def test_padding_of_the_wrong_shape():
         recurrent(cell, *arguments(), padding=PADDING.T)
 
 
+@pytest.mark.slow_kernels
 def test_a_second_derivative_sees_how_the_extras_vary(target):
     def fn(*args):
         return recurrent(cell, *args, cell_grad=cell_grad)

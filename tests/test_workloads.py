@@ -105,6 +105,7 @@ def test_symbolic_sizes_keep_a_loop_in_one_kernel(name):
     assert loop_launches(matches_eager(name, "tiny", compiled=compiled)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -158,6 +159,7 @@ def test_state_that_is_read_at_a_shift_goes_through_memory(name, size, audit):
     TRITON.agree(*workloads.make(name, size))
 
 
+@pytest.mark.slow
 def test_a_stepped_loops_carries_take_turns_in_a_few_buffers():
     """A field is read for two trips after the one that makes it, so the fourth can reuse it."""
     size = 4, 66
@@ -174,6 +176,7 @@ def test_a_field_and_its_interior_share_a_kernel(target):
     assert len(TRITON.explain(fn, torch.empty(512, 512)).launches) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype", "arch"),
     [
@@ -272,6 +275,7 @@ def test_a_launcher_takes_tritons_dispatch_once_for_each_alignment():
     first.return_value.__getitem__.assert_called_with((7, 1, 1))
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_on_cpu_tensors(tmp_path):
     script = Path(tritongrad.__file__).parent.parent / "benchmarks" / "gpu_check.py"
     options = ["--device", "cpu", "--skip", "JAX", "Inductor", "--output", tmp_path]

@@ -32,6 +32,7 @@ class Graph:
         self.count = len(captured.inputs)  # of the tensors, which its `objects` follow
         # Kernels are made for their arguments' strides, so those must not vary with the sizes.
         self.packed = [i for i in captured.symbolic if not captured.inputs[i].is_contiguous()]
+        self.spans_devices = any(x.device != captured.device for x in captured.inputs)
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
@@ -57,7 +58,6 @@ class Graph:
         """The measured sizes, and all of the function's arguments but its seed."""
         captured, args = self.captured, []
         for i, x in enumerate(inputs):
-            x = x if x.device == captured.device else x.to(captured.device)
             # Backward may need the value that is about to be overwritten.
             is_overwritten = i in captured.written and torch.is_grad_enabled()
             args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
@@ -71,6 +71,8 @@ class Graph:
         for i in captured.marked:
             inputs[i].requires_grad_()
         sizes, args = self._arguments(inputs)
+        if self.spans_devices:
+            args = [x if isinstance(x, int) else x.to(captured.device) for x in args]
         if captured.is_random:
             args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
         results = list(self.compiled(args))
