@@ -33,6 +33,18 @@ def elif_chain_with_early_returns(xs, w):
 
 
 @loops(0)
+def one_arm_returns_early_what_the_other_writes(xs, w):
+    buffer = xs[0] * w
+    if xs[1, 0] > 0:
+        if xs[2, 0] > 0:
+            return w, buffer
+        w = w.sin()
+    else:
+        buffer.tanh_()
+    return w * 2, buffer
+
+
+@loops(0)
 def conditional_expressions_and_logic(xs, w):
     a, b = xs[0, 0], xs[1, 1]
     y = w * a if a > 0 and not b > 0 else w + b

@@ -292,8 +292,11 @@ class Tracer:
         self.obscure(storage.maybe_same)
 
     def obscure(self, storages: Iterable[Storage]) -> None:
-        """A write may or may not have reached these, so they cannot be read any more."""
-        for storage in storages:
+        """A write may or may not have reached these, so they cannot be read any more.
+
+        It cannot have reached those of a region that has ended, such as the branch beside this one.
+        """
+        for storage in (x for x in storages if x.scope.is_open):
             error = CaptureError(
                 "this in-place write may or may not reach another tensor: a loop or a branch "
                 "can return the tensor it was given",

@@ -192,6 +192,6 @@ def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None)
 def describe(x: Any) -> str:
     if isinstance(x, Maybe):
         return describe(x.value)
-    if x is EMPTY or isinstance(x, Lost):
-        return "not set" if x is EMPTY else "of no one type"
+    if x is EMPTY or x is ANY or isinstance(x, Lost):
+        return "of no one type" if isinstance(x, Lost) else "not set"
     return outline(pytree.tree_map_only(Number, lambda n: numbers.widest(n)(), x))
