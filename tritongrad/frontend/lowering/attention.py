@@ -20,6 +20,13 @@ from tritongrad.torch_internals import is_known_true
 _MOST_SCORES = 512 * 512
 
 
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Inside a decomposition, torch 2.11's `matmul` needs constant sizes."""
+    batch = a.shape[:-2]
+    a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
+    return torch.bmm(a, b).view(*batch, a.shape[-2], b.shape[-1])
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -32,7 +39,7 @@ def _attend(
     q, k, v = (x.to(compute_dtype(x.dtype)) for x in (q, k, v))
     if k.shape[1] != q.shape[1]:  # groups of queries share a head
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _matmul(q, k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if bias is not None:
         scores = scores + bias
     if is_causal:
@@ -40,7 +47,8 @@ def _attend(
         scores = scores.masked_fill(columns > rows[:, None], -math.inf)
     weights = torch.ops.aten._safe_softmax(scores, -1)
     total = scores.detach().logsumexp(-1)
-    return torch.dropout(weights, dropout, True) @ v, total.masked_fill(total == -math.inf, 0)
+    attended = _matmul(torch.dropout(weights, dropout, True), v)
+    return attended, total.masked_fill(total == -math.inf, 0)
 
 
 def _on_cpu(
