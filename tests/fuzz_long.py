@@ -13,7 +13,7 @@ import os
 import random
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import hypothesis
@@ -97,14 +97,14 @@ def main():
 
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, spawning, start_worker, max_tasks_per_child=20) as pool:
-        while batches := [
-            (target, pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options))
+        while batches := {
+            pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options): target
             for turn in range(0, max(map(missing, COUNTS)), BATCH)
             for target in COUNTS
             if turn < missing(target)
-        ]:
-            for target, batch in batches:
-                seen = {name: (target, x) for name, x in batch.result().items()} | seen
+        }:
+            for batch in as_completed(batches):
+                seen = {name: (batches[batch], x) for name, x in batch.result().items()} | seen
                 LEDGER.write_text(json.dumps(seen))
                 print("; ".join(f"{t}: {dict(tally(t))}" for t in COUNTS), flush=True)
     sys.exit(any(tally(target)["FAIL"] for target in COUNTS))
