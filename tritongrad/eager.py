@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils.checkpoint
@@ -21,6 +21,7 @@ from tritongrad.tensor_array import TensorArray
 from tritongrad.torch_internals import pytree, under_transform
 
 Fn = Callable[..., Any]
+Tree = TypeVar("Tree")
 
 
 def while_loop(
@@ -90,7 +91,7 @@ def _stack(*items: Any) -> Any:
     return torch.stack(items) if isinstance(items[0], Tensor) else items[0]
 
 
-def _as_compiled(tree: Any, xs: Any = None) -> Any:
+def _as_compiled(tree: Tree, xs: Any = None) -> Tree:
     """Make eager state what compiled state is: numbers are tensors, and each leaf is a value of its
     own, which `gradients` can tell from the tensor that it started as."""
 
@@ -101,4 +102,4 @@ def _as_compiled(tree: Any, xs: Any = None) -> Any:
         return leaf.view_as(leaf) if is_tracked else leaf
 
     # Flattening an array would copy it.
-    return pytree.tree_map(convert, tree, is_leaf=lambda node: isinstance(node, TensorArray))
+    return cast(Tree, pytree.tree_map(convert, tree, is_leaf=lambda x: isinstance(x, TensorArray)))
