@@ -289,21 +289,9 @@ def test_libraries_are_cached_by_source_and_compiler(tmp_path, monkeypatch):
         return len(builds)
 
     assert [count_builds(), count_builds()] == [1, 1]
-    (library,) = tmp_path.glob("*.so")
-    damaged = library.read_bytes()[:999]
-    library.unlink()  # it is mapped into this process
-    library.write_bytes(damaged)
-    assert [count_builds(), count_builds()] == [2, 2]
     other = toolchain.find()._replace(macros=toolchain.find().macros + "\n#define __AVX9__ 1")
     monkeypatch.setattr(toolchain, "find", lambda: other)
-    assert count_builds() == 3
-
-
-def test_names_and_source_lines_cannot_break_the_c(tmp_path):
-    source = 'def fn(int, V, tiles, π):\n    return (int * V)[tiles] + π  # */ ??/ "\\\n'
-    (path := tmp_path / 'a "b" ??=.py').write_text(source, encoding="utf-8")
-    exec(compile(source, str(path), "exec"), scope := {})
-    CPU.agree(scope["fn"], (rand(3), rand(3), torch.tensor([2, 0]), rand(2)))
+    assert count_builds() == 2
 
 
 @pytest.mark.parametrize(

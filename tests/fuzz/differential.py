@@ -18,8 +18,8 @@ _NUDGES = 8
 
 
 class Unsuitable(Exception):
-    """Eager PyTorch's own result is not finite, or hangs on a rounding, or the program is one
-    that the compiler may refuse, and it did."""
+    """Eager PyTorch's own result is missing, is not finite or hangs on a rounding, or the program
+    is one that the compiler may refuse, and it did."""
 
 
 class Mismatch(AssertionError):
@@ -56,7 +56,12 @@ class Module:
             return observe(self.plain, self.arguments(call, nudge))
 
     def compare(self, observe, call):
-        expected = self.eager(observe, call)
+        try:
+            expected = self.eager(observe, call)
+        except RuntimeError as error:
+            if observe is _second_order:  # torch's fails for an empty batch of `layer_norm`
+                raise Unsuitable from error
+            raise
         if not all(_size(x) < _LARGEST for x in expected.values()):
             raise Unsuitable
         try:
