@@ -24,7 +24,8 @@ from hypothesis import HealthCheck, Phase, strategies
 COUNTS = {"reference": 4000, "cpu": 500, "triton": 500}
 FOLDER = Path("build/fuzz")
 LEDGER = FOLDER / "outcomes.json"
-BATCH = 25
+BATCH = 25  # programs
+ROUND = 30  # batches for each worker
 
 
 def start_worker():
@@ -95,14 +96,15 @@ def main():
     def missing(target):
         return getattr(options, target) - tally(target)["agree"] - tally(target)["FAIL"]
 
+    # New workers for each round bound the memory. `max_tasks_per_child` hangs on Python 3.11.
     spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, spawning, start_worker, max_tasks_per_child=20) as pool:
-        while batches := {
-            pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options): target
-            for turn in range(0, max(map(missing, COUNTS)), BATCH)
-            for target in COUNTS
-            if turn < missing(target)
-        }:
+    while turns := range(0, max(map(missing, COUNTS)), BATCH):
+        targets = [target for turn in turns for target in COUNTS if turn < missing(target)]
+        with ProcessPoolExecutor(options.jobs, spawning, start_worker) as pool:
+            batches = {
+                pool.submit(run_batch, target, BATCH, seeds.getrandbits(32), options): target
+                for target in targets[: ROUND * options.jobs]
+            }
             for batch in as_completed(batches):
                 seen = {name: (batches[batch], x) for name, x in batch.result().items()} | seen
                 LEDGER.write_text(json.dumps(seen))
