@@ -59,7 +59,7 @@ class Module:
         try:
             expected = self.eager(observe, call)
         except RuntimeError as error:
-            if observe is _second_order:  # torch's fails for an empty batch of `layer_norm`
+            if observe is _second_order:  # torch's fails for an `embedding` of no tokens
                 raise Unsuitable from error
             raise
         if not all(_size(x) < _LARGEST for x in expected.values()):
