@@ -7,7 +7,7 @@ import contextlib
 from random import Random
 
 import pytest
-from fuzz import aliasing, differential
+from fuzz import differential, refusable
 from fuzz.programs import write_module
 
 from tritongrad.ir import Sequenced, build
@@ -31,10 +31,11 @@ def test_a_random_program(name, seed, tmp_path):
     check(Random(f"{name} {seed}"), name, tmp_path, compile_for=["sm_90"])
 
 
-def test_programs_whose_names_share_memory(tmp_path):
+@pytest.mark.parametrize("kind", refusable.KINDS, ids=["shared memory", "changing types"])
+def test_programs_that_may_be_refused(kind, tmp_path):
     agreed = 0
     for seed in range(30):
-        (path := tmp_path / f"program_{seed}.py").write_text(aliasing.write_module(Random(seed)))
+        (path := tmp_path / f"program_{seed}.py").write_text(kind.write_module(Random(seed)))
         with contextlib.suppress(differential.Unsuitable):
             differential.check(path, "reference", first_order_only=True)
             agreed += 1

@@ -245,6 +245,47 @@ def test_what_cannot_be_staged_is_refused_with_its_line(fn, line, capsys):
         tritongrad.compile(fn)(x)
 
 
+def grows_until_an_unrolled_break(xs):
+    for k in range(3):
+        xs = torch.cat([xs, xs])
+        if xs[k, 0] > 0:
+            break
+    return xs
+
+
+def changes_after_a_peeled_break(xs):
+    h = None
+    for x in xs:
+        h = x if h is None else x[:, None] * x
+        if x[0] > 0:
+            break
+    return h
+
+
+def finally_reads_after_a_break(xs):
+    total = 0
+    for x in xs:
+        h = xs
+        try:
+            if x[0] > 0:
+                break
+            h = x
+        finally:
+            total = total + h.sum()
+    return total
+
+
+@pytest.mark.parametrize(
+    "fn", [grows_until_an_unrolled_break, changes_after_a_peeled_break, finally_reads_after_a_break]
+)
+def test_a_variable_whose_shape_a_break_decides_cannot_be_read(fn):
+    xs = torch.ones(6, 3)
+    with pytest.raises(CaptureError, match="one structure, shape and dtype"):
+        tritongrad.compile(fn, fullgraph=True)(xs)
+    with pytest.warns(FallbackWarning):
+        assert torch.equal(tritongrad.compile(fn)(xs), fn(xs))
+
+
 def test_the_users_own_exception_in_a_loop_propagates():
     def fn(xs):
         for x in xs:

@@ -44,6 +44,41 @@ def one_arm_returns_early_what_the_other_writes(xs, w):
     return w * 2, buffer
 
 
+@loops(1)
+def a_peeled_trip_may_break_or_return(xs, w):
+    h = None
+    for x in xs:
+        h = x if h is None else (h * w + x).sin()
+        if x[0] > 0:
+            break
+        if x[1] > 0:
+            return h
+    return h + 100
+
+
+@loops(1)
+def a_peeled_while_returns_what_it_writes(xs, w):
+    buffer, h, k = xs[0] * w, None, 0
+    while k < 4:
+        k += 1
+        h = w if h is None else h * xs[k]
+        if xs[k, 0] > 0.5:
+            return h, buffer
+        buffer.mul_(h)
+    return h, buffer
+
+
+@loops(2)
+def a_loop_appends_and_returns_what_it_writes(xs, w):
+    buffer, items = xs[0] * w, [w]
+    for x in xs:
+        if x[0] > 0.5:
+            return buffer
+        buffer.mul_(x)
+        items.append(buffer * 2)
+    return buffer + torch.stack(items).sum(0)
+
+
 @loops(0)
 def conditional_expressions_and_logic(xs, w):
     a, b = xs[0, 0], xs[1, 1]

@@ -229,7 +229,7 @@ class StagedLoop:
         """The carries and outer memory that the new items may be. A list sees writes to those."""
         tracer = self.tracer
         shared = {s for x in run.rows for s in branches.sharers(tracer.alias(x).storage)}
-        pairs = [[tracer.alias(x).storage for x in pair] for pair in zip(state, nexts, strict=True)]
+        pairs = [[*map(tracer.storage, pair)] for pair in zip(state, nexts, strict=True)]
         carries = [i for i, pair in enumerate(pairs) if not shared.isdisjoint(pair)]
         outer = [s for s in shared if s.scope.is_open and s.scope not in (scope, tracer.scope)]
         if any(

@@ -41,7 +41,7 @@ class Flow:
     """The pending jumps of one call."""
 
     def __init__(self, variables: Callable[[], Any] = lambda: ()) -> None:
-        """`variables` closes over the function's own."""
+        """`variables` closes over those of the function's own that nothing reads during a jump."""
         self._cells = {id(cell) for cell in variables.__closure__ or ()}
         self._state: dict[str, Any] = {**dict.fromkeys(_JUMPS, False), _RESULT: forms.ANY}
         self._partial: list[Place] = []  # variables that hold nothing if this trip has jumped
@@ -126,6 +126,10 @@ class Flow:
             self._partial = outer
         self._state["continued"] = False
 
+    def _later_trips(self, trips: Block) -> None:
+        """Unless an earlier one left the loop. What follows the loop still runs after a break."""
+        self._trip(self.proceed, trips)
+
     def _leave(self, otherwise: Block | None) -> None:
         broke, self._state["broke"] = self._state["broke"], False
         if otherwise:
@@ -161,7 +165,8 @@ class Flow:
             may_peel &= not obstacle.lasts
         if may_peel and (length is None or length > 0):
             self._trip(body, steps.at(first))
-            return self.proceed(functools.partial(self._for_from, first + 1, steps, body, site))
+            rest = functools.partial(self._for_from, first + 1, steps, body, site)
+            return self._later_trips(rest)
         trips = itertools.count(first) if length is None else range(first, steps.length)
         return self._unroll(map(steps.at, trips), body, obstacle and obstacle.cause)
 
@@ -173,8 +178,7 @@ class Flow:
             if self._running() is True:
                 self._trip(body, item)
             else:
-                self.proceed(functools.partial(self._trip, body, item))
-                self._state["continued"] = False
+                self._later_trips(functools.partial(self._trip, body, item))
             if (running := self._running()) is False:
                 return
             guarded += running is not True
@@ -202,7 +206,7 @@ class Flow:
                 _note_unrolled(obstacle.cause, calls)
             go = trip(None)
         if isinstance(go, Number):
-            self._stage(trip, [test, body], None, go)
+            self._later_trips(functools.partial(self._stage, trip, [test, body], None, go))
         if not test and self._state["broke"] is False:
             self._state["returned"] = True
         self._leave(otherwise)

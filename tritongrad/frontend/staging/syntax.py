@@ -42,7 +42,7 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
     if not calls_only and _has_movable_blocks(function):
         statements = _Statements(function, {*code.co_varnames, *code.co_cellvars}, expressions)
-        function.body = statements.function()
+        function.body = statements.function(_read_during_jumps(function, code))
     else:
         expressions.is_lazy = not calls_only
         function.body = [expressions.visit(statement) for statement in function.body]
@@ -74,6 +74,15 @@ def _jumps(block: Sequence[ast.AST], kinds: Any = tuple(_JUMPS)) -> bool:
         if found:
             return True
     return False
+
+
+def _read_during_jumps(function: ast.FunctionDef, code: CodeType) -> set[str]:
+    """What a `finally` or the end of a `with` may read, itself or through a closure."""
+    names: set[str] = set()
+    for node in walk(function.body):
+        if (last := getattr(node, "finalbody", [])) or isinstance(node, ast.With):
+            names.update(code.co_cellvars, (x.id for x in walk(last) if isinstance(x, ast.Name)))
+    return names
 
 
 def _stored(block: Sequence[ast.AST]) -> set[str]:
@@ -110,12 +119,13 @@ class _Statements:
         self.variables = {name for name in stored if name in variables or name[:2] == "__"}
         expressions.merged |= self.variables
 
-    def function(self) -> list[ast.stmt]:
+    def function(self, read_during_jumps: set[str]) -> list[ast.stmt]:
         body = self.original.body
         end = ast.copy_location(ast.Return(None), self.original)
         names = sorted(self.variables)
         local = [ast.AnnAssign(ast.Name(x, ast.Store()), ast.Constant(0), None, 1) for x in names]
-        cells = ast.Lambda(parameters(), ast.Tuple([*map(load, names)], ast.Load()))
+        spare = [load(name) for name in names if name not in read_during_jumps]
+        cells = ast.Lambda(parameters(), ast.Tuple(spare, ast.Load()))
         start = ast.Assign([ast.Name(_FLOW, ast.Store())], method_call(HOOKS, "Flow", cells))
         return [
             *self.declarations(self.globals | self.nonlocals),
