@@ -20,7 +20,7 @@ LOOPS = (
     *("for t in range(3)", "for x in [xs[1], xs[2]]", "while {i} < n", "while {i} < 4"),
     "while True",
 )
-HELPERS = '''
+HELPERS = """
 
 def row(v):
     return 0 if v is None else v.sum(0) if torch.is_tensor(v) and v.dim() == 2 else v
@@ -31,7 +31,7 @@ def rows(v, x):
 
 
 MAY_BE_REFUSED = True
-'''
+"""
 
 
 @dataclass(frozen=True)
