@@ -56,7 +56,11 @@ class Symbol:
 
 def can_fault(op: Op) -> bool:
     """Whether `op` may raise or never end, and so must stay under whatever guards it."""
-    return any(inner.name in ("check_index", "extern", "quot", "while") for inner in walk([op]))
+    return any(
+        inner.name in ("check_index", "extern", "quot", "while")
+        or (inner.name == "rem" and not inner.result.dtype.is_floating_point)
+        for inner in walk([op])
+    )
 
 
 def kind(dtype: torch.dtype) -> str:

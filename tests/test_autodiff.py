@@ -5,7 +5,7 @@ import torch
 
 import tritongrad
 from support import programs
-from support.targets import rand
+from support.targets import leaf, rand
 from tritongrad import cond, recompute, scan, while_loop
 from tritongrad.ir import Loop, parse
 from tritongrad.ir.nodes import walk
@@ -131,3 +131,81 @@ def test_gradgradcheck_through_an_unbounded_while(target):
 
 def test_a_third_derivative(target):
     target.agree(programs.newton, (rand(2), torch.tensor(3)), order=3)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, ignored):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clamp(-1, 1), None
+
+
+def test_a_users_backward_gets_each_trips_gradient_and_not_their_sum(target):
+    def fn(w, xs):
+        return sum([Clipped.apply(w, None) * x for x in xs])
+
+    target.agree(fn, (rand(3), 100 * rand(20, 3).detach()))
+
+
+def test_a_gradient_of_none_meets_no_derivative(target):
+    target.agree(lambda x, s: Clipped.apply(x, s.sqrt()) + s, (rand(2), leaf([0.0, 1.0])))
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+@pytest.mark.parametrize("op", [lambda a, b: a @ b.log(), lambda a, b: a * torch.inf])
+def test_an_untaken_branch_makes_no_nan_through_an_infinite_factor(target, op, trips):
+    def fn(a, bs):
+        total = a.sum()
+        for b in bs:
+            if (y := op(a, b)).isfinite().all():
+                total = total + y.sum()
+        return total
+
+    bs = torch.rand(trips, 20, 20, dtype=torch.float64)
+    bs[0, 0, 0] = 0
+    target.agree(fn, (rand(20, 20), bs))
+
+
+def test_rows_that_no_trip_reads_make_no_nan(target):
+    def fn(x, flags):
+        roots, total = x.sqrt(), x.sum()
+        for t in range(len(x)):
+            if flags[t] > 0:
+                total = total + roots[t]
+        return total
+
+    target.agree(fn, (leaf([0.0] * 9), -torch.ones(9)))
+
+
+def test_a_float32_total_of_float16_sums_does_not_overflow(target):
+    def fn(xs):
+        total = torch.zeros(())
+        for x in xs:
+            total = total + x.sum().float()
+        return total
+
+    target.agree(fn, [torch.full((40, 4), 1000.0, dtype=torch.float16)])
+
+
+def test_a_remainder_by_zero_stays_in_a_loop_that_does_not_run(target):
+    def fn(a, b, n):
+        while n > 0:
+            n = n - 1 - a % b
+        return n
+
+    target.agree(fn, [torch.tensor(n) for n in (5, 0, 0)])
+
+
+def test_two_gradients_never_share_memory(target):
+    a, b, x = rand(1, 1, 4), rand(1, 4), rand(2, 3, 4).detach()
+
+    def fn(a, b):
+        return (x + a + b).tanh().sum()
+
+    for _ in range(2):
+        target.compile(fn)(a, b).backward()
+    once = torch.autograd.grad(fn(a, b), (a, b))
+    torch.testing.assert_close((a.grad, b.grad), (2 * once[0], 2 * once[1]))

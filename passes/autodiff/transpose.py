@@ -9,6 +9,7 @@ carry for each tangent it captured, in which that gradient is summed over the tr
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 from tritongrad.ir import Carry, Dim, Function, Loop, Op, Region, Value, build, flow
@@ -104,9 +105,17 @@ class _Transposer(Rewriter):
             positions = [i for i, operand in enumerate(op.operands) if operand in self.linear]
             # A scatter's rows are read before its table is changed, which can then be in place.
             for position in positions[:: -1 if op.name == "scatter" else 1]:
-                gradient = Cotangent(pull_back(op, position, g.value, self), g.arrives)
-                is_scaled = op.name in ("mul", "div") and op.operands[1 - position].constant is None
-                sums.add(op.operands[position], gradient.masked() if is_scaled else gradient)
+                sums.add(op.operands[position], self.pulled_back(op, position, g))
+
+    def pulled_back(self, op: Op, position: int, g: Cotangent) -> Cotangent:
+        """Where no gradient arrives, its zeros stay zeros even if the op's factor is infinite."""
+        factor = op.operands[1 - position] if op.name in ("mul", "div", "dot") else None
+        if op.name == "dot" and factor in self.per_trip:  # a masked result could not be sunk
+            masked = g._replace(value=self[factor]).masked().value
+            return g._replace(value=pull_back(op, position, g.value, Rewriter({factor: masked})))
+        gradient = g._replace(value=pull_back(op, position, g.value, self))
+        is_safe = not factor or (factor.constant and math.isfinite(factor.constant))
+        return gradient if is_safe else gradient.masked()
 
     def structured(
         self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
@@ -121,8 +130,8 @@ class _Transposer(Rewriter):
             return self.branches(op, cotangents, outer)
         arguments = [self.dense(x, cotangents.get(x)).value for x in op.results]
         arrives = functools.reduce(either, (g.arrives for g in cotangents.values()))
-        found = [Cotangent(g, arrives).masked() for g in self.inline(op.regions[0], arguments)]
-        return zip(op.operands, found, strict=True)
+        found = zip(op.operands, self.inline(op.regions[0], arguments), strict=True)
+        return [(x, Cotangent(g, arrives).masked()) for x, g in found if g.constant != 0]
 
     def branches(
         self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
@@ -173,7 +182,7 @@ class _Transposer(Rewriter):
             if g := cotangents.get(y.whole):
                 seeds.append((y.item, g._replace(value=loop.scan(g.value, y.item.name))))
 
-        gradients = []
+        gradients, items = [], {}
         with build.block(loop.ops):
             sums = self.block(old.body.ops, seeds)
             previous = {c: self.dense(c.current, sums.pop(c.current)) for c in old.carries}
@@ -186,8 +195,9 @@ class _Transposer(Rewriter):
                 gradients.append((carry.init, Cotangent(loop.advance(current, g.value), flag)))
             for x in old.xs:
                 if g := sums.pop(x.item):
-                    gradients.append((x.whole, Cotangent(loop.stack(g.value, x.whole.name))))
+                    items[x.whole, loop.stack(g.value, x.whole.name)] = g
             terms = {x: g for x in self.captured(old) if (g := sums.pop(x))}
+        gradients += [(x, Cotangent(rows, _ever(loop, g))) for (x, rows), g in items.items()]
         gradients += [(x, _summed(loop, x.name, g, old.always_runs)) for x, g in terms.items()]
         loop.finish()
         return [(x, g._replace(value=build.cast(g.value, x.dtype))) for x, g in gradients]
@@ -197,8 +207,15 @@ def _summed(loop: build.LoopBuilder, name: str, term: Cotangent, always_runs: bo
     """The sum of `term` over the trips, in float32 if it is half."""
     wide = compute_dtype(term.value.dtype)
     total = loop.carry(build.zeros(term.value.type.with_dtype(wide)), name)
-    is_certain = term.arrives is True and always_runs
-    arrived = None if is_certain else loop.carry(build.constant(False, PREDICATE), "arrived")
     with build.block(loop.ops):
         final = loop.advance(total, total + build.cast(term.value, wide))
-        return Cotangent(final, loop.advance(arrived, arrived | term.flag()) if arrived else True)
+    return Cotangent(final, _ever(loop, term, always_runs))
+
+
+def _ever(loop: build.LoopBuilder, term: Cotangent, always_runs: bool = True) -> Value | bool:
+    """Whether `term` arrives on any trip."""
+    if term.arrives is True and always_runs:
+        return True
+    arrived = loop.carry(build.constant(False, PREDICATE), "arrived")
+    with build.block(loop.ops):
+        return loop.advance(arrived, arrived | term.flag())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tritongrad.ir import Function, Loop, Op, Region, Value, build
+from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import GENERATORS, VIEWS, can_fault
 from tritongrad.ir.rewrite import Rewriter
 
@@ -37,6 +38,11 @@ def _is_view(op: Op) -> bool:
     return op.name in VIEWS or op.name in ("cast", "stop_gradient")
 
 
+def _may_run_once(op: Op) -> bool:
+    """A user's backward need not be linear, so it must get each trip's gradient, not their sum."""
+    return not any("function" in inner.attrs for inner in walk([op]))
+
+
 class _Hoister(Rewriter):
     def __init__(self, differentiated: bool) -> None:
         super().__init__()
@@ -53,7 +59,9 @@ class _Hoister(Rewriter):
             moved, kept = split_invariant(
                 new.body.ops,
                 new.body.params,
-                lambda inner: new.always_runs or self.is_speculable(inner),
+                lambda inner: (
+                    _may_run_once(inner) if new.always_runs else self.is_speculable(inner)
+                ),
             )
             build.insert(*moved, new.replace(ops=kept))
             return results

@@ -13,6 +13,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+import torch
+
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, flow
 from tritongrad.ir.nodes import sizes_of, walk
 from tritongrad.ir.ops import VIEWS
@@ -133,7 +135,7 @@ class _LoopSums:
                 if self.sinkable.isdisjoint(terms):
                     continue
                 self.carries.remove(carry)
-                total = build.total(map(self.total, terms))
+                total = build.total(self.total(term, term.dtype) for term in terms)
                 finals[carry.final] = total if carry.init.constant == 0 else carry.init + total
                 gone = flow.dependents(self.ops, [carry.current])
                 self.ops = [op for op in self.ops if gone.isdisjoint(op.results)]
@@ -142,25 +144,30 @@ class _LoopSums:
         return finals
 
     @deep
-    def total(self, value: Value) -> Value:
-        """The sum of `value` over all trips."""
+    def total(self, value: Value, dtype: torch.dtype) -> Value:
+        """The sum of `value` over all trips, as a `dtype`."""
         if value.constant == 0:
-            return build.zeros(value.type)
+            return build.zeros(value.type.with_dtype(dtype))
         if value not in self.sinkable:
-            return self.accumulate(value)
+            return build.cast(self.accumulate(value), dtype)
         op = value.op
         assert op
         with build.at(op.location):
+            first, *others = op.operands
             if op.name == "dot":
-                return self.dot(*op.operands)
+                return build.cast(self.dot(*op.operands), dtype)
             if op.name == "scatter":
-                table, rows, *indices = op.operands
-                return build.scatter(
-                    "add", self.total(table), self.stack(rows), [*map(self.stack, indices)]
-                )
+                table, (rows, *indices) = self.total(first, first.dtype), map(self.stack, others)
+                return build.cast(build.scatter("add", table, rows, indices), dtype)
+            if op.name == "cast":  # the sum of what fits in float16 need not
+                inner = torch.float32 if first.dtype == torch.float16 else first.dtype
+                return build.cast(self.total(first, inner), dtype)
             summands = _summands(op, self.loop.body)
-            operands = [self.total(x) if x in summands else _outside(x) for x in op.operands]
-            total = build.one(op.name, operands, value.type, **op.attrs)
+            operands = [
+                self.total(x, dtype) if x in summands else build.cast(_outside(x), dtype)
+                for x in op.operands
+            ]
+            total = build.one(op.name, operands, value.type.with_dtype(dtype), **op.attrs)
             if op.name in ("mul", "div") and not self.loop.always_runs:  # no 0 * inf from no trips
                 ran = build.size(self.loop.trips) > 0
                 total = build.select(build.broadcast(ran, total.shape, ()), total, 0)
@@ -176,7 +183,7 @@ class _LoopSums:
             self.carries.append(
                 Carry(init, current, current + build.cast(value, wide.dtype), final)
             )
-        return build.cast(final, value.dtype)
+        return final
 
     def dot(self, a: Value, b: Value) -> Value:
         """Time joins the contracted axis: [T, M, K] by [T, K, N] becomes [M, T*K] by [T*K, N]."""

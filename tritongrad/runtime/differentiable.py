@@ -71,6 +71,13 @@ class Differentiable:
     ) -> list[Tensor]:
         """The gradients, with those of `sparse=True` tables as sparse tensors."""
         gradients, indices = results[: len(backward.computed)], results[len(backward.computed) :]
+        seen = set()
+        for position, gradient in enumerate(
+            gradients
+        ):  # autograd keeps each as a `.grad`, to add to
+            if (storage := torch_internals.storage_id(gradient)) in seen:
+                gradients[position] = gradient.clone()
+            seen.add(storage)
         found = dict(zip(backward.executable.split, indices, strict=True))
         for position, i in enumerate(backward.computed):
             if position in found:

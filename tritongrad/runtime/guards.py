@@ -29,11 +29,11 @@ _FAILS = {
 
 def signature(x: Tensor) -> tuple[Any, ...]:
     strides = x.stride() if x.layout == torch.strided else None
-    return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad
+    return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad, x.is_leaf
 
 
 def outline(x: Tensor) -> tuple[Any, ...]:
-    return type(x), x.dtype, x.device, x.ndim, x.layout, x.requires_grad
+    return type(x), x.dtype, x.device, x.ndim, x.layout, x.requires_grad, x.is_leaf
 
 
 class Settings(NamedTuple):
