@@ -181,3 +181,38 @@ def test_hidden_state_that_the_user_names_is_refused():
         for draw in (lambda: next(numbers), lambda: rng.random(), lambda: len(file.readline())):
             with pytest.raises(CaptureError, match="iterator or a random generator"):
                 compile(lambda x, draw: x * draw())(X, draw)
+
+
+def test_an_object_that_is_a_key_or_a_member():
+    first, second = torch.nn.Dropout(1.0), torch.nn.Dropout(1.0)
+    weights, members = {first: 2.0}, {second}
+
+    def fn(x):
+        return sum(m(x) * w for m, w in weights.items()) + sum(m(x) for m in members)
+
+    assert_follows(fn, first.eval, second.eval)
+
+
+def test_a_view_of_a_dict():
+    values = (gains := {"a": 2.0}).values()
+    assert_follows(lambda x: x * sum(values), lambda: gains.update(a=5.0))
+
+
+def test_namespaces_and_slots_that_are_read_by_reflection():
+    class Slotted:
+        __slots__ = ("w0",)
+
+    bag, slotted = types.SimpleNamespace(w0=1.0), Slotted()
+    slotted.w0 = 1.0
+
+    def fn(x):
+        return x * sum(vars(bag).values()) * getattr(slotted, f"w{0}")
+
+    assert_follows(fn, lambda: setattr(bag, "w0", 2.0), lambda: setattr(slotted, "w0", 3.0))
+
+
+def test_a_leaf_is_not_written_by_code_that_was_compiled_for_another_tensor():
+    compiled, leaf = compile(lambda x: x.mul_(2)), torch.ones(2, requires_grad=True)
+    compiled(leaf * 1)
+    with pytest.raises(RuntimeError, match="leaf"):
+        compiled(leaf)

@@ -34,10 +34,10 @@ def is_installed(module: str | None) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
-def user_frames() -> Iterator[FrameType]:
+def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:
     """The running frames of the user's code, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
+    while frame and frame is not until:
         if not is_library(frame.f_globals.get("__name__")):
             yield frame
         frame = frame.f_back

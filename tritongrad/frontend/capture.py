@@ -18,7 +18,8 @@ from tritongrad.frontend.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import StartOver, depends_on_data
-from tritongrad.frontend.tracer import Site, Tracer
+from tritongrad.frontend.staging import copies
+from tritongrad.frontend.tracer import Site, Staging, Tracer
 from tritongrad.ir import Function, Location, build
 from tritongrad.torch_internals import pytree
 
@@ -62,7 +63,7 @@ def capture(
     global_state = GlobalState()
     while True:
         tracer = Tracer(checkpoint, is_transformed, shapes, global_state)
-        tracer.staging.refused = refused
+        tracer.staging = Staging(refused, given=state, caller=next(source.user_frames(), None))
         try:
             with global_state.kept():
                 return _attempt(tracer, fn, args, kwargs, state)
@@ -104,6 +105,7 @@ def _attempt(
                     tracer.fake(leaf)
             modes = _modes()
             result = tracer.callee(fn)(*args, **kwargs)
+            copies.refuse_changes()
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
                 raise CaptureError(cause, "Switch it in a `with` block.")

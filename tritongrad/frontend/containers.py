@@ -34,6 +34,10 @@ class Container:
     def is_keyed(self) -> bool:
         return not isinstance(self.owner, set | np.ndarray)
 
+    def is_reordered(self, now: dict[Any, Any]) -> bool:
+        before = self.before if isinstance(self.owner, dict) else {}
+        return [k for k in now if k in before] != [k for k in before if k in now]
+
     def changes(self) -> tuple[dict[Any, Any], list[Any]]:
         """The contents, and the keys at which they have changed."""
         now, before = self.contents(), self.before

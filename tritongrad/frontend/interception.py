@@ -37,6 +37,7 @@ _AUTOGRAD_API = {
     _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
     _TENSOR.data.__set__: "setting .data",
+    Tensor.detach_: ".detach_()",
 }
 
 

@@ -7,6 +7,7 @@ anything.
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.readable import Readable
 from tritongrad.frontend.state_walk import Walk
+
+_IMPLICIT = "fget", "__len__", "__bool__", "__iter__", "__reversed__", "__getitem__", "__contains__"
 
 
 class Snapshot:
@@ -25,6 +28,13 @@ class Snapshot:
             walk = Walk(roots, readable)
         self.facts, self.containers, self._seen = walk.facts, walk.containers, walk.seen
         self.hidden_state = walk.hidden_state
+
+    @functools.cached_property
+    def names_read_implicitly(self) -> set[str]:
+        """Those in properties, and in the methods that make an object a collection."""
+        codes = (fact for fact in self.facts if isinstance(fact.expected, types.CodeType))
+        implicit = (fact.expected for fact in codes if self.facts[fact.parent].key in _IMPLICIT)
+        return {name for code in implicit for name in code.co_names}
 
     def position_of(self, value: Any) -> int | None:
         """That of the fact about `value`, if the walk came to this very object."""
@@ -44,7 +54,8 @@ class Snapshot:
         """Put back whatever has been changed since. Returns the name of one such thing."""
         changed = None
         for container in self.containers:
-            label, (_, keys) = container.label, container.changes()
+            label, (now, keys) = container.label, container.changes()
+            keys += [None] * container.is_reordered(now)
             if keys:
                 container.restore(container.before)
             for key in keys:

@@ -20,7 +20,7 @@ import torch
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
 
-from tritongrad.frontend.containers import PLAIN
+from tritongrad.frontend.containers import PLAIN, slots_of
 from tritongrad.source import is_installed, is_library
 from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, pytree
 
@@ -35,7 +35,8 @@ _READ_WHOLE = (
     *(collections.UserDict, collections.UserList, collections.ChainMap),
     *(weakref.WeakValueDictionary, Distribution, Transform, Constraint),
 )
-_BAGS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, *_READ_WHOLE)
+_NAMESPACES = types.SimpleNamespace, argparse.Namespace
+_BAGS = (torch.nn.Module, *_NAMESPACES, *_READ_WHOLE)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
@@ -102,13 +103,19 @@ class Readable:
             names |= {k for k, v in vars(owner).items() if k[:2] != "__" and isinstance(v, DATA)}
         return names
 
-    def named(self, instance: Any) -> set[str]:
+    def of_slots(self, instance: Any) -> list[str]:
+        takes_all = self._reflects and not is_library(type(instance).__module__)
+        return [x for x in slots_of(type(instance)) if takes_all or x in self._named(instance)]
+
+    def _named(self, instance: Any) -> set[str]:
         return self.user_names if is_opaque(instance) else self.names
 
     def of_instance(self, instance: Any, members: Mapping[str, Any]) -> set[str]:
-        kind, names = type(instance), self.named(instance)
+        kind, names = type(instance), self._named(instance)
         public = {name for name in members if not name.startswith("_")}
-        if self._reflects and not is_library(kind.__module__):
+        if self._reflects and (
+            not is_library(kind.__module__) or isinstance(instance, _NAMESPACES)
+        ):
             # A private iterator is far more often a data loader than the target of a getattr.
             stems = tuple(name for name in self.user_names if name.startswith("_"))
             private = {

@@ -14,7 +14,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ import torch
 
 from tritongrad.frontend import watches
 from tritongrad.frontend.code_names import imports_in, names_in
-from tritongrad.frontend.containers import EMPTY, PLAIN, Container, cell_contents, slots_of
+from tritongrad.frontend.containers import EMPTY, PLAIN, Container, cell_contents
 from tritongrad.frontend.readable import DATA, Readable, is_opaque
 from tritongrad.source import is_library
 from tritongrad.torch_internals import MODULE_MEMBERS
@@ -33,6 +33,7 @@ _FOLLOWED_IN_INTERNALS = (
     *(types.MethodType, property, staticmethod, classmethod),
 )
 _EXTENSIBLE = torch.Tensor, dict, list, tuple, set, frozenset, collections.deque
+_DICT_VIEWS: Any = type({}.keys()), type({}.values()), type({}.items())
 _INTERNALS_VISITED = 2000  # nearest first: one call into sympy can name tens of thousands
 _ITEM, _ATTRIBUTE, _MEMBERS = "{parent}[{key}]", "getattr({parent}, {key})", "{parent}.__dict__"
 
@@ -107,6 +108,7 @@ class Walk:
                 self._namespace(here, _MEMBERS, label, vars(value), self.readable.names)
         elif isinstance(value, np.ndarray | set | frozenset):
             note("equal", value.copy())
+            self._keys(here, label, () if isinstance(value, np.ndarray) else value)
         elif isinstance(value, tuple | list | collections.deque):
             note("length", (type(value), len(value)))
             for i, item in enumerate(value):
@@ -115,6 +117,10 @@ class Walk:
             note("keys", (type(value), list(value)))
             for name, item in value.items():
                 follow(_ITEM, name, f"{label}[{name!r}]", item)
+            self._keys(here, label, value)
+        elif isinstance(value, _DICT_VIEWS):
+            note("type", type(value))
+            follow(_ATTRIBUTE, "mapping", label, value.mapping)
         elif isinstance(value, weakref.ref):
             note("type", type(value))
             follow("{parent}()", None, f"{label}()", value())
@@ -145,6 +151,16 @@ class Walk:
         if isinstance(value, _EXTENSIBLE) and not is_library(type(value).__module__):
             self._instance(here, label, value)
         return None
+
+    def _keys(self, here: int, label: str, keys: Iterable[Any]) -> None:
+        """The objects among them have state of their own."""
+        for key in keys:
+            if (
+                not self._in_internals
+                and not isinstance(key, (*DATA, tuple))
+                and not is_opaque(key)
+            ):
+                self._follow(here, "{key}", key, f"a key of {label}", key)
 
     def _function(self, here: int, function: types.FunctionType) -> None:
         code, module = function.__code__, function.__globals__.get("__name__")
@@ -186,7 +202,7 @@ class Walk:
 
     def _instance(self, here: int, label: str, value: Any) -> None:
         self._follow(here, "type({parent})", None, type(value).__name__, type(value))
-        if names := [name for name in slots_of(type(value)) if name in self.readable.named(value)]:
+        if names := self.readable.of_slots(value):
             slots = watches.slots(label, value, names)
             for name, slot in slots.before.items():
                 self._follow(here, _ATTRIBUTE, name, f"{label}.{name}", slot)

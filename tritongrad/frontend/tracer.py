@@ -15,9 +15,11 @@ from torch import Tensor
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.containers import Container
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, unrecorded_write
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import Sizes
 from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
@@ -30,6 +32,7 @@ from tritongrad.torch_internals import (
 )
 
 Site: TypeAlias = CodeType  # a loop in the user's source, by the code of its body
+Watched: TypeAlias = tuple[Container, frozenset[Site], Location | None]
 
 _thread = threading.local()
 
@@ -68,6 +71,9 @@ class Staging:
     blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
     lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known
     pieces: dict[int, Any] = field(default_factory=dict)  # a split tensor's steps, by tuple's id
+    copies: dict[int, Watched] = field(default_factory=dict)  # by id; see staging/copies.py
+    given: Snapshot | None = None  # what the call can reach
+    caller: FrameType | None = None  # the user's frame that made the call
     depth: int = 0  # of staged statements around this point
     torch_calls: int = 0
     has_runs: bool = False  # whether any list holds a `Run`

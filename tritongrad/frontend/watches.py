@@ -22,6 +22,7 @@ from tritongrad.frontend.containers import (
     refill,
     refill_cell,
     set_attributes,
+    slots_of,
 )
 from tritongrad.frontend.readable import is_opaque
 
@@ -52,6 +53,12 @@ def collection(label: str, value: Any) -> Iterator[Container]:
     elif isinstance(value, np.ndarray) and value.flags.writeable:
         saved = value.copy()
         yield _watch(label, value, lambda: {0: value.tobytes()}, lambda _: np.copyto(value, saved))
+
+
+def contents_of(value: Any) -> Container:
+    """Of a collection, or else of an object's attributes."""
+    names = [*getattr(value, "__dict__", ()), *slots_of(type(value))]
+    return next(collection("", value), None) or slots("", value, names)
 
 
 def variable(label: str, cell: types.CellType) -> Container:

@@ -14,6 +14,8 @@ from tritongrad.torch_internals import pytree
 # Their last argument is a number that torch would read on the host.
 _FILLS = torch.full, torch.full_like, Tensor.new_full
 _LITERALS = torch.tensor, torch.as_tensor, torch.scalar_tensor, Tensor.new_tensor
+# For these a number is an axis, but a tensor is an operand.
+_EXTREMES = torch.max, torch.min, Tensor.max, Tensor.min
 
 
 def call(func: Any, args: Any, kwargs: Any) -> Any:
@@ -21,6 +23,8 @@ def call(func: Any, args: Any, kwargs: Any) -> Any:
     found = [x for x in leaves if isinstance(x, Number)]
     if not found:
         return func(*args, **kwargs)
+    if func in _EXTREMES:
+        found[0].needed()
     if func in _FILLS or func in _LITERALS:
         # Python's own numbers in their place give the result's type.
         weak = pytree.tree_map_only(Number, lambda x: numbers.widest(x)(), (args, kwargs))

@@ -11,7 +11,7 @@ from tritongrad.frontend import branches
 from tritongrad.frontend.staging import forms, lists
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost
 from tritongrad.frontend.staging.numbers import Number
-from tritongrad.frontend.staging.places import Changes, Place, Places
+from tritongrad.frontend.staging.places import Changes, Merge, Place, Places, merge_all
 from tritongrad.frontend.tracer import active
 
 Arm = Callable[[], Any]
@@ -36,17 +36,18 @@ class _StagedBranch:
     def __init__(self, condition: Number, places: Places) -> None:
         self.tracer, self.condition, self.places = active(), condition, places
         self.branches = [branches.Branch(self.tracer) for _ in range(2)]
-        self.merged: list[tuple[Any, Sequence[Any]]] = []  # a form, and each arm's value
-        self.takers: list[Callable[[Any], Any]] = []
+        self.changes: list[Changes] = []
+        self.merges: list[Merge] = []
+        self.appends: dict[int, Callable[[Any], Any]] = {}  # by the position of a merge
 
     def run(self, arms: Sequence[Arm], is_spare: IsSpare | None) -> Any:
-        results, changes = [], []
+        results, changes = [], self.changes
         for branch, arm in zip(self.branches, arms, strict=True):
             with branch.open():
                 result, changed = self.places.trace(arm)
             results.append(result)
             changes.append(changed)
-        if not self.merge(results, lambda result: result):
+        if not self.merge(results):
             raise CaptureError(_differs("this expression", results), forms.REMEDY)
         for place in dict.fromkeys(place for c in changes for place in c.assigned):
             spare = [functools.partial(is_spare, place, c) for c in changes] if is_spare else []
@@ -55,29 +56,28 @@ class _StagedBranch:
             self.appended(container.owner, [c.appended.get(container, []) for c in changes])
         return self.emit()[0]
 
-    def merge(
-        self, values: Sequence[Any], take: Callable[[Any], Any], strict: bool = False
-    ) -> bool:
+    def merge(self, values: Sequence[Any], place: Place | None = None) -> bool:
         try:
             form = forms.join(*values)
-            forms.check(form, self.tracer.scope, strict)
+            forms.check(form, self.tracer.scope, strict=bool(place and not place.is_variable))
         except Conflict:
             return False
-        for branch, value in zip(self.branches, values, strict=True):
+        for branch, changes, value in zip(self.branches, self.changes, values, strict=True):
             tensors = forms.lower(value, form) if branch.scope.obscured else ()
             if any(self.tracer.storage(x) in branch.scope.obscured for x in tensors):
                 return False
-        self.merged.append((form, values))
-        self.takers.append(take)
+            if changes.touch(value, form):
+                return False
+        self.merges.append(Merge(form, values, place))
         return True
 
     def assigned(
         self, place: Place, values: list[Any], spare: Sequence[Callable[[], bool]]
     ) -> None:
-        if self.merge(values, place.set, strict=not place.is_variable):
+        if self.merge(values, place):
             return
         for side, is_spare in enumerate(spare):
-            if is_spare() and self.merge([*values[:side], ANY, *values[side + 1 :]], place.set):
+            if is_spare() and self.merge([*values[:side], ANY, *values[side + 1 :]], place):
                 return
         cause = _differs(f"`{place.label}`", values)
         if not place.is_variable:
@@ -87,7 +87,8 @@ class _StagedBranch:
 
     def appended(self, owner: list[Any], added: list[list[Any]]) -> None:
         """Unless both arms add the same, the list gets both arms' items, and flags for them."""
-        if self.merge(added, owner.extend):
+        if self.merge([*map(tuple, added)]):
+            self.appends[len(self.merges) - 1] = owner.extend
             return
         for side, entries in enumerate(added):
             if not entries:
@@ -95,27 +96,30 @@ class _StagedBranch:
             with self.branches[side].open():
                 run = lists.packed(entries)
                 values: list[Any] = [ANY, ANY]
-                values[side] = list(run.rows), lists.all_valid(run.rows[0], run.valid)
+                values[side] = tuple(run.rows), lists.all_valid(run.rows[0], run.valid)
 
             def take(parts: Any, run: lists.Run = run) -> None:
                 owner.append(
                     lists.Run(run.form, parts[0], parts[1], run.sites | self.condition.sites)
                 )
 
-            if not self.merge(values, take):
+            if not self.merge(values):
                 lists.refuse([run])
+            self.appends[len(self.merges) - 1] = take
 
     def emit(self) -> list[Any]:
         for side, branch in enumerate(self.branches):
             with branch.open():
-                branch.close([x for form, xs in self.merged for x in forms.lower(xs[side], form)])
+                branch.close([x for m in self.merges for x in forms.lower(m.values[side], m.form)])
         tensors = iter(branches.join(self.tracer, self.condition.value, self.branches))
-        return [
-            take(forms.rebuild(form, tensors, self.condition.sites))
-            for (form, _), take in zip(self.merged, self.takers, strict=True)
-        ]
+        made = merge_all(self.merges, tensors, self.condition.sites)
+        for position, append in self.appends.items():
+            append(made[position])
+        return made
 
 
 def _differs(what: str, values: Sequence[Any]) -> str:
     first, second = map(forms.describe, values)
+    if first == second or any(x is ANY for x in values):
+        return f"{what} shares its contents with something that a branch changes in place"
     return f"{what} is {first} if a condition holds, but {second} if not"

@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -82,6 +82,8 @@ def _unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _native(function: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call what is not rewritten, and so would take a list's runs for items."""
+    if (function is map or function is filter) and args and args[0] is not None:
+        args = callee(args[0]), *args[1:]
     if not active().staging.has_runs:
         return twin(*args, **kwargs)
     unbound, bound = _unbound(function)
@@ -101,12 +103,23 @@ def _native(function: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
 def header(function: Any) -> Any:
     """The callee of a call whose result a `for` runs over."""
     unbound, bound = _unbound(function)
-    if isinstance(unbound, (*_NATIVE, types.FunctionType)) and unbound in steps.HEADERS:
-        return functools.partial(steps.HEADERS[unbound], *bound)
+    is_known = isinstance(unbound, (*_NATIVE, types.FunctionType)) and unbound in steps.HEADERS
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        natives = (x.native() if isinstance(x, steps.Steps) else x for x in args)
-        return callee(function)(*natives, **kwargs)
+        given = [x.iterator if isinstance(x, steps.Unnamed) else x for x in args]
+        if is_known and "axis" not in kwargs:
+            items = steps.HEADERS[unbound](*bound, *given, **kwargs)
+        else:
+            natives = (x.native() if isinstance(x, steps.Steps) else x for x in given)
+            items = callee(function)(*natives, **kwargs)
+        is_own = any(function is x for x in (enumerate, zip, map, reversed))
+        if (
+            is_own
+            and isinstance(items, Iterator)
+            and not any(isinstance(x, Iterator) for x in args)
+        ):
+            return steps.Unnamed(items)
+        return items
 
     return call
 
@@ -176,5 +189,6 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     isinstance: lambda x, cls, /: isinstance(x, cls) or isinstance(_stand_in(x), cls),
     type: lambda x, /, *rest, **kwargs: type(_stand_in(x), *rest, **kwargs),
     len: _len,
+    repr: lambda x, /: x.needed() if isinstance(x, Number) else repr(x),
     range: _range,
 }

@@ -15,6 +15,11 @@ def _is_literal_range(call: ast.Call) -> bool:
     return is_literal and getattr(call.func, "id", None) == "range"
 
 
+def _nesting(target: ast.expr) -> int:
+    """How many levels an assignment unpacks."""
+    return 1 + max(map(_nesting, target.elts), default=0) if hasattr(target, "elts") else 0
+
+
 class Expressions(ast.NodeTransformer):
     def __init__(self, first_parameter: str | None) -> None:
         self.first_parameter = first_parameter
@@ -22,6 +27,10 @@ class Expressions(ast.NodeTransformer):
         self.merged: set[str] = set()  # the variables that a branch or loop may assign
 
     def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.FunctionDef | ast.Lambda):  # its defaults are evaluated here
+            given = node.args
+            given.defaults = [*map(self.visit, given.defaults)]
+            given.kw_defaults = [x and self.visit(x) for x in given.kw_defaults]
         if isinstance(node, (*SCOPES, ast.pattern)):
             return node
         return ast.copy_location(super().visit(node), node)
@@ -75,6 +84,9 @@ class Expressions(ast.NodeTransformer):
             if not isinstance(node.ops[0], ast.Is | ast.IsNot):
                 node.left = hook("whole", node.left)
                 node.comparators = [hook("whole", x) for x in node.comparators]
+            elif len(node.ops) == 1 and getattr(node.comparators[0], "value", True) is not None:
+                same = hook("identical", node.left, *node.comparators)
+                return same if isinstance(node.ops[0], ast.Is) else hook("negate", same)
             return node
         first = ast.Compare(load("@left"), node.ops[:1], [load("@middle")])
         rest = ast.Compare(load("@middle"), node.ops[1:], node.comparators[1:])
@@ -105,6 +117,10 @@ class Expressions(ast.NodeTransformer):
             node.value = hook("whole", node.value)
         return node
 
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
+        node.value = hook("whole", self.visit(node.value))
+        return node
+
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         node.iter = hook("whole", node.iter)
@@ -112,13 +128,19 @@ class Expressions(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         """The comprehension over one item is the body of a loop."""
-        if not self.can_defer(node):
+        if not self.can_defer(node) or isinstance(node.elt, ast.Lambda):  # those share the target
             return self.generic_visit(node)
         first = node.generators[0]
         items = self.iterable(first.iter)
         first.iter = ast.Tuple([load("@item")], ast.Load())
         self.generic_visit(ast.fix_missing_locations(node))
         return hook("collect", items, thunk(node, "@item"))
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if depth := max(map(_nesting, node.targets)):
+            node.value = hook("whole", node.value, ast.Constant(depth))
+        return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         """A nonlocal name cannot be annotated."""

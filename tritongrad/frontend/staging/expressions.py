@@ -45,6 +45,16 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
     return choose(truth(first), lambda: first, second)
 
 
+def identical(a: Any, b: Any) -> Any:
+    """`a is b`. A flag that only the device knows is still one of the two bools."""
+    return a == b if numbers.class_of(a) is numbers.class_of(b) is bool else a is b
+
+
+def subject(x: Any) -> Any:
+    """For a `match` on classes and singletons, which would not know a run-time number."""
+    return x.needed() if isinstance(x, Number) else x
+
+
 def indexed(x: Any) -> Any:
     if lists.has_runs(x):
         return lists.Indexed(x)

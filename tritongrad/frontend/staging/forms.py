@@ -19,7 +19,7 @@ from tritongrad.frontend.agreement import outline
 from tritongrad.frontend.containers import EMPTY, PLAIN, same_value
 from tritongrad.frontend.memory import Scope
 from tritongrad.frontend.sizes import same_size
-from tritongrad.frontend.staging import numbers
+from tritongrad.frontend.staging import copies, numbers
 from tritongrad.frontend.staging.numbers import Number, class_of
 from tritongrad.frontend.tracer import Site, active, type_of
 from tritongrad.ir import TensorType
@@ -79,6 +79,7 @@ def _open(x: Any) -> _Node | None:
     if not dataclasses.is_dataclass(x):
         return None
     names = [field.name for field in dataclasses.fields(x)]
+    names += sorted(getattr(x, "__dict__", {}).keys() - names)
 
     def rebuild(values: Sequence[Any]) -> Any:
         new = copy.copy(x)
@@ -86,7 +87,11 @@ def _open(x: Any) -> _Node | None:
             object.__setattr__(new, name, value)
         return new
 
-    return _Node(type(x), [getattr(x, name) for name in names], rebuild)
+    return _Node(
+        Maybe if type(x) is Maybe else (type(x), names),
+        [getattr(x, name) for name in names],
+        rebuild,
+    )
 
 
 def _is_maybe(x: Any) -> bool:
@@ -123,13 +128,16 @@ def join(a: Any, b: Any) -> Any:
     left, right = _open(a), _open(b)
     if not left or not right or left.kind != right.kind:
         raise Conflict
-    return _with_children(a, left, [*map(join, left.children, right.children)])
+    children = [*map(join, left.children, right.children)]
+    return _with_children(left if copies.is_mutable(a) else a, left, children)
 
 
 def slotted(x: Any, constants: bool = False) -> Any:
     """The form with a slot for everything in `x` that is known only at run time, or is a number."""
     if isinstance(x, Tensor | Number | torch.SymInt) or (constants and class_of(x)):
         return slot_of(x)
+    if not constants and copies.is_mutable(x) and copies.has_a_name(x):
+        return x
     if node := _open(x):
         return _with_children(x, node, [slotted(child, constants) for child in node.children])
     if x is ANY or isinstance(x, (*PLAIN, Slot, torch.nn.Module, type)):
@@ -187,6 +195,16 @@ def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None)
     if form.device:
         return tensor
     return tensor.item() if sites is None else Number(active().alias(tensor).read(), sites)
+
+
+def copied(value: Any, form: Any) -> Iterator[Any]:
+    """The mutable parts of `value` that `rebuild` makes anew."""
+    if isinstance(form, _Node) and value is not ANY:
+        node = _open(value := _as_maybe(value) if form.kind is Maybe else value)
+        if copies.is_mutable(value):
+            yield value
+        for part, child in zip(node.children if node else (), form.children, strict=False):
+            yield from copied(part, child)
 
 
 def describe(x: Any) -> str:

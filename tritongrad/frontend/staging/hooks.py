@@ -1,7 +1,16 @@
 """Everything that rewritten code calls."""
 
 from tritongrad.frontend.staging.calls import callee, header
-from tritongrad.frontend.staging.expressions import both, choose, either, indexed, read, truth
+from tritongrad.frontend.staging.expressions import (
+    both,
+    choose,
+    either,
+    identical,
+    indexed,
+    read,
+    subject,
+    truth,
+)
 from tritongrad.frontend.staging.lists import whole
 from tritongrad.frontend.staging.numbers import negate
 from tritongrad.frontend.staging.statements import Flow, collect
@@ -14,9 +23,11 @@ __all__ = [
     "collect",
     "either",
     "header",
+    "identical",
     "indexed",
     "negate",
     "read",
+    "subject",
     "truth",
     "whole",
 ]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.frontend.branches import may_alias
-from tritongrad.frontend.staging import forms, numbers
+from tritongrad.frontend.staging import copies, forms, numbers
 from tritongrad.frontend.staging.forms import ANY, Conflict, Slot
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Site, active
@@ -38,7 +38,9 @@ class Run(forms.Opaque):
         refuse([self])
 
     def item(self, position: Any) -> Any:
-        return forms.rebuild(self.form, (rows[position] for rows in self.rows), self.sites)
+        item = forms.rebuild(self.form, (rows[position] for rows in self.rows), self.sites)
+        copies.watch(forms.copied(item, self.form), self.sites)
+        return item
 
 
 def has_runs(x: Any) -> bool:
@@ -53,8 +55,10 @@ def refuse(entries: Sequence[Any]) -> NoReturn:
     )
 
 
-def whole(x: Any) -> Any:
+def whole(x: Any, depth: int = 1) -> Any:
     """`x`, for code that would take a `Run` for an item."""
+    for part in x if depth > 1 and type(x) in (list, tuple) else ():
+        whole(part, depth - 1)
     return refuse(x) if has_runs(x) else x
 
 
@@ -87,6 +91,7 @@ def _pack(entries: Sequence[Any]) -> Run:
             raise Conflict
         parts.append([x.to(like.device, like.dtype) for x, like in zip(rows, likes, strict=True)])
         masks.append(entry.valid if is_run else None)
+        copies.watch(() if is_run else forms.copied(entry, form), frozenset())
     joined = [xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*parts, strict=True)]
     for rows_of_slot, xs in zip(joined, zip(*parts, strict=True), strict=True):
         may_alias(tracer, rows_of_slot, [tracer.alias(x).storage for x in xs])
@@ -206,7 +211,7 @@ def _sum(entries: list[Any], start: Any = 0) -> Any:
     run = dense(entries)
     if not isinstance(run.form, Slot):
         refuse(entries)
-    total = run.rows[0].sum(0)
+    total = run.rows[0].sum(0, dtype=None if run.rows[0].dtype == torch.bool else run.rows[0].dtype)
     return start + (total if run.form.device else Number.of(total))
 
 

@@ -18,13 +18,14 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, loops
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.memory import Scope, Storage
-from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging import copies, forms, lists
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost, Maybe
 from tritongrad.frontend.staging.lists import Run
 from tritongrad.frontend.staging.numbers import Number
-from tritongrad.frontend.staging.places import Changes, Place, Places
+from tritongrad.frontend.staging.places import Changes, Merge, Place, Places, merge_all
 from tritongrad.frontend.tracer import Site, active
 from tritongrad.ir.types import PREDICATE
+from tritongrad.torch_internals import pytree
 
 _MOST_TRACES = 24
 _FLAG = forms.Slot(PREDICATE, None)
@@ -94,10 +95,10 @@ class StagedLoop:
         )
         return init, *capture.run()
 
-    def restore(self, tensors: Iterator[Tensor]) -> None:
+    def restore(self, tensors: Iterator[Tensor], paths: Sequence[dict[Place, Any]]) -> None:
         next(tensors)
-        for place, form in self.forms.items():
-            place.set(forms.rebuild(form, tensors, self.sites))
+        merges = [Merge(form, [x[at] for x in paths], at) for at, form in self.forms.items()]
+        merge_all(merges, tensors, self.sites)
         for place, lost in self.unreadable.items():
             if place not in self.forms:
                 place.set(lost)
@@ -109,11 +110,12 @@ class StagedLoop:
             nonlocal calls
             assert scope.index
             index = Number(scope.index, self.sites)
-            self.restore(tensors := iter(state))
+            self.restore(tensors := iter(state), [self.inits, self.after])
             for place, lost in self.unreadable.items():
                 place.set(lost)
             for container, form in self.lasts.items():
                 last = forms.rebuild(form, tensors, self.sites)
+                copies.watch(forms.copied(last, form), self.sites)
                 stride = self.strides[container]
                 count = None if stride is None else index * stride
                 markers[container] = Run(None, (), None, self.sites, last, count)
@@ -131,6 +133,8 @@ class StagedLoop:
             if is_python or again is False or calls == self.tracer.staging.torch_calls:
                 raise NotWorthStaging
         added = {c: self.new_items(c, x, markers.get(c)) for c, x in changes.appended.items()}
+        items = pytree.tree_leaves(tuple(map(tuple, added.values())), copies.is_mutable)
+        copies.watch(filter(copies.is_mutable, items), self.sites)  # a carry may be one of them
         if self.learn(again, changes, added, state, scope):
             raise _TraceAgain
         if self.length is not None and not self.is_scan:
@@ -164,7 +168,7 @@ class StagedLoop:
         news = [self.is_scan and again is not True]
         self.is_scan &= again is True
         self.after = {place: place.before for place in self.forms} | changes.assigned
-        news += [self.widen(place, value, state, scope) for place, value in self.after.items()]
+        news += [self.widen(*pair, changes, state, scope) for pair in self.after.items()]
         for container, entries in added.items():
             known = self.lasts.get(container, container.owner[-1] if container.owner else ANY)
             try:
@@ -180,7 +184,9 @@ class StagedLoop:
                 news.append(True)
         return any(news)
 
-    def widen(self, place: Place, value: Any, state: list[Tensor], scope: Scope) -> bool:
+    def widen(
+        self, place: Place, value: Any, changes: Changes, state: list[Tensor], scope: Scope
+    ) -> bool:
         if place in self.unreadable and place not in self.forms:
             return False
         init = self.inits.setdefault(place, place.before)
@@ -195,6 +201,8 @@ class StagedLoop:
             # What the first trace writes may yet become a carry, as in double buffering.
             tensors = forms.lower(value, form) if self.traces > 1 else ()
             if any(self.is_overwritten(x, state, scope) for x in tensors):
+                break
+            if changes.touch(value, form):
                 break
             if start is ANY and init is not ANY:
                 self.inits[place], self.unreadable[place] = ANY, self.lost(place, value)
@@ -240,14 +248,14 @@ class StagedLoop:
                 "Append a clone, or write out of place.",
             )
         try:
-            forms.check(forms.slotted(list(run.rows)), scope.parent, strict=True)
+            forms.check(forms.slotted(tuple(run.rows)), scope.parent, strict=True)
         except Conflict:
             lists.refuse([replace(run, sites=self.sites)])
         return carries, outer
 
     def finish(self, init: list[Tensor], state: list[Tensor], ys: list[Tensor]) -> None:
         tracer, stacks = self.tracer, iter(ys)
-        self.restore(iter(state))
+        self.restore(iter(state), [self.after] if self.runs is True else [self.inits, self.after])
         for place in self.forms:
             is_set = self.after[place] is not EMPTY and not isinstance(self.after[place], Maybe)
             if self.runs is True and is_set and isinstance(final := place.get(), Maybe):

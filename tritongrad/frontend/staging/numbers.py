@@ -17,7 +17,7 @@ from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.lowering import RULES
 from tritongrad.frontend.tracer import Site, active
-from tritongrad.ir import TensorType, Value, build
+from tritongrad.ir import Location, TensorType, Value, build
 from tritongrad.ir.ops import kind
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -25,9 +25,9 @@ SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _CLASSES = {"b": bool, "i": int, "f": float}
 
 
-def refuse(cause: str, remedy: str, sites: Iterable[Site]) -> NoReturn:
+def refuse(cause: str, remedy: str, sites: Iterable[Site], at: Location | None = None) -> NoReturn:
     """Python needs a value that it would have if the loops at `sites` were unrolled."""
-    error = CaptureError(cause, remedy)
+    error = CaptureError(cause, remedy, at)
     active().staging.blamed[error] = frozenset(sites)
     with active().at_user_line():
         raise error

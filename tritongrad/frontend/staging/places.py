@@ -7,15 +7,21 @@ wherever it is made, in a function that the body calls too.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.python_state import Snapshot
-from tritongrad.frontend.tracer import active
+from tritongrad.frontend.staging import copies, forms
+from tritongrad.frontend.tracer import Site, active
 from tritongrad.ir import Location
 from tritongrad.source import location_in
+
+RESULT = "the result"  # the key of what a function is about to return
 
 
 class Place(NamedTuple):
@@ -48,6 +54,39 @@ class Changes(NamedTuple):
     assigned: dict[Place, Any]
     appended: dict[Container, list[Any]]  # by list
 
+    def touch(self, value: Any, form: Any) -> bool:
+        """Whether a copy of `value` would miss some of these changes, which have been undone."""
+        changed = [*(place.container for place in self.assigned), *self.appended]
+        return any(
+            x is c.owner or x is c.instance for x in forms.copied(value, form) for c in changed
+        )
+
+
+class Merge(NamedTuple):
+    form: Any
+    values: Sequence[Any]  # on each path
+    place: Place | None = None
+
+
+def merge_all(
+    merges: Sequence[Merge], tensors: Iterator[Tensor], sites: frozenset[Site]
+) -> list[Any]:
+    """Make the values that hold a region's results, and put them in their places."""
+    made = [forms.rebuild(merge.form, tensors, sites) for merge in merges]
+    originals, uses = [], Counter[tuple[int, int]]()
+    for value, (form, values, place) in zip(made, merges, strict=True):
+        originals.append(
+            [(path, x) for path, v in enumerate(values) for x in forms.copied(v, form)]
+        )
+        if place:
+            place.set(value)
+        if not place or place.key != RESULT:  # its other names end with the function
+            uses.update((path, id(x)) for path, x in originals[-1])
+    for value, merge, found in zip(made, merges, originals, strict=True):
+        if any(uses[path, id(x)] > 1 or copies.has_a_name(x) for path, x in found):
+            copies.watch([*(x for _, x in found), *forms.copied(value, merge.form)], sites)
+    return made
+
 
 class Places:
     def __init__(self, what: str, roots: Sequence[Any]) -> None:
@@ -68,6 +107,7 @@ class Places:
             tracer.name_variables()
             if tracer.refusal:  # the body caught it
                 raise tracer.refusal
+            copies.refuse_changes()
             return result, self._changes()
         except CaptureError:
             raise
@@ -89,7 +129,10 @@ class Places:
             keys = [key for key in keys if not container.is_cache(key)]
             added = [key for key in keys if key not in container.before]
             owner = container.owner
+            if container.is_reordered(now):
+                raise self._unsupported(container)
             if isinstance(owner, list) and added and added == keys:
+                self._refuse_implicit_readers(container)
                 changes.appended[container] = [now[key] for key in sorted(added)]
             elif container.before.keys() <= now.keys() and (container.is_keyed or not keys):
                 if added and not isinstance(owner, dict | types.NoneType):
@@ -98,6 +141,13 @@ class Places:
             else:
                 raise self._unsupported(container)
         return changes
+
+    def _refuse_implicit_readers(self, items: Container) -> None:
+        """Python calls them as they are, so they would take a loop's items for one."""
+        given, (_, dot, name) = self.tracer.staging.given, items.label.rpartition(".")
+        if dot and given and name in given.names_read_implicitly:
+            cause = f"{self.what} appends to `{items.label}`, which a property or operator reads"
+            raise CaptureError(cause, "Append to a list of the function's own.")
 
     def _unsupported(self, container: Container) -> CaptureError:
         cause = f"{self.what} changes `{container.label}` in a way that cannot be compiled"

@@ -20,14 +20,13 @@ from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.expressions import both
 from tritongrad.frontend.staging.loop import NotWorthStaging, StagedLoop
 from tritongrad.frontend.staging.numbers import Number, negate
-from tritongrad.frontend.staging.places import Changes, Place
-from tritongrad.frontend.staging.steps import SHORT, Steps, steps_of
+from tritongrad.frontend.staging.places import RESULT, Changes, Place
+from tritongrad.frontend.staging.steps import SHORT, Steps, Unnamed, steps_of
 from tritongrad.frontend.tracer import Site, active
 
 Block = Callable[[], Any]
 
 _JUMPS = ("continued", "broke", "returned")
-_RESULT = "the result"
 _PEELED = 1  # trips that may run first as Python, to give the state its lasting type
 _MOST_GUARDED = 1024  # trips unrolled after a jump that may have been taken
 
@@ -43,16 +42,16 @@ class Flow:
     def __init__(self, variables: Callable[[], Any] = lambda: ()) -> None:
         """`variables` closes over those of the function's own that nothing reads during a jump."""
         self._cells = {id(cell) for cell in variables.__closure__ or ()}
-        self._state: dict[str, Any] = {**dict.fromkeys(_JUMPS, False), _RESULT: forms.ANY}
+        self._state: dict[str, Any] = {**dict.fromkeys(_JUMPS, False), RESULT: forms.ANY}
         self._partial: list[Place] = []  # variables that hold nothing if this trip has jumped
 
     def jump(self, kind: str, result: Any = None) -> None:
         self._state[kind] = True
         if kind == "returned":
-            self._state[_RESULT] = result
+            self._state[RESULT] = result
 
     def result(self) -> Any:
-        return self._state[_RESULT]
+        return self._state[RESULT]
 
     def resume(self) -> None:
         """An exception cancels a jump."""
@@ -61,8 +60,8 @@ class Flow:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """A `finally` runs whatever jump is pending."""
-        pending = {kind: self._state[kind] for kind in _JUMPS}
-        self._clear()
+        pending = dict(self._state)
+        self._go_on()
         yield
         self._state.update(pending)
 
@@ -72,7 +71,7 @@ class Flow:
     def _go_on(self) -> None:
         """Here no jump has been taken, so there is no result yet either."""
         self._clear()
-        self._state[_RESULT] = forms.ANY
+        self._state[RESULT] = forms.ANY
 
     def _running(self) -> Any:
         pending = [self._state[kind] for kind in _JUMPS if self._state[kind] is not False]
@@ -145,9 +144,14 @@ class Flow:
         if isinstance(items, range) and len(items) <= SHORT:
             self._unroll(items, body, f"it is a literal range of up to {SHORT}")
         elif (steps := steps_of(items)) is None:
-            self._unroll(items, body, f"it runs over Python's `{type(items).__name__}`")
+            kind = type(items.iterator if isinstance(items, Unnamed) else items)
+            self._unroll(items, body, f"it runs over Python's `{kind.__name__}`")
         else:
+            before = list(items) if type(items) is list else None
             self._for_from(0, steps, body, site or body.__code__)
+            if before and len(items) != len(before):
+                cause = "this loop changes the length of the list that it runs over"
+                raise CaptureError(cause, "Use a `while` with an index, or loop over a copy.")
         self._leave(otherwise)
 
     def _for_from(self, first: int, steps: Steps, body: Callable[[Any], Any], site: Site) -> None:
@@ -168,11 +172,13 @@ class Flow:
             rest = functools.partial(self._for_from, first + 1, steps, body, site)
             return self._later_trips(rest)
         trips = itertools.count(first) if length is None else range(first, steps.length)
-        return self._unroll(map(steps.at, trips), body, obstacle and obstacle.cause)
+        return self._unroll(Unnamed(map(steps.at, trips)), body, obstacle and obstacle.cause)
 
     def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any], cause: str | None) -> None:
         guarded, calls = 0, active().staging.torch_calls
         for trips, item in enumerate(lists.whole(items)):
+            if type(item) is lists.Run:  # the body has appended it
+                lists.refuse([item])
             if trips == 1 and cause:
                 _note_unrolled(cause, calls)
             if self._running() is True:
@@ -232,15 +238,16 @@ class Flow:
         tracer = active()
         if site in tracer.staging.refused or not (length is None or length > 0):
             return _Obstacle(tracer.staging.refused.get(site, "it has no trips"), lasts=True)
-        refusal = tracer.refusal
+        refusal, watched = tracer.refusal, dict(tracer.staging.copies)
         try:
             self._stage(trip, bodies, length, True, site)
         except NotWorthStaging:
+            tracer.staging.copies = watched
             return _Obstacle("Python alone decides its trips", lasts=True)
         except CaptureError as error:
             if site not in (tracer.staging.blamed.get(error) or [site]):
                 raise
-            tracer.refusal = refusal
+            tracer.refusal, tracer.staging.copies = refusal, watched
             return _Obstacle(error.cause, lasts=False)
         tracer.staging.speculated[site] = length
         return None
@@ -259,7 +266,7 @@ def _nothing() -> None:
 
 def _is_consumed_here(items: Any) -> bool:
     """Whether taking more of `items` than Python would have goes unnoticed."""
-    return isinstance(items, enumerate | zip | map | reversed) or not isinstance(items, Iterator)
+    return isinstance(items, Unnamed) or not isinstance(items, Iterator)
 
 
 def collect(items: Any, of_item: Callable[[Any], list[Any]]) -> list[Any]:

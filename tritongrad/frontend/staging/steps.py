@@ -36,6 +36,16 @@ class Steps:
         return self.native()[index]
 
 
+@dataclass(frozen=True)
+class Unnamed:
+    """An iterator that a loop's header made from collections. Nothing else sees it advance."""
+
+    iterator: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterator
+
+
 def steps_of(x: Any) -> Steps | None:
     if isinstance(x, range):
         return of_range(x.start, x.stop, x.step)
@@ -71,7 +81,7 @@ def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any
     if len(pieces) <= SHORT or any(piece.shape != pieces[0].shape for piece in pieces):
         return
     is_unbind = function.__name__ == "unbind"
-    dim = kwargs.get("dim", (*args, 0)[0 if is_unbind else min(1, len(args))])
+    dim = kwargs.get("dim", kwargs.get("axis", (*args, 0)[0 if is_unbind else min(1, len(args))]))
     steps = _unbind(x[...], dim) if is_unbind else _split(x, pieces[0].shape[dim], dim)
     if isinstance(steps, Steps):
         active().staging.pieces[id(pieces)] = replace(steps, native=lambda: pieces)
@@ -111,7 +121,11 @@ def _unbind(x: Tensor, dim: int = 0) -> Steps:
 
 
 def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
-    if type(split_size) is not int or split_size < 1 or x.shape[dim] % split_size:
+    if (
+        type(split_size) is not int
+        or not 0 < split_size <= x.shape[dim]
+        or x.shape[dim] % split_size
+    ):
         return x.split(split_size, dim)
     return _unbind(x.unflatten(dim, (-1, split_size)), dim % x.ndim)
 

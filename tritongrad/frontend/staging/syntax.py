@@ -60,7 +60,7 @@ def _has_movable_blocks(function: ast.FunctionDef) -> bool:
                     return False
             case ast.Try(finalbody=last) if _jumps(last):
                 return False
-    return any(isinstance(node, ast.If | ast.For | ast.While) for node in nodes)
+    return any(isinstance(node, ast.If | ast.For | ast.While | ast.Match) for node in nodes)
 
 
 def _jumps(block: Sequence[ast.AST], kinds: Any = tuple(_JUMPS)) -> bool:
@@ -124,7 +124,7 @@ class _Statements:
         end = ast.copy_location(ast.Return(None), self.original)
         names = sorted(self.variables)
         local = [ast.AnnAssign(ast.Name(x, ast.Store()), ast.Constant(0), None, 1) for x in names]
-        spare = [load(name) for name in names if name not in read_during_jumps]
+        spare: list[ast.expr] = [load(x) for x in names if x not in read_during_jumps]
         cells = ast.Lambda(parameters(), ast.Tuple(spare, ast.Load()))
         start = ast.Assign([ast.Name(_FLOW, ast.Store())], method_call(HOOKS, "Flow", cells))
         return [
@@ -194,14 +194,13 @@ class _Statements:
             case ast.AugAssign(ast.Name(name) as target) if name in expressions.merged:
                 current = expressions.visit(ast.copy_location(load(name), target))
                 return [ast.Assign([target], current), expressions.visit(node)]
-            case ast.Assign([ast.Tuple() | ast.List()]):
-                node = expressions.visit(node)
-                node.value = hook("whole", node.value)
-                return [node]
             case ast.With(items, body):
                 node.items, node.body = [*map(expressions.visit, items)], self.block(body)
             case ast.Match(subject, cases):
                 node.subject = hook("whole", expressions.visit(subject))
+                patterns = walk([case.pattern for case in cases])
+                if any(isinstance(x, ast.MatchClass | ast.MatchSingleton) for x in patterns):
+                    node.subject = hook("subject", node.subject)
                 for case in cases:
                     case.guard = case.guard and expressions.visit(case.guard)
                     case.body = self.block(case.body)
