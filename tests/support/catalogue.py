@@ -189,7 +189,10 @@ SHAPES = {
     "block_diag": (torch.block_diag, M, (1, 2)),
     "rot90": (torch.rot90, M),
     # torch 2.11 cannot differentiate `narrow_copy`.
-    "copies": (lambda x: torch.t_copy(x[:, :2] * torch.narrow_copy(x.detach(), 1, 1, 2)), M),
+    "copies": (
+        lambda x: torch.t_copy(x[:, :2] * torch.narrow_copy(x.detach(), 1, 1, 2).floor()),
+        M,
+    ),
     "shuffles": (
         lambda x: F.pixel_unshuffle(F.pixel_shuffle(F.channel_shuffle(x, 2), 2).flip(2), 2),
         (1, 4, 1, 2),
