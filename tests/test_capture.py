@@ -95,6 +95,13 @@ def test_returned_tensors_alias_as_they_would_eagerly(target):
     assert same is x and view.eq(0).all() and copy.ne(0).all()
 
 
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1)], ids=["expanded", "windows"])
+def test_a_returned_view_of_an_input_that_overlaps_itself(target, strides):
+    x = torch.randn(4).as_strided((2, 3), strides).requires_grad_()
+    target.compile(lambda x: x[1])(x).sum().backward()
+    assert x.grad.tolist() == [[0, 0, 0], [1, 1, 1]]
+
+
 def test_a_result_may_be_written_in_place(target):
     x, w = rand(2, 2, 3), rand(3, 3)
     oracle.agree(

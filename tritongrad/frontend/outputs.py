@@ -140,6 +140,11 @@ class Outputs:
         is_known = all(map(self.tracer.sizes.is_known, layout))
         if not is_shared or not is_known or steps & {"gather", "extern"}:
             return self.laid_out(tensor)
+        # The view is made by `as_strided`, which spreads a gradient over elements that coincide.
+        if steps and storage.is_input and tensor.requires_grad:
+            source = [*self.tracer.inputs.values()][self.inputs[storage]]
+            if _may_overlap_itself(source.real):
+                return self.laid_out(tensor)
         if not storage.is_input and storage not in self.bases:
             self.bases[storage] = self.add(storage.value)
         parts = storage.strides, tensor.shape, tensor.stride()
@@ -159,3 +164,12 @@ class Outputs:
         by_stride = sorted(order, key=lambda axis: -strides[axis])
         position = self.add(build.transpose(value, by_stride))
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)
+
+
+def _may_overlap_itself(x: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
