@@ -49,7 +49,8 @@ class Variable:
     name: str
     shape: str = ""
     dtype: str = "int"  # one of FLOATS, "i64", or "int" for Python's own
-    role: str = "constant"  # or "state", which is assigned to, "buffer", written to, or "array"
+    # Or "state", which is assigned to, "buffer", which is written to, "array" or "outer array".
+    role: str = "constant"
 
 
 @dataclass
@@ -96,7 +97,7 @@ class Expressions:
     def leaf(self, shape, dtype):
         variable = self.operand(shape, FLOATS)
         text, have = variable.name, variable.shape
-        if variable.role == "array":
+        if variable.role in ("array", "outer array"):
             text, have = self.pick(
                 (f"{text}.read({self.index()})", have[1:]), (f"{text}.stack()", have)
             )
@@ -250,6 +251,5 @@ class Expressions:
 
     def enter_function(self):
         """A function can read what is outside it, but not assign to it."""
-        self.variables = [
-            replace(v, role="constant") if v.role == "state" else v for v in self.variables
-        ]
+        inside = {"state": "constant", "array": "outer array"}
+        self.variables = [replace(v, role=inside.get(v.role, v.role)) for v in self.variables]

@@ -166,9 +166,8 @@ class Statements(Expressions):
         )
 
     def store(self):
-        """To a tensor array. Only the function that made one can assign to it."""
         array = self.some(lambda v: v.role == "array")
-        if not array or not self.jumps:
+        if not array:
             array = self.fresh("RH", role="array")
             self.define(array, f"TensorArray.unstack({self.value(array)})")
         row = self.value(Variable("", "H", array.dtype))
@@ -261,7 +260,7 @@ class Statements(Expressions):
     def function(self):
         name, u = f"part{next(self.names)}", self.fresh(role="state")
         with self.block(f"def {name}({u.name})", u, jumps=(f"return {u.name}.cos()",)):
-            self.variables = [v for v in self.variables if v.role not in ("buffer", "array")]
+            self.variables = [v for v in self.variables if v.role not in ("buffer", "outer array")]
             self.statements()
             self.emit(f"return {u.name}")
         argument = f"{self.value(u)} + scale"  # so that it requires grad
