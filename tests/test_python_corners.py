@@ -237,6 +237,47 @@ def a_loop_grows_its_own_list(x):
     return total
 
 
+@refused("the list that it runs over")
+def a_loop_grows_a_list_that_it_enumerates(x):
+    work, total = [*range(10)], 0
+    for i, (k, _) in enumerate(zip(work, range(20), strict=False)):
+        total = total + k * x[1]
+        if i == 9:
+            work.append(100)
+    return total
+
+
+@refused("the list that it runs over")
+def a_loop_shrinks_its_own_list(x):
+    work = [*range(20)]
+    for k in work:
+        x = x * 0.5 + k
+        work.pop()
+    return x
+
+
+@agrees
+def a_loop_takes_an_item_from_its_list_and_ends(x):
+    work = [*range(20)]
+    for k in work:
+        if k == 7:
+            work.remove(k)
+            break
+    return x * sum(work)
+
+
+@refused("`y` is .* if a condition holds, but None if not")
+def a_key_reads_a_variable_of_two_types(x):
+    y = None
+    if x[0] > 0:
+        y = x * 2
+
+    def key(k):
+        return y.dim() * k
+
+    return x * sorted([1, 2], key=key)[0]
+
+
 @refused("can only be unrolled")
 def a_tensor_breaks_out_of_a_named_iterator(x):
     pairs = enumerate([1.0, 2.0, 3.0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import itertools
 import math
 import operator
 import sys
@@ -30,6 +31,8 @@ _READ_THEIR_CALLER = (
     *(locals, globals, vars, dir, eval, exec, super),
     *(sys._getframe, inspect.currentframe, inspect.stack, warnings.warn),
 )
+_CALL_THEIR_FIRST = map, filter, functools.reduce, itertools.starmap
+_CALL_THEIR_KEY = sorted, min, max, list.sort
 _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, type
 _MATH = (
     *("exp", "log", "log2", "log10", "log1p", "sqrt", "pow"),
@@ -82,11 +85,13 @@ def _unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _native(function: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call what is not rewritten, and so would take a list's runs for items."""
-    if (function is map or function is filter) and args and args[0] is not None:
+    unbound, bound = _unbound(function)
+    if any(function is x for x in _CALL_THEIR_FIRST) and args and args[0] is not None:
         args = callee(args[0]), *args[1:]
+    if any(unbound is x for x in _CALL_THEIR_KEY) and kwargs.get("key"):
+        kwargs["key"] = callee(kwargs["key"])
     if not active().staging.has_runs:
         return twin(*args, **kwargs)
-    unbound, bound = _unbound(function)
     given = [*bound, *args, *kwargs.values()]
     found = [x for x in pytree.tree_leaves(given, lists.has_runs) if lists.has_runs(x)]
     if not found or function in (dict, isinstance) or hasattr(function, "_fields"):

@@ -147,11 +147,9 @@ class Flow:
             kind = type(items.iterator if isinstance(items, Unnamed) else items)
             self._unroll(items, body, f"it runs over Python's `{kind.__name__}`")
         else:
-            before = list(items) if type(items) is list else None
             self._for_from(0, steps, body, site or body.__code__)
-            if before and len(items) != len(before):
-                cause = "this loop changes the length of the list that it runs over"
-                raise CaptureError(cause, "Use a `while` with an index, or loop over a copy.")
+            if self._running() is not False:
+                steps.check()
         self._leave(otherwise)
 
     def _for_from(self, first: int, steps: Steps, body: Callable[[Any], Any], site: Site) -> None:
@@ -168,11 +166,11 @@ class Flow:
                 return None
             may_peel &= not obstacle.lasts
         if may_peel and (length is None or length > 0):
-            self._trip(body, steps.at(first))
+            self._trip(body, steps.item(first))
             rest = functools.partial(self._for_from, first + 1, steps, body, site)
             return self._later_trips(rest)
         trips = itertools.count(first) if length is None else range(first, steps.length)
-        return self._unroll(Unnamed(map(steps.at, trips)), body, obstacle and obstacle.cause)
+        return self._unroll(Unnamed(map(steps.item, trips)), body, obstacle and obstacle.cause)
 
     def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any], cause: str | None) -> None:
         guarded, calls = 0, active().staging.torch_calls

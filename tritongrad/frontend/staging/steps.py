@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.staging import lists, numbers
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
@@ -25,6 +26,17 @@ class Steps:
     length: Any  # an int, a size or a Number, or None if there is no end
     at: Callable[[Any], Any]
     native: Callable[[], Any]  # what Python would have made
+    sources: tuple[tuple[list[Any], int], ...] = ()  # lists that it reads, with their lengths
+
+    def item(self, trip: Any) -> Any:
+        self.check()
+        return self.at(trip)
+
+    def check(self) -> None:
+        """Python would follow a list as it changes, but `length` is settled before the loop."""
+        if any(len(items) != length for items, length in self.sources):
+            cause = "this loop changes the length of the list that it runs over"
+            raise CaptureError(cause, "Use a `while` with an index, or loop over a copy.")
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.native()
@@ -53,10 +65,14 @@ def steps_of(x: Any) -> Steps | None:
         return _unbind(x)
     if lists.has_runs(x):
         run = lists.dense(x)
-        return Steps(_known(run.rows[0].shape[0]), run.item, lambda: lists.whole(x))
+        return Steps(_known(run.rows[0].shape[0]), run.item, lambda: lists.whole(x), _sized(x))
     if type(x) in (list, tuple) and len(x) > SHORT:
         return active().staging.pieces.get(id(x)) or _table(x)
     return x if isinstance(x, Steps) else None
+
+
+def _sized(items: Sequence[Any]) -> tuple[tuple[list[Any], int], ...]:
+    return ((items, len(items)),) if isinstance(items, list) else ()
 
 
 def _table(items: Sequence[Any]) -> Steps | None:
@@ -73,7 +89,7 @@ def _table(items: Sequence[Any]) -> Steps | None:
         item = Number.of(torch.tensor(items, dtype=numbers.DTYPES[cls], device="cpu")[t])
         return Number(item.value, t.sites)
 
-    return Steps(len(items), at, lambda: items)
+    return Steps(len(items), at, lambda: items, _sized(items))
 
 
 def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -146,13 +162,15 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
         return native()
     else:
         length = min(lengths)
-    return Steps(length, lambda t: tuple(part.at(t) for part in parts), native)
+    read = tuple(sized for part in parts for sized in part.sources)
+    return Steps(length, lambda t: tuple(part.at(t) for part in parts), native, read)
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if (steps := steps_of(iterable)) is None:
         return enumerate(iterable, start)
-    return Steps(steps.length, lambda t: (start + t, steps.at(t)), lambda: enumerate(steps, start))
+    native = functools.partial(enumerate, steps, start)
+    return replace(steps, at=lambda t: (start + t, steps.at(t)), native=native)
 
 
 def _reversed(sequence: Any) -> Any:
@@ -160,7 +178,7 @@ def _reversed(sequence: Any) -> Any:
     if steps is None or steps.length is None:
         return reversed(sequence)
     last = steps.length - 1
-    return Steps(steps.length, lambda t: steps.at(last - t), lambda: reversed(steps.native()))
+    return replace(steps, at=lambda t: steps.at(last - t), native=lambda: reversed(steps.native()))
 
 
 # What these give in a loop's header.
