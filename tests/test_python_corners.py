@@ -306,7 +306,8 @@ def pieces_are_cut_along_an_axis(x):
 
 @agrees
 def nothing_splits_into_one_piece(x):
-    return [piece.sum() + 1 for piece in x[:0].split(2)]
+    splits = (torch.Tensor.split, torch.split, torch.unsafe_split)
+    return [piece.sum() + 1 for split in splits for piece in split(x[:0], 2)]
 
 
 @agrees

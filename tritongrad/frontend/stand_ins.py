@@ -1,5 +1,5 @@
-"""What capture runs in the place of a torch function that would read a tensor on the host, or hide
-a loop. A stand-in returns NotImplemented to leave the call to torch."""
+"""What capture runs in the place of a torch function that would read a tensor on the host, hide a
+loop, or fail on fake tensors. A stand-in returns NotImplemented to leave the call to torch."""
 
 from __future__ import annotations
 
@@ -55,11 +55,20 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return positions.window(input, range(input.ndim)[dim], slice(start, start + length))
 
 
+def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
+    """An empty axis is one piece, which torch 2.11 fails to work out for a fake tensor."""
+    is_empty = input.ndim and type(length := input.size(dim)) is int and length == 0
+    is_even = type(split_size) is int and split_size > 0
+    return input.split([0], dim) if is_empty and is_even else NotImplemented
+
+
 _FUNCTIONS_AND_METHODS: dict[str, Callable[..., Any]] = {
     "allclose": _all_close,
     "equal": _equal,
     "select": _select,
     "narrow": _narrow,
+    "split": _split,
+    "unsafe_split": _split,
 }
 STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _truth,
