@@ -4,6 +4,7 @@
 """
 
 import cProfile
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import torch
 
 from support import long_programs
 from support.targets import TRITON, Target, rand
-from tritongrad.passes.lower import schedule
+from tritongrad.passes.lower import resources, schedule
 
 CPU = Target("cpu")
 
@@ -30,6 +31,29 @@ def test_four_times_the_ops_is_about_four_times_the_work(name):
     work(program, 10)  # imports, and rewrites its source
     for short, long in zip(work(program, 36), work(program, 144), strict=True):
         assert long < 5.5 * short
+
+
+def lines_that_estimate_resources(ops):
+    """Lines, since work in a comprehension makes no call."""
+    events = []
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename != resources.__file__:
+            return None
+        events.append(event)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        TRITON.explain(long_programs.growing, torch.randn(4, 8, requires_grad=True), ops)
+    finally:
+        sys.settrace(before)
+    return events.count("line")
+
+
+def test_registers_are_estimated_in_linear_time_when_many_tiles_are_live():
+    assert lines_that_estimate_resources(360) < 5.5 * lines_that_estimate_resources(90)
 
 
 @pytest.mark.parametrize("name", ["long_body", "integers", "shared_weight"])

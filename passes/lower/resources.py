@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -84,37 +84,39 @@ def registers(body: Sequence[Statement], threads: int) -> int:
     on_chip = _weights(body)
     peak = 0
 
-    def words(tiles: set[Tile]) -> int:
-        distinct = {x.variable: x for x in tiles if x.axes and x.variable not in on_chip}
-        return sum(
-            cdiv(x.size, threads) * (2 if x.dtype.itemsize == 8 else 1)
-            for x in distinct.values()
-            if x.dtype.itemsize > 1
-        )
+    def words(tiles: Iterable[Tile]) -> dict[Variable, int]:
+        return {
+            x.variable: cdiv(x.size, threads) * (2 if x.dtype.itemsize == 8 else 1)
+            for x in tiles
+            if x.axes and x.dtype.itemsize > 1 and x.variable not in on_chip
+        }
 
-    def visit(block: Sequence[Statement], live: set[Tile]) -> set[Tile]:
-        """From the tiles that are live after `block`, to those that are before it."""
+    def visit(block: Sequence[Statement], live: dict[Variable, int]) -> dict[Variable, int]:
+        """From the words that are live after `block`, to those that are before it. It changes
+        `live` in place: a copy for each statement takes quadratic time."""
         nonlocal peak
-        peak = max(peak, words(live))
+        peak = max(peak, sum(live.values()))
         for s in reversed(block):
-            defined = {x.variable for x in _defines(s)}
-            after = {x for x in live if x.variable not in defined}
+            if isinstance(s, kernel.Let) and s.op in ("reduce", "dot"):
+                live |= words(s.operands if s.op == "reduce" else [])
+                peak = max(peak, sum(live.values()))
+            for x in _defines(s):
+                live.pop(x.variable, None)
             if isinstance(s, kernel.Repeat):
-                made = defined | {x.variable for t in kernel.walk(s.body) for x in _defines(t)}
+                made = {x.variable for t in kernel.walk([s]) for x in _defines(t)}
                 reads = (x for t in kernel.walk(s.body) for x in kernel.reads(t))
-                after |= {x for x in reads if x.variable not in made}
-                visit(s.body, after | {state.next for state in s.state})
-                live = after | {state.init for state in s.state}
+                live |= words(x for x in reads if x.variable not in made)
+                visit(s.body, live | words(state.next for state in s.state))
+                live |= words(state.init for state in s.state)
             elif isinstance(s, kernel.Branch):
                 pairs = zip(s.bodies, s.yields, strict=True)
-                live = set().union(*(visit(branch, after | set(ys)) for branch, ys in pairs))
+                starts = [visit(branch, live | words(ys)) for branch, ys in pairs]
+                live = {x: size for start in starts for x, size in start.items()}
             else:
-                if isinstance(s, kernel.Let) and s.op in ("reduce", "dot"):
-                    peak = max(peak, words(live | set(s.operands) if s.op == "reduce" else live))
-                live = after | set(kernel.reads(s))
+                live |= words(kernel.reads(s))
         return live
 
-    visit(body, set())
+    visit(body, {})
     operands = _DOT_REGISTERS * any(lets(body, "dot")) + _columns_held(body, threads)
     return peak * 5 // 4 + _OTHER_REGISTERS + operands
 
