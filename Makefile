@@ -51,6 +51,7 @@ bench-memory: $(READY)  ## The figures in docs/memory.md.
 
 bench-compile: $(READY)  ## The figures in docs/failures.md.
 	$(BIN)/python benchmarks/compile_time.py
+	$(BIN)/python benchmarks/compile_time.py --target triton
 
 lint: $(READY)
 	$(BIN)/ruff check .
