@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 .PHONY: demo test test-slow test-models test-versions test-oldest test-newest fuzz coverage
-.PHONY: bench bench-kernels gpu-check bench-memory bench-compile lint format
+.PHONY: bench bench-kernels gpu-check gpu-check-page bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -43,7 +43,10 @@ bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
 	$(BIN)/python benchmarks/kernel_table.py
 
 gpu-check:  ## On a GPU, with the torch and triton that are installed. OUT=folder takes the results.
-	$(PYTHON) benchmarks/gpu_check.py $(if $(OUT),--output "$(OUT)")
+	$(PYTHON) benchmarks/gpu_check.py $(CHECK) $(if $(OUT),--output "$(OUT)")
+
+gpu-check-page:  ## Put RESULTS=folder/gpu-check.json into docs/gpu-check.md. It needs no GPU.
+	$(PYTHON) benchmarks/gpu_page.py $(if $(RESULTS),"$(RESULTS)")
 
 bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py

@@ -1,4 +1,7 @@
-"""Builds, checks and times one contender on one program, on a GPU or else on CPU tensors."""
+"""The GPU check's jobs that build and time each contender on a benchmark program, in float32.
+
+`prepare` compiles while other jobs run. `measure` comes later, in the same process, and alone.
+"""
 
 from __future__ import annotations
 
@@ -8,116 +11,126 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from gpu_device import compile, job, skipped
+from gpu_judge import Judge, cotangent
+from gpu_scheduler import Result
+from gpu_values import problem
 from peers import Step, jax_step, torch_step, trips, vendor_lstm
 from torch import Tensor
 
-import programs
-import tritongrad
-
-_SECONDS = 0.5  # of timed calls, and at least three of them
+_SECONDS = 0.3  # of timed calls, and at least three of them
 
 
-class Result(NamedTuple):
-    milliseconds: float
-    error: float  # the largest relative distance from eager, over the output and the gradients
+def captured(step: Step) -> Step:
+    """`step` as a CUDA graph. Each call replays it, and returns the same tensors."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()  # compiling, and cuBLAS's setting up for a stream, cannot be captured
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+
+    def replay() -> Sequence[Any]:
+        graph.replay()
+        return results
+
+    return replay
 
 
-class Unavailable(Exception):
-    """The contender does not apply to this program or machine."""
+class _Race:
+    """One program's arguments, and its compiled forms, which later jobs of the process reuse."""
 
+    def __init__(self, device: str, name: str, size: str) -> None:
+        self.device, self.name = device, name
+        self.fn, self.args = problem(device, name, size)
+        self.judge = Judge(self.fn, self.args, torch.float32)
+        self.cotangent = cotangent(self.judge.eager["output 0"])
 
-class Case:
-    def __init__(self, name: str, size: str, device: str) -> None:
-        self.name, self.device = name, device
-        self.fn, self.cpu_args = programs.make(name, size)
-        self.args = [x.detach().to(device).requires_grad_(x.requires_grad) for x in self.cpu_args]
-        with torch.no_grad():
-            shape = self.fn(*self.args).shape
-        self.cotangent = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+    @functools.cached_property
+    def _ours(self) -> Callable[..., Tensor]:
+        return compile(self.fn)
 
-    def step(self, fn: Callable[..., Tensor]) -> Step:
-        return torch_step(fn, self.args, self.cotangent)
-
-    def eager(self) -> Step:
-        return self.step(self.fn)
-
-    def ours(self) -> Step:
-        return self.step(tritongrad.compile(self.fn, target="triton", fullgraph=True))
-
-    def graphed(self, build: Callable[[Case], Step]) -> Step:
-        if self.device == "cpu" or trips(self.name, self.args):  # a `while` reads the device
-            raise Unavailable
-        step, graph = build(self), torch.cuda.CUDAGraph()
-        for _ in range(2):
-            step()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            results = step()
-        return lambda: (graph.replay(), results)[1]
-
-    def vendor(self) -> Step:
-        if self.name != "lstm":
-            raise Unavailable
-        return vendor_lstm(self.args, self.cotangent)
-
-    def inductor(self) -> Step:
+    @functools.cached_property
+    def _inductor(self) -> Callable[..., Tensor]:
         import programs_scan
 
         fn = functools.partial(getattr(programs_scan, self.name), **trips(self.name, self.args))
-        return self.step(torch.compile(fn, fullgraph=True))
+        return torch.compile(fn, fullgraph=True)
 
-    def jax(self) -> Step:
-        if not importlib.util.find_spec("jax"):
-            raise Unavailable
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        import jax
+    @functools.cached_property
+    def _jax(self) -> Step:
+        args = [x.detach().cpu().requires_grad_(x.requires_grad) for x in self.args]
+        return jax_step(self.name, args, self.cotangent.cpu())
 
-        if (jax.default_backend() == "cpu") != (self.device == "cpu"):
-            raise Unavailable
-        jax.config.update("jax_default_matmul_precision", "highest")
-        return jax_step(self.name, self.cpu_args, self.cotangent.cpu())
+    def step(self, contender: str) -> Step:
+        # Autograd ties a leaf to the stream that first uses it, so each step has its own leaves.
+        args = [x.detach().requires_grad_(x.requires_grad) for x in self.args]
+        match contender.split(", "):
+            case [plain, "graphed"]:
+                return captured(self.step(plain))
+            case ["tritongrad"]:
+                return torch_step(self._ours, args, self.cotangent)
+            case ["eager"]:
+                return torch_step(self.fn, args, self.cotangent)
+            case ["Inductor"]:
+                return torch_step(self._inductor, args, self.cotangent)
+            case ["nn.LSTM"]:
+                return vendor_lstm(args, self.cotangent)
+            case ["JAX"]:
+                return self._jax
+        raise ValueError(f"there is no contender called {contender!r}")
+
+    def verdict(self, step: Step) -> Result:
+        found = [x if isinstance(x, Tensor) else torch.from_numpy(np.array(x)) for x in step()]
+        return self.judge.verdict([x.to(self.device) for x in found])
 
 
-CONTENDERS: dict[str, Callable[[Case], Step]] = {
-    "tritongrad": Case.ours,
-    "tritongrad, graphed": lambda case: case.graphed(Case.ours),
-    "eager": Case.eager,
-    "eager, graphed": lambda case: case.graphed(Case.eager),
-    "nn.LSTM": Case.vendor,
-    "JAX": Case.jax,
-    "Inductor": Case.inductor,
-}
+_race = functools.lru_cache(maxsize=1)(_Race)
 
 
-@functools.lru_cache(maxsize=1)
-def _case(name: str, size: str, device: str) -> tuple[Case, list[Tensor]]:
-    case = Case(name, size, device)
-    return case, [x.detach() for x in case.eager()()]
+def _jax_runs_on(device: str) -> bool:
+    if not importlib.util.find_spec("jax"):
+        return False
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or it takes most of the GPU's memory
+    import jax
+
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    elif jax.default_backend() == "cpu":
+        return False
+    else:
+        jax.config.update("jax_default_device", jax.devices()[torch.cuda.current_device()])
+    jax.config.update("jax_default_matmul_precision", "highest")
+    return True
 
 
-def measure(contender: str, name: str, size: str, device: str) -> Result:
-    torch.backends.cudnn.allow_tf32 = False  # as for every other contender's matmuls
-    if device != "cpu" and torch.cuda.current_stream() == torch.cuda.default_stream():
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-    case, expected = _case(name, size, device)
-    step = CONTENDERS[contender](case)
-    errors = [_distance(x, y) for x, y in zip(step(), expected, strict=True)]
+@job
+def prepare(device: str, name: str, size: str, contender: str) -> Result:
+    if contender == "JAX" and not _jax_runs_on(device):
+        return skipped("JAX is not installed for this device")
+    race = _race(device, name, size)
+    return race.verdict(race.step(contender))
+
+
+@job
+def measure(device: str, name: str, size: str, contender: str) -> Result:
+    """What is timed is checked first. With no GPU the time means nothing, and is not kept."""
+    race = _race(device, name, size)
+    step = race.step(contender)
+    verdict = race.verdict(step)
     # JAX has its own stream, which torch's events do not see. Its step waits for that.
-    return Result(_time(step, on_device=device != "cpu" and contender != "JAX"), np.max(errors))
+    times = _times(step, on_device=device != "cpu" and contender != "JAX")
+    if device == "cpu":
+        return verdict
+    return verdict | {"milliseconds": statistics.median(times), "range": [min(times), max(times)]}
 
 
-def _distance(actual: Any, expected: Tensor) -> float:
-    """By norm: among millions of spikes, rounding moves a few across their threshold."""
-    x = actual.detach() if isinstance(actual, Tensor) else torch.from_numpy(np.array(actual))
-    return float((x.to(expected.device) - expected).norm() / expected.norm().clamp(min=1e-30))
-
-
-def _time(step: Callable[[], Sequence[Any]], on_device: bool) -> float:
-    """The median, in milliseconds."""
-    step()
+def _times(step: Step, on_device: bool) -> list[float]:
+    """In milliseconds."""
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 1e3 * _SECONDS and len(times) < 100):
         if on_device:
@@ -132,4 +145,4 @@ def _time(step: Callable[[], Sequence[Any]], on_device: bool) -> float:
             began = time.perf_counter()
             step()
             times.append(1e3 * (time.perf_counter() - began))
-    return statistics.median(times)
+    return times

@@ -1,0 +1,200 @@
+"""The GPU check's jobs that use a compiled function as people do on a GPU: on another stream, in a
+CUDA graph, under autocast, short of memory, interrupted, and to train a model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from gpu_device import compile, job
+from gpu_judge import Judge, converted, cotangent
+from gpu_peers import captured
+from gpu_values import problem
+from peers import torch_step
+from torch import Tensor
+
+import tritongrad
+from support import demo, oracle
+
+NAMES = "side_stream", "cuda_graph", "no_waiting", "out_of_memory", "autocast", "training", "ctrl_c"
+NEED_A_GPU = NAMES[:4]
+
+# A loop kernel between matmuls, one with a lookup and atomics, and a loop stepped by the host.
+_COUNTED = {"lstm": "tiny", "token_rnn": "tiny", "wave": (6, 512)}
+
+
+class _Trial:
+    """A compiled training step whose inputs hold other values until `fill` is called."""
+
+    def __init__(self, device: str, name: str, size: Any) -> None:
+        fn, self.values = problem(device, name, size)
+        self.name, self.judge = name, Judge(fn, self.values, torch.float32)
+        self.args = [converted(x, torch.float32) for x in self.values]
+        for x in self.args:
+            if x.requires_grad:
+                x.detach().mul_(0.5)
+        seed = cotangent(self.judge.eager["output 0"])
+        self.step = torch_step(compile(fn), self.args, seed)
+
+    def fill(self) -> None:
+        for x, value in zip(self.args, self.values, strict=True):
+            x.detach().copy_(value.detach())
+
+    def check(self, results: Sequence[Tensor]) -> None:
+        verdict = self.judge.verdict(results)
+        assert verdict["status"] == "ok", f"{self.name}: {verdict['detail']}"
+
+
+@job
+def side_stream(device: str) -> None:
+    """The inputs arrive late on the stream, so work that goes to any other reads old values."""
+    for name, size in (_COUNTED | {"sinkhorn": "tiny"}).items():
+        trial, stream = _Trial(device, name, size), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            trial.step()  # it compiles and allocates now, or else that would outlast the delay
+            torch.cuda._sleep(10**9)  # cycles of the GPU's clock
+            trial.fill()
+            results = trial.step()
+        stream.synchronize()
+        trial.check(results)
+
+
+@job
+def cuda_graph(device: str) -> None:
+    """Forward and backward are captured on some values, and replayed twice on others."""
+    for name, size in _COUNTED.items():
+        trial = _Trial(device, name, size)
+        replay = captured(trial.step)
+        trial.fill()
+        for _ in range(2):
+            trial.check(replay())
+
+
+@job
+def no_waiting(device: str) -> None:
+    """Once it is compiled, a counted loop never makes the host wait for the device."""
+    for name, size in _COUNTED.items():
+        trial = _Trial(device, name, size)
+        trial.step()
+        trial.fill()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = trial.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        trial.check(results)
+
+
+@contextlib.contextmanager
+def _running_out(device: str, what: str) -> Iterator[None]:
+    """Only this process is refused memory, so that the other workers can go on."""
+    gc.collect()  # or else a later collection could free a large block
+    held = []
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(64):  # use up the large blocks that torch has cached
+                held.append(torch.empty(2**25, dtype=torch.uint8, device=device))
+        yield
+    except torch.OutOfMemoryError:
+        pass
+    except Exception as error:
+        raise AssertionError(f"{what} raised {error!r}, not torch.OutOfMemoryError") from error
+    else:
+        raise AssertionError(f"{what} did not run out of memory")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def _leaky_sums(xs: Tensor) -> Tensor:
+    h, states = torch.zeros_like(xs[0]), []
+    for x in xs:
+        h = torch.tanh(0.5 * h + x)
+        states.append(h)
+    return torch.stack(states)
+
+
+@job
+def out_of_memory(device: str) -> None:
+    """Forward and then backward run out, and each time the function works afterwards."""
+    xs = torch.randn(32, 2**19, device=device, requires_grad=True)  # 64 MiB, as is the output
+    compiled, seed = compile(_leaky_sums), torch.ones_like(xs)
+
+    def works() -> None:
+        oracle.agree(lambda _: compiled, _leaky_sums, (xs,))
+
+    works()
+    with _running_out(device, "forward"):
+        compiled(xs)
+    works()
+    y = compiled(xs)
+    with _running_out(device, "backward"):
+        torch.autograd.grad(y, xs, seed)
+    works()
+
+
+def _projected_rnn(xs: Tensor, w: Tensor) -> Tensor:
+    h = torch.zeros_like(xs[0])
+    for x in xs:
+        h = torch.tanh(x + h @ w)
+    return h @ w  # so the output's type shows whether autocast was heeded
+
+
+def _under_autocast(fn: Callable[..., Tensor], dtype: torch.dtype) -> Callable[..., Tensor]:
+    def call(xs: Tensor, w: Tensor) -> Tensor:
+        with torch.autocast(xs.device.type, dtype):
+            return fn(xs, w)
+
+    return call
+
+
+@job
+def autocast(device: str) -> None:
+    xs, w = torch.randn(5, 16, 32, device=device), torch.randn(32, 32, device=device) / 8
+    args, compiled = (xs.requires_grad_(), w.requires_grad_()), compile(_projected_rnn)
+    for dtype in (torch.bfloat16, torch.float16):
+        ours, eager = (_under_autocast(fn, dtype) for fn in (compiled, _projected_rnn))
+        oracle.agree(lambda _, ours=ours: ours, eager, args, tol=oracle.TOLERANCE[dtype])
+
+
+@job
+def training(device: str) -> None:
+    """The model of `make demo` trains with the losses that it has eagerly."""
+    smaller = {"length": 8, "batch": 8} if device == "cpu" else {}
+    demo.losses_match_eager(device, 4, **smaller)
+
+
+def _approach_two(x: Tensor, goal: Tensor) -> Tensor:
+    while x.max() < goal:
+        x = 0.5 * x + 1
+    return x
+
+
+@job
+def ctrl_c(device: str) -> None:
+    """SIGINT stops an endless loop, and the function works afterwards. With no GPU the loop runs
+    as C, since the executor of PTX reports an endless kernel as a fault."""
+    target = "cpu" if device == "cpu" else "triton"
+    compiled = tritongrad.compile(_approach_two, target=target, fullgraph=True)
+    x = torch.rand(64, device=device)
+    near, never = x.new_tensor(1.9), x.new_tensor(3.0)
+    oracle.agree(lambda _: compiled, _approach_two, (x, near))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # Another process sends it, since a thread could not while the loop held Python's lock.
+    sender = subprocess.Popen(["sh", "-c", f"sleep 1; kill -INT {os.getpid()}"])
+    try:
+        compiled(x, never).cpu()
+    except KeyboardInterrupt:
+        oracle.agree(lambda _: compiled, _approach_two, (x, near))
+    else:
+        raise AssertionError("the endless loop ended without KeyboardInterrupt")
+    finally:
+        sender.kill()
+        sender.wait()
