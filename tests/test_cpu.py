@@ -101,7 +101,8 @@ def test_a_function_gives_the_same_bits_at_every_width():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_types_convert_exactly(dtype):
+@pytest.mark.parametrize("flushes_subnormals", [False, True])
+def test_half_types_convert_exactly(dtype, flushes_subnormals):
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     ties = (halves.float()[1:] / 2 + halves.float()[:-1] / 2)[:, None]
     singles = torch.cat([ties.nextafter(torch.tensor([[-math.inf, math.inf]])), ties], 1)
@@ -110,7 +111,12 @@ def test_half_types_convert_exactly(dtype):
     def fn(halves, singles):
         return halves.float(), singles.to(dtype)
 
-    actual, expected = CPU.compile(fn)(halves, singles), fn(halves, singles)
+    expected = fn(halves, singles)
+    torch.set_flush_denormal(flushes_subnormals)
+    try:
+        actual = CPU.compile(fn)(halves, singles)
+    finally:
+        torch.set_flush_denormal(False)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -110,9 +110,14 @@ INLINE HALF F(to_bf16)(V x) {
     return CONVERT((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, HALF);
 }
 
+/* Neither conversion computes with a subnormal float, which the CPU may be set to take for zero. */
+#define HALF_BIAS (112u << 23) /* the difference between the two exponents' biases */
+
 INLINE V F(from_f16)(HALF x) {
     const U bits = CONVERT(x, U), shifted = (bits & 0x7FFF) << 13;
-    const V a = AS(V, shifted) * 0x1p112f; /* moves the exponent's bias, of subnormals too */
+    const V normal = AS(V, shifted + HALF_BIAS);
+    /* A subnormal has been given a leading one of 2^-15, and half its fraction. */
+    const V a = F(blend)(normal < 0x1p-14f, normal + normal - 0x1p-14f, normal);
     return F(copysign)(F(blend)(a >= 0x1p16f, AS(V, shifted | 0x7F800000), a), AS(V, bits << 16));
 }
 
@@ -120,7 +125,8 @@ INLINE HALF F(to_f16)(V x) {
     /* Adding a number whose last place is the half's makes the hardware do the rounding. */
     const V a = F(at_most)(F(abs)(x), 0x1p16f);
     const V rounder = AS(V, AS(U, F(at_least)(a, 0x1p-14f)) & 0x7F800000) * 0x1p13f;
-    const V shifted = F(blend)(x != x, K(0x1.8p-96f), (a + rounder - rounder) * 0x1p-112f);
-    return CONVERT(AS(U, shifted) >> 13 | (AS(U, x) >> 16 & 0x8000), HALF);
+    const V rounded = F(blend)(x != x, K(0x1.8p16f), a + rounder - rounder);
+    const V normal = F(blend)(rounded < 0x1p-14f, (rounded + 0x1p-14f) * 0.5f, rounded);
+    return CONVERT((AS(U, normal) - HALF_BIAS) >> 13 | (AS(U, x) >> 16 & 0x8000), HALF);
 }
 #endif
