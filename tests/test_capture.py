@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
 from support import oracle
+from support.fake_cuda import needs_cuda_build
 from support.targets import Target, leaf, rand
 from tritongrad.frontend.lowering import REPLACEMENTS
 
@@ -250,6 +251,7 @@ def test_a_random_extern_follows_the_seed(target):
     assert not torch.equal(*draws[0])
 
 
+@needs_cuda_build
 def test_fake_cuda_tensors():
     with FakeTensorMode(), torch.device("cuda"):
         lstm, gru, norm = nn.LSTMCell(16, 16), nn.GRUCell(16, 16), nn.BatchNorm1d(16)
@@ -274,7 +276,7 @@ def test_the_cuda_cells_decompositions(cell):
     """On CUDA a cell is two matmuls and one fused op, which has no CPU kernel to compare with."""
     cell, x, h = cell(3, 4), torch.randn(2, 3), torch.randn(2, 4)
     is_lstm = isinstance(cell, nn.LSTMCell)
-    fused = REPLACEMENTS[f"aten._thnn_fused_{'lstm' if is_lstm else 'gru'}_cell"]
+    fused = REPLACEMENTS[f"aten._thnn_fused_{'lstm' if is_lstm else 'gru'}_cell.default"]
     gates = x @ cell.weight_ih.T, h @ cell.weight_hh.T
     found = fused(*gates, h, cell.bias_ih, cell.bias_hh)
     expected = cell(x, (h, h)) if is_lstm else (cell(x, h),)

@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
 from support.catalogue import CATALOGUE, sample
+from support.fake_cuda import needs_cuda_build
 from support.targets import Target, leaf, rand
 
 INF, NAN = float("inf"), float("nan")
@@ -85,6 +86,7 @@ def test_attention_with_a_row_that_sees_nothing(target):
     target.agree(F.scaled_dot_product_attention, (*qkv, mask))
 
 
+@needs_cuda_build
 @pytest.mark.parametrize("form", ["flash", "efficient", "cudnn"])
 def test_cudas_fused_attention_is_compiled(form):
     with FakeTensorMode():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -125,6 +125,65 @@ def passes_gradient(fn: Callable[[torch.Tensor], torch.Tensor]) -> bool:
 
     with ThreadPoolExecutor(1) as fresh_state:  # modes and dispatch keys belong to a thread
         return fresh_state.submit(probe).result()
+
+
+def gradients_of_one_node(
+    y: torch.Tensor, leaves: Sequence[torch.Tensor], seed: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """`torch.autograd.grad`, for a `y` that one native operator made from the `leaves`.
+
+    Autograd's engine would need a real GPU even for fake CUDA tensors, and would use a thread of
+    its own.
+    """
+    node: Any = y.grad_fn
+    edges = [edge for edge, _ in node.next_functions]
+    if not callable(node) or not all(hasattr(edge, "variable") for edge in filter(None, edges)):
+        raise RuntimeError(f"{node.name()} is not the only node, or is not a native one")
+    found = node(*(seed if i == y.output_nr else None for i in range(len(node._input_metadata))))
+    totals: dict[int, torch.Tensor] = {}
+    for edge, gradient in zip(edges, found if isinstance(found, tuple) else [found], strict=True):
+        if edge and gradient is not None:
+            leaf = edge.variable
+            gradient = gradient.sum_to_size(leaf.shape).to(leaf.dtype)
+            totals[id(leaf)] = totals[id(leaf)] + gradient if id(leaf) in totals else gradient
+    return [totals.get(id(leaf)) for leaf in leaves]
+
+
+@contextlib.contextmanager
+def diverted_on_cuda(op: OpOverload, handler: Callable[..., Any]) -> Iterator[None]:
+    """Offer each call of a composite `op` on CUDA tensors to `handler`, which may decline it."""
+    composite = composite_kernel(op)
+    assert composite
+
+    def divert(*args: Any, **kwargs: Any) -> Any:
+        result = handler(*args, **kwargs)
+        return composite(*args, **kwargs) if result is NotImplemented else result
+
+    with torch.library._scoped_library(op.namespace, "IMPL") as library:
+        library.impl(op, divert, "AutogradCUDA")
+        yield
+
+
+def cudnn_autocast_dtype(device: torch.device) -> torch.dtype:
+    """What autocast makes of cuDNN's recurrent layers: in older versions of torch float16, whatever
+    autocast's own dtype. Call it under a fake mode. Weights of float64 are left alone, and so the
+    call does not need cuDNN itself."""
+    x = torch.empty(1, 1, 1, dtype=torch.float32, device=device)
+    weight = torch.empty(1, 1, dtype=torch.float64, device=device)
+    one_relu_layer: Any = 0, 1, 0, 1, False, 0.0, False, False, [], None
+    results = torch.ops.aten._cudnn_rnn(x, [weight] * 2, 2, weight, x, None, *one_relu_layer)
+    return cast(torch.dtype, results[0].dtype)
+
+
+def cudnn_takes_rnn(x: torch.Tensor) -> bool:
+    """Whether eager would give a recurrent layer with this input to cuDNN."""
+    if not torch.cudnn_is_acceptable(x):
+        return False
+    if x.dtype != torch.bfloat16:
+        return True
+    cudnn: Any = torch.backends.cudnn
+    is_recent = torch.cuda.is_available() and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    return is_recent and cudnn.version() >= 91300
 
 
 def outside_dynamo(fn: F) -> F:

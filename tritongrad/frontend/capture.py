@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend import missing_gpu
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.input_shapes import InputShapes, Measure
@@ -37,6 +38,7 @@ class Captured:
     objects: Sequence[int]  # for each `Existing`, the position of its fact in the snapshot
     written: Sequence[int]  # the inputs that the call writes in place
     marked: Sequence[int]  # the inputs that it calls requires_grad_() on
+    literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
     symbolic: Sequence[int]  # the inputs whose shapes may vary
     measure: Measure | None  # gives the `Measured` leaves, and then the sizes that `function` takes
@@ -61,11 +63,12 @@ def capture(
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
     refused: dict[Site, str] = {}
     global_state = GlobalState()
+    tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
     while True:
         tracer = Tracer(checkpoint, is_transformed, shapes, global_state)
         tracer.staging = Staging(refused, given=state, caller=next(source.user_frames(), None))
         try:
-            with global_state.kept():
+            with global_state.kept(), missing_gpu.imitated(tensors):
                 return _attempt(tracer, fn, args, kwargs, state)
         except StartOver:
             continue
@@ -152,6 +155,7 @@ def _attempt(
         outputs.objects,
         outputs.written,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
+        [i for i, x in enumerate(reals) if id(x) in tracer.literals],
         tracer.tracks_all,
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,

@@ -13,7 +13,7 @@ from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.global_state import TORCH_GENERATOR
 from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
-from tritongrad.frontend.lowering.table import Rule
+from tritongrad.frontend.lowering.table import Rule, takes
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Size, TensorType, Value, build, extern
@@ -71,6 +71,7 @@ class DispatchCapture(TorchDispatchMode):
             self.tracer.bind(tensor, build.constant(number, type_of(real)))
         else:
             self.tracer.bind(tensor, self.tracer.read(real))
+            self.tracer.literals.add(id(real))
         return tensor
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -79,7 +80,7 @@ class DispatchCapture(TorchDispatchMode):
                 raise reads_values("a Python `if`, `while`, number or index from a tensor")
             with torch_internals.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()
-        if composite := REPLACEMENTS.get(_name(func)) or torch_internals.composite_kernel(func):
+        if composite := REPLACEMENTS.get(str(func)) or torch_internals.composite_kernel(func):
             with self:  # these arrive whole under inference_mode, and from decompositions
                 return composite(*args, **kwargs)
         if schema(func).is_mutable and not decomposition_for(func):
@@ -129,7 +130,7 @@ class DispatchCapture(TorchDispatchMode):
         if kwargs.get("generator") is not None:
             cause = "draws from an explicit torch.Generator cannot be compiled"
             raise CaptureError(cause, "Seed with torch.manual_seed, or pass the draws in.")
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        is_random = _draws(func, args)
         state = is_random and not decomposition_for(func) and self.tracer.global_state
         if state and state.has_changed(TORCH_GENERATOR):
             cause = f"{_name(func)} draws from a generator that the function has seeded"
@@ -158,7 +159,7 @@ class DispatchCapture(TorchDispatchMode):
             raise _NoLowering(name)
         if name.startswith("aten.as_strided") or (name.endswith(_HIDDEN_WRITERS) and outputs):
             raise CaptureError(f"{name} works on raw memory", "Use views such as slices, or clone.")
-        seed = self.tracer.random_bits() if is_random else None
+        seed = self.extern_seed() if is_random else None
         # An extern's numbers are constants.
         if any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves((args, kwargs))):
             constants = pytree.tree_map_only(SYMBOLIC, _guarded, (args, kwargs))
@@ -169,11 +170,16 @@ class DispatchCapture(TorchDispatchMode):
         except TypeError as error:
             raise CaptureError(str(error), "Call it outside the function.") from None
 
+    def extern_seed(self) -> Value:
+        return self.tracer.random_bits()
+
     def apply_rule(self, rule: Rule, out: TensorType, values: Any, keywords: Any) -> Any:
         """A rule that does more with a symbolic size than add and multiply gets a constant."""
         try:
             return rule(out, *values, **keywords)
         except TypeError:
+            if not takes(rule, values, keywords):
+                return NotImplemented
             leaves = pytree.tree_leaves((values, keywords))
             shapes = [size for x in leaves if isinstance(x, Value) for size in x.shape]
             for sizes in ([x for x in leaves if isinstance(x, Size)], shapes):
@@ -226,6 +232,14 @@ class DispatchCapture(TorchDispatchMode):
             else:
                 tracer.write(target, build.cast(tracer.read(result), target.dtype))
         return self.run_fake(func, args, kwargs)
+
+
+def _draws(func: OpOverload, args: Sequence[Any]) -> bool:
+    """Attention is tagged as random, but is not without dropout."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    given = zip(schema(func).arguments, args, strict=False)
+    return not any(parameter.name == "dropout_p" and x == 0 for parameter, x in given)
 
 
 def _guarded(x: Any) -> Any:

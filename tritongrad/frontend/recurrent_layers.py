@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritongrad import torch_internals
 from tritongrad.frontend import loops
 from tritongrad.frontend.lowering import cells
 from tritongrad.frontend.tracer import active
-from tritongrad.torch_internals import without_vendor_libraries
+from tritongrad.torch_internals import pytree
 
 # (the input's projection, the state's, the state) -> the next state, whose first part is the output
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
@@ -37,15 +38,30 @@ def _direction(
 
     # On a strided input, torch 2.11's `linear` needs constant sizes.
     projected = F.linear(xs.contiguous(), input_weight, input_bias)
-    return loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
+    final, ys = loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
+    return [final[0].to(ys.dtype), *final[1:]], ys  # under autocast, it started in another dtype
 
 
 def _stand_in(function: Any, *args: Any) -> Any:
+    xs = args[0]
+    if not (xs.is_cuda and torch.is_autocast_enabled("cuda")) or xs.dtype == torch.float64:
+        return _as_loops(function, *args)
+    # On CUDA, autocast casts the input, the states and the weights of the whole layer.
+    with active().paused():
+        by_cudnn = torch_internals.cudnn_takes_rnn(xs.new_empty(1))
+        dtype = torch.get_autocast_dtype("cuda")
+        dtype = torch_internals.cudnn_autocast_dtype(xs.device) if by_cudnn else dtype
+    args = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
+    with torch_internals.without_autocast():
+        return _as_loops(function, *args)
+
+
+def _as_loops(function: Any, *args: Any) -> Any:
     if not isinstance(args[3], list | tuple):
         return _layers(_CELLS[function], *args)
     # A packed sequence's steps differ in size. A vendor's library would make it one opaque op, with
     # a workspace that fakes lack.
-    with without_vendor_libraries():
+    with torch_internals.without_vendor_libraries():
         return function(*args)
 
 

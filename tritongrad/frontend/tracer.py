@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritongrad import source
-from tritongrad.errors import CaptureError
+from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.containers import Container
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
@@ -52,6 +52,12 @@ def type_of(tensor: Tensor) -> TensorType:
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or tensor.is_nested:
         kind = tensor.dtype if tensor.dtype not in DTYPE_NAMES else "sparse or nested"
         raise CaptureError(f"{kind} tensors are not supported", "Keep them outside the function.")
+    if not torch.backends.cuda.is_built() and tensor.is_cuda:
+        # Autograd would abort the process as soon as such a tensor needed a gradient.
+        raise InputError(
+            "CUDA tensors, even fake ones, need a build of torch with CUDA, and this is not one",
+            "Install one, which needs no GPU, or use CPU tensors and target='triton:sm_90'.",
+        )
     return TensorType(tensor.dtype, tuple(map(active().sizes.dim, tensor.shape)))
 
 
@@ -97,6 +103,7 @@ class Tracer:
         self.callee: Callable[[Any], Any] = lambda fn: fn  # what to run for a user's function
         self.root = self.scope = Scope()
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
+        self.literals: set[int] = set()  # those of `inputs` that `torch.tensor` made
         self.seed: Value | None = None
         self.is_recording = True
         self.refusal: CaptureError | None = None  # kept in case the user's code swallows it
@@ -321,6 +328,8 @@ class Tracer:
         while scope:
             key = build.apply("hash", key, scope.index) if scope.index else key
             scope = scope.parent
+        if not shape:  # scalar arithmetic, which the host can do too
+            return build.apply("hash", key, 0)
         counter = build.reshape(build.iota((dims.product(shape),)), shape)
         return build.apply("hash", build.broadcast(key, shape, ()), counter)
 

@@ -49,6 +49,7 @@ class Settings(NamedTuple):
             torch.is_inference_mode_enabled(),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+            torch.is_autocast_enabled("cuda") and torch.backends.cudnn.enabled,  # an RNN's dtype
             torch.get_default_dtype(),
             torch_internals.default_device(),
             torch_internals.allows_tf32(),

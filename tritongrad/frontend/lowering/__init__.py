@@ -10,8 +10,13 @@ from tritongrad.frontend.lowering import (  # noqa: F401  (importing them fills 
     shapes,
     windows,
 )
-from tritongrad.frontend.lowering.cells import REPLACEMENTS
+from tritongrad.frontend.lowering.attention import ATTENTION_FORMULAS
 from tritongrad.frontend.lowering.decompositions import decomposition_for
+from tritongrad.frontend.lowering.replacements import REPLACEMENTS
 from tritongrad.frontend.lowering.table import RULES
+from tritongrad.frontend.lowering.wide_matmuls import WIDE_FORMULAS
 
-__all__ = ["REPLACEMENTS", "RULES", "decomposition_for"]
+# By overload: what autograd differentiates in the place of an extern that has no gradient in torch.
+FORMULAS = ATTENTION_FORMULAS | WIDE_FORMULAS
+
+__all__ = ["FORMULAS", "REPLACEMENTS", "RULES", "decomposition_for"]

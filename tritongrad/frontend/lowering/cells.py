@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -21,7 +19,7 @@ def gru(x: Tensor, h: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
     return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
 
 
-def _fused(
+def fused(
     cell: Callable[..., list[Tensor]],
     x: Tensor,
     h: Tensor,
@@ -29,12 +27,6 @@ def _fused(
     x_bias: Tensor | None = None,
     h_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    """What a cell is on CUDA, after its two matmuls."""
     x, h = (y if bias is None else y + bias for y, bias in ((x, x_bias), (h, h_bias)))
     return *cell(x, h, [state]), x.new_empty(0)  # a workspace that nothing reads
-
-
-# What the cells are on CUDA. Not all have a fake kernel, so these stand in for them entirely.
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "aten._thnn_fused_lstm_cell": partial(_fused, lstm),
-    "aten._thnn_fused_gru_cell": partial(_fused, gru),
-}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.frontend.lowering.attention import ATTENTION
+from tritongrad.frontend.lowering.wide_matmuls import WIDE_PRODUCTS
 from tritongrad.ir.types import compute_dtype
 from tritongrad.torch_internals import OpOverload, decomposition_table
 
@@ -44,8 +45,8 @@ _NORMS = {
 
 def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
-    if name in _OURS:
-        return _OURS[name]
+    if ours := _OURS.get(str(op)):
+        return ours
     if op not in decomposition_table:
         return None
     if name in _NORMS:
@@ -113,13 +114,18 @@ def _distances(x: Tensor, y: Tensor, order: float, _: int | None) -> Any:
     return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
-# Torch has none for these, or none that suits.
+def _copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
+    return source.to(target.dtype).expand(target.shape)
+
+
+# Torch has none for these, or none that suits. Each is written for one overload.
 _OURS: dict[str, Callable[..., Any]] = {
-    "native_group_norm": _group_norm,
-    "as_strided": _as_strided,
-    "addbmm": _addbmm,
-    "_trilinear": _bilinear,
-    "_cdist_forward": _distances,
+    "aten.native_group_norm.default": _group_norm,
+    "aten.as_strided.default": _as_strided,
+    "aten.addbmm.default": _addbmm,
+    "aten._trilinear.default": _bilinear,
+    "aten._cdist_forward.default": _distances,
+    "aten.copy.default": _copy,  # if complex
     **ATTENTION,
-    "copy": lambda target, source, *_: source.to(target.dtype).expand(target.shape),  # if complex
+    **WIDE_PRODUCTS,
 }

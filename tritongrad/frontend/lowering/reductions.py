@@ -218,7 +218,7 @@ def _matmul(out: TensorType, a: Value, b: Value) -> Value:
 
 @lowers("addmm", "addmv", "baddbmm")
 def _add_matmul(
-    out: TensorType, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1
+    out: TensorType, bias: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
     result = widened(_matmul(out, a, b), out.dtype)
     result = result if alpha == 1 else result * alpha

@@ -7,7 +7,8 @@ place of tensors. It returns the result or results, or NotImplemented to leave t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +30,16 @@ def lowers(*names: str) -> Callable[[F], F]:
         return rule
 
     return register
+
+
+def takes(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a rule has a parameter for each argument. Torch adds overloads that have more."""
+    out = [] if hasattr(rule, "__wrapped__") else [None]  # a pointwise formula does not get it
+    try:
+        inspect.signature(rule).bind(*out, *args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
