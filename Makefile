@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-slow test-models test-versions test-oldest test-newest fuzz coverage
+.PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu fuzz fuzz-ptx coverage
 .PHONY: bench bench-kernels gpu-check gpu-check-page bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
@@ -29,8 +29,14 @@ test-newest:  ## The tests on the newest that pip finds.
 	rm -rf build/newest
 	$(MAKE) test test-slow VENV=build/newest
 
+test-gpu:  ## The tests that need a GPU, with the torch, triton and pytest that are installed.
+	$(PYTHON) -m pytest -q -k cuda $(PYTEST_FLAGS)
+
 fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.
 	$(BIN)/python tests/fuzz_long.py $(FUZZ)
+
+fuzz-ptx: $(READY)  ## Random loops as executed PTX. FUZZ="--help" gives the options.
+	$(BIN)/python tests/fuzz_ptx.py $(FUZZ)
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md

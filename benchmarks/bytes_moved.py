@@ -36,7 +36,7 @@ def two_back(x: Tensor, length: int) -> Tensor:
 def bytes_moved(fn: Callable[..., Tensor], *args: object) -> int:
     compiled = tritongrad.compile(fn, target="triton", fullgraph=True)
     compiled(*args)  # a while's tape finds its size
-    with kernel_audit.watch() as audit:
+    with kernel_audit.interpreting() as audit:
         compiled(*args).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)
 

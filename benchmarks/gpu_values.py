@@ -80,10 +80,12 @@ def program(device: str, name: str, size: str, dtype: str) -> Result:
 
 @job
 def case(device: str, name: str) -> Result | None:
-    compiler = mock.Mock(wraps=functools.partial(compile, fullgraph=name not in RUN_EAGERLY))
+    if device == "cpu" and name in kernel_cases.NEED_A_GPU:
+        return skipped("it needs a GPU")
+    compiler = functools.partial(compile, fullgraph=name not in RUN_EAGERLY)
     with torch.device(device):
         CASES[name](compiler)
-    return None if compiler.called else skipped("it needs a GPU")
+    return None
 
 
 def can_change_type(name: str) -> bool:
@@ -94,6 +96,8 @@ def can_change_type(name: str) -> bool:
 @job
 def case_in_bfloat16(device: str, name: str) -> Result:
     """Makes each of the case's float32 calls in bfloat16."""
+    if device == "cpu" and name in kernel_cases.NEED_A_GPU:
+        return skipped("it needs a GPU")
     verdicts, half = [], torch.bfloat16
 
     def agree(compile: Any, fn: Any, *calls: Sequence[Any], **options: Any) -> None:

@@ -16,8 +16,9 @@ import tritongrad
 from tritongrad.passes.lower import resources
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from support import workloads
-from support.gpu_compile import SHARED_LIMIT
+from support import kernel_audit, workloads
+
+ARCHITECTURES = "sm_80", "sm_90", "gfx942"
 
 
 def _bytes(count: int) -> str:
@@ -33,8 +34,8 @@ def counts(names: Sequence[str]) -> Iterator[str]:
     rows = []
     for name in names:
         fn, args = workloads.make(name, "tiny")
-        audit = workloads.audit_step(tritongrad.compile(fn, target="triton", fullgraph=True), args)
-        assert not audit.faults and not audit.hazards
+        ours = tritongrad.compile(fn, target="triton", fullgraph=True)
+        audit = workloads.audit_step(ours, args, kernel_audit.interpreting)
         eager, plan = workloads.audit_step(*workloads.make(name, "cpu")), workloads.plan(name)
         saved = _bytes(plan.report.saved_bytes) + " a trip" * (name in workloads.WHILES)
         rows.append(
@@ -64,7 +65,7 @@ def compiled(names: Sequence[str]) -> Iterator[str]:
     rows, faults = [], []
     for name in names:
         for dtype in (torch.float32, torch.bfloat16)[: 1 if name in workloads.WHILES else 2]:
-            plans = {x: workloads.plan(name, dtype=dtype, arch=x) for x in SHARED_LIMIT}
+            plans = {x: workloads.plan(name, dtype=dtype, arch=x) for x in ARCHITECTURES}
             binaries = {arch: plan.compile(arch) for arch, plan in plans.items()}
             faults += [f"{dtype} {name}: {x}" for arch in plans for x in plans[arch].faults(arch)]
             kernels, own = plans["sm_90"].kernels, binaries["sm_90"]
@@ -80,7 +81,7 @@ def compiled(names: Sequence[str]) -> Iterator[str]:
                     "yes" if any(x.tensor_cores for x in own) else "",
                 ]
             )
-    first, *others = SHARED_LIMIT
+    first, *others = ARCHITECTURES
     model = "sm_90, model", "Registers", "model", "Spilled bytes", "Tensor cores"
     yield table(["Program", "Type", f"Shared bytes, {first}", *others, *model], rows)
     if faults:

@@ -96,17 +96,19 @@ def tensors(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-def draw(seed: torch.Tensor, target: Any, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+def draw(
+    seed: int, device: torch.device, target: Any, /, *args: Any, **kwargs: Any
+) -> list[torch.Tensor]:
     """Invoke a random operator as a function of `seed`, and leave torch's generator as it was."""
     if overloads := _taking_generator(target):
-        own = torch.Generator(seed.device).manual_seed(int(seed))
+        own = torch.Generator(device).manual_seed(seed)
         return invoke(overloads, *args, **kwargs | {"generator": own})
     generator = torch.default_generator
-    if seed.is_cuda:
-        generator = torch.cuda.default_generators[seed.device.index]
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
     with _borrowing:
         state = generator.get_state()
-        generator.manual_seed(int(seed))
+        generator.manual_seed(seed)
         try:
             return invoke(target, *args, **kwargs)
         finally:
@@ -130,5 +132,6 @@ def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tor
 
 def run(op: Op, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     args, kwargs = arguments(op, operands, device)
-    call = functools.partial(draw, operands[-1]) if "seed" in op.attrs else invoke
-    return call(operator(op), *args, **kwargs)
+    if "seed" in op.attrs:
+        return draw(int(operands[-1]), operands[-1].device, operator(op), *args, **kwargs)
+    return invoke(operator(op), *args, **kwargs)

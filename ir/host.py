@@ -51,7 +51,8 @@ class Call:
     """A `dot` left to the vendor library, or an `extern`."""
 
     op: Op
-    operands: Sequence[Layout]
+    operands: Sequence[Layout]  # without the seed of a random one
+    seed: Value | None = None
 
 
 @dataclass
@@ -60,13 +61,17 @@ class Read:
 
     value: Value
     source: Layout
+    what: str = "a size"
 
 
-# How Python spells arithmetic on sizes.
+# How Python spells arithmetic on the numbers that the host knows.
 OPERATORS = {
     **{"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "sqrt": "({} ** 0.5)"},
-    **{name: f"{name}({{}}, {{}})" for name in ("min", "max", "cdiv", "quot")},
-    **{name: f"{name}({{}})" for name in ("int", "float")},
+    **{name: f"{name}({{}}, {{}})" for name in ("min", "max", "cdiv", "quot", "rem")},
+    **{name: f"{name}({{}})" for name in ("int", "float", "bool", "abs")},
+    **{"eq": "({} == {})", "ne": "({} != {})", "lt": "({} < {})", "le": "({} <= {})"},
+    **{"and": "({} & {})", "or": "({} | {})", "xor": "({} ^ {})", "not": "(not {})"},
+    **{"neg": "(-{})", "select": "({1} if {0} else {2})", "hash": "splitmix({}, {})"},
 }
 
 
@@ -75,12 +80,12 @@ class Apply(NamedTuple):
     operands: Sequence[Expression]
 
 
-Expression: TypeAlias = Dim | Apply
+Expression: TypeAlias = Dim | float | Apply
 
 
 @dataclass
 class Define:
-    """Work out an integer on the host."""
+    """Work out a number on the host."""
 
     value: Value
     expression: Expression
@@ -113,7 +118,7 @@ class While:
 
 @dataclass
 class If:
-    condition: Layout
+    condition: Layout | Value  # a bare value is a Python bool, so the host need not wait
     bodies: Sequence[Sequence[Statement]]
     location: Location | None
 

@@ -27,6 +27,14 @@ def _hash(key: Tensor, counter: Tensor) -> Tensor:
     return state
 
 
+def hash_integers(key: int, counter: int) -> int:
+    """The `hash` op on Python's integers, which do not wrap by themselves."""
+    state = (key + (counter + 1) * HASH_INCREMENT) % 2**64
+    for shift, multiplier in HASH_ROUNDS:
+        state = (state ^ (state >> shift)) * multiplier % 2**64
+    return state - 2**64 * (state >= 2**63)
+
+
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "max": torch.maximum,
     "min": torch.minimum,

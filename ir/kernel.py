@@ -87,7 +87,11 @@ class State(NamedTuple):
 @dataclass
 class Let:
     """`op` is an elementwise op of the tensor IR, or else constant, program_id, arange,
-    expand, take, reduce or dot."""
+    expand, take, reduce, dot, round_to_tf32 or may_go_on.
+
+    A `quot` or `rem` with `is_position` has no negative dividend in a lane that counts.
+    `may_go_on` takes a trip's number, and is false once it has seen its `flag` set.
+    """
 
     result: Tile
     op: str
@@ -159,6 +163,7 @@ class Kernel:
     body: list[Statement]
     warps: int
     scratch: Sequence[Value] = field(default_factory=list)  # the buffers that only it uses
+    stop_flag: Value | None = None  # the buffer through which the host can end its `while` loops
 
 
 def blocks(statement: Statement) -> Sequence[list[Statement]]:

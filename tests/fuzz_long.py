@@ -54,7 +54,7 @@ def run_batch(target, count, seed, options):
         paths[-1].write_text(source)
         if name not in outcomes:
             try:
-                differential.check(paths[-1], target, options.compile_for)
+                differential.check(paths[-1], target)
                 outcomes[name] = "agree"
             except differential.Unsuitable:
                 outcomes[name] = "unsuitable"
@@ -76,14 +76,13 @@ def main():
         parser.add_argument(f"--{target}", type=int, default=count, metavar=f"N={count}")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--compile-for", nargs="*", default=["sm_90"], metavar="ARCHITECTURE")
     parser.add_argument("--shrink", action="store_true", help="make each failing program small")
     parser.add_argument("--again", type=Path, metavar="FILE", help="check only this kept program")
     parser.add_argument("--resume", action="store_true", help="count on from the last run")
     options = parser.parse_args()
     if options.again:
         target = options.again.name.partition("_")[0]
-        return differential.check(options.again, target, options.compile_for)
+        return differential.check(options.again, target)
 
     print(f"seed {options.seed}", flush=True)
     FOLDER.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import ptx_run
 import tritongrad
 from support import kernel_audit
 from support.targets import TRITON, Target, rand
@@ -194,13 +195,16 @@ def test_a_gpu_asserts_and_touches_no_other_memory(form, monkeypatch):
         "tritongrad.triton_internals._device_assert",
         lambda holds, message: holds.handle.data.all() or failed.append(message),
     )
-    with kernel_audit.watch() as audit:
+    with kernel_audit.interpreting():
         fn = TRITON.compile(INDEXED[form])
         fn(rand(3, 3), torch.tensor([0, 2**32 + 1])).sum().backward()
     assert failed and all(f"at {__file__}" in message for message in failed)
-    assert not audit.faults
-    if form in ("embedding", "in a scan"):
-        assert any("__assertfail" in kernel.asm["ptx"] for kernel in audit.compile_for("sm_90"))
+
+
+@pytest.mark.parametrize("form", INDEXED)
+def test_the_compiled_kernel_holds_the_assertion(form, audit):
+    with pytest.raises(ptx_run.FailedAssertion, match=f"at {__file__}"):
+        TRITON.compile(INDEXED[form])(rand(3, 3), torch.tensor([0, 2**32 + 1]))
 
 
 class Learner(nn.Module):

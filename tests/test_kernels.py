@@ -8,23 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritongrad
-from support import kernel_audit, programs
+from support import kernel_audit, programs, workloads
 from support.programs import arguments
 from support.targets import TRITON, rand
+from support.workloads import audit_step
 
 
 def name_of(program):
     return program.__name__
-
-
-def training_step(compiled, args):
-    """The audit of forward plus backward, once both are compiled."""
-    wrt = [x for x in args if x.requires_grad]
-    cotangent = torch.ones_like(compiled(*args))
-    torch.autograd.grad(compiled(*args), wrt, cotangent)
-    with kernel_audit.watch() as audit:
-        torch.autograd.grad(compiled(*args), wrt, cotangent)
-    return audit
 
 
 @pytest.mark.parametrize("size", [(4, 3, 5), (3, 37, 20)], ids=str)
@@ -50,7 +41,7 @@ def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
 def test_a_scan_costs_the_same_few_calls_at_every_length(program):
     compiled, counts = TRITON.compile(program), set()
     for steps in (3, 16, 33):
-        audit = training_step(compiled, arguments(program, steps, 4, 16, torch.float32))
+        audit = audit_step(compiled, arguments(program, steps, 4, 16, torch.float32))
         counts.add(len(audit.launches) + audit.torch_ops.total())
         assert audit.syncs == 0
     assert len(counts) == 1 and counts.pop() <= 12
@@ -98,7 +89,7 @@ def test_the_trip_count_is_a_run_time_value():
     "program", [programs.newton, programs.adaptive_ode, programs.sinkhorn], ids=name_of
 )
 def test_a_while_reads_the_host_once(program):
-    audit = training_step(TRITON.compile(program), arguments(program, 5, 4, 6))
+    audit = audit_step(TRITON.compile(program), arguments(program, 5, 4, 6))
     assert audit.syncs == 1 and len(audit.launches) + audit.torch_ops.total() <= 12
 
 
@@ -128,7 +119,8 @@ def test_other_schedules(target, program, size, schedule, reason):
 def test_a_lookups_gradient_does_not_cost_its_table_on_each_trip():
     def loop_bytes(rows):
         tokens, _, wh = arguments(programs.token_rnn, 8, 4, 16)
-        audit = training_step(TRITON.compile(programs.token_rnn), (tokens, rand(rows, 16), wh))
+        args = tokens, rand(rows, 16), wh
+        audit = audit_step(TRITON.compile(programs.token_rnn), args, kernel_audit.interpreting)
         return [x.bytes_loaded + x.bytes_stored for x in audit.launches if "map" not in x.name]
 
     assert loop_bytes(50) == loop_bytes(5000)
@@ -178,18 +170,18 @@ def test_the_source_names_the_users_values_and_lines():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_matmuls_in_a_loop_use_tl_dot(dtype):
     args = arguments(programs.lstm, 2, 20, 64, dtype)
-    audit = training_step(TRITON.compile(programs.lstm), args)
-    assert not audit.faults and not audit.hazards
-    loops = [kernel for kernel in audit.compile_for("sm_90") if "scan" in kernel.name]
+    audit = audit_step(TRITON.compile(programs.lstm), args)
+    loops = [launch for launch in audit.launches if "scan" in launch.name]
     # Full float32 is owed unless torch allows TF32, and that rules out tensor cores.
-    assert [kernel.tensor_cores for kernel in loops] == [dtype == torch.bfloat16] * 2
+    assert [launch.longest_warp.mma > 0 for launch in loops] == [dtype == torch.bfloat16] * 2
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942", "gfx1100"])
 def test_other_architectures(arch):
     compiled = tritongrad.compile(programs.norm_gru, target=f"triton:{arch}")
-    audit = training_step(compiled, arguments(programs.norm_gru, 2, 20, 16, torch.float32))
-    assert len(audit.compile_for(arch)) == len(audit.launches)
+    args = arguments(programs.norm_gru, 2, 20, 16, torch.float32)
+    launches = audit_step(compiled, args, kernel_audit.interpreting).launches
+    assert len(workloads.plan_of(compiled, args).compile(arch)) == len(launches)
 
 
 @pytest.mark.parametrize("size", [3, 32])

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
+from support import kernel_audit
 from support.catalogue import CATALOGUE, sample
 from support.fake_cuda import needs_cuda_build
 from support.targets import Target, leaf, rand
@@ -23,6 +24,14 @@ def arguments(name, dtype):
 def test_values_and_gradients(target, name):
     fn, args = arguments(name, torch.float64)
     target.agree(fn, args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_values_and_gradients_in_tritons_interpreter(name):
+    """That is what runs users' CPU tensors on the Triton target."""
+    with kernel_audit.interpreting():
+        Target("triton").agree(*arguments(name, torch.float64))
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

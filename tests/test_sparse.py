@@ -77,7 +77,7 @@ def test_a_dense_use_makes_the_gradient_dense(target):
 
 
 def bytes_moved(model, n):
-    with kernel_audit.watch() as audit:
+    with kernel_audit.interpreting() as audit:
         TRITON.compile(model)(sentences(), torch.tensor(n)).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)
 

@@ -111,7 +111,7 @@ def test_an_array_goes_in_and_out_of_a_compiled_function(target):
 
 
 def bytes_moved(fn, *args):
-    with kernel_audit.watch() as audit:
+    with kernel_audit.interpreting() as audit:
         outputs = TRITON.compile(fn)(*args)
         (outputs if isinstance(outputs, torch.Tensor) else outputs[0]).sum().backward()
     return sum(launch.bytes_loaded + launch.bytes_stored for launch in audit.launches)

@@ -11,7 +11,6 @@ import functools
 import re
 import subprocess
 import tempfile
-import threading
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -28,8 +27,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-# Interpreting patches `triton.language` for the whole process, so nothing may compile meanwhile.
-lock = threading.RLock()
+from tritongrad.compile_lock import lock
 
 _LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
@@ -150,7 +148,7 @@ def _mend(scope: Any) -> None:
 class Compiled:
     name: str
     shared_bytes: int
-    asm: Mapping[str, Any]  # "ttir", "ttgir", and then "ptx" and "cubin", or "amdgcn"
+    asm: Mapping[str, Any]  # "source", "ttir", "ttgir", and then "ptx" and "cubin", or "amdgcn"
 
     @property
     def tensor_cores(self) -> bool:
@@ -183,12 +181,11 @@ class Specialization:
         typed = zip(bound, self.spec, strict=True)  # name, (type, hint such as alignment)
         self.values = {n: bound[n] if kind == "constexpr" else hint for n, (kind, hint) in typed}
         self.kernel = kernel
-        self.key = kernel.fn, repr(self.spec), repr(sorted(self.options.items()))
 
-    def compile(self, arch: str) -> Compiled:
+    def compile(self, arch: str, warp_size: int = 32) -> Compiled:
         """As a launch on that GPU would."""
         is_nvidia = arch.startswith("sm_")
-        target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
+        target = GPUTarget(*(("cuda", int(arch[3:])) if is_nvidia else ("hip", arch)), warp_size)
         with lock:
             options, *source = self.kernel._pack_args(
                 make_backend(target), self.options, self.values, self.spec, self.options

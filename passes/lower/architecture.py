@@ -11,19 +11,18 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from tritongrad import triton_faults
 from tritongrad.ir import Dim, Op, dims, kernel
 from tritongrad.ir.types import TensorType
 from tritongrad.passes.lower import resources
 from tritongrad.passes.lower.ordering import delay_arithmetic
 
-# Bytes of shared memory that one block may have. Any other GPU is given the least.
+# Bytes of shared memory that one block may have, for a GPU that is named but is not there to ask.
+# Any other is given the least.
 _SHARED_BYTES = {
-    "sm_80": 166_912,
-    "sm_90": 232_448,
-    "sm_100": 232_448,
-    "sm_86": 101_376,
-    "sm_89": 101_376,
-    "sm_120": 101_376,
+    **dict.fromkeys(["sm_80", "sm_87"], 166_912),
+    **dict.fromkeys(["sm_90", "sm_100", "sm_103"], 232_448),
+    **dict.fromkeys(["sm_86", "sm_89", "sm_120", "sm_121"], 101_376),
 }
 _MIN_DOT_DEPTH = 16
 _DOT_ROWS = 16  # what a tensor core takes at once
@@ -42,6 +41,13 @@ class LoopTiles(NamedTuple):
     grid: Grid
     # If set, the matmuls' weights are read again on every trip, this many rows at a time.
     streamed: int | None = None
+
+
+class Limits(NamedTuple):
+    """What a GPU reports of itself."""
+
+    shared_bytes: int  # that one block may have
+    warp_size: int
 
 
 def power_of_two(n: int) -> int:
@@ -73,6 +79,7 @@ class Architecture:
     name: str = "sm_90"
     allows_tf32: bool = False
     is_deterministic: bool = False
+    reported: Limits | None = None
 
     # The most lanes in a tile. A longer axis is looped over, in blocks of at most `span_block`.
     fused_tile_limit: ClassVar[int] = 8192
@@ -87,6 +94,7 @@ class Architecture:
     max_stack_bytes: ClassVar[int] = 2**31  # of one op that is done for all trips
     can_index_tiles: ClassVar[bool] = False  # whether a kernel may `take` from a tile
     avoids_triton_faults: ClassVar[bool] = True
+    is_asynchronous: ClassVar[bool] = True  # whether the host goes on while a kernel runs
 
     @property
     def is_amd(self) -> bool:
@@ -94,7 +102,7 @@ class Architecture:
 
     @property
     def shared_bytes(self) -> int:
-        return _SHARED_BYTES.get(self.name, 65_536)
+        return self.reported.shared_bytes if self.reported else _SHARED_BYTES.get(self.name, 65_536)
 
     @property
     def parallelism(self) -> int:
@@ -103,7 +111,9 @@ class Architecture:
 
     @property
     def warp_size(self) -> int:
-        return 64 if self.is_amd else 32
+        if self.reported:
+            return self.reported.warp_size
+        return 64 if self.name.startswith("gfx9") else 32  # AMD's RDNA, from gfx10 on, has 32
 
     @property
     def uses_tf32(self) -> bool:
@@ -184,10 +194,15 @@ class Architecture:
         """What the kernel IR's `dot` takes operands of `dtype` as."""
         return dtype
 
-    def dot_precision(self, dtype: torch.dtype, depth: int, has_narrow_load: bool) -> str | None:
+    def dot_precision(
+        self, dtype: torch.dtype, rows: int, depth: int, has_narrow_load: bool
+    ) -> str | None:
         """That of the kernel IR's `dot` over `depth` lanes, or None to multiply and sum."""
-        # Triton lays a dot's operand out for the narrowest load behind it, which float64 rejects.
-        lacks_float64 = dtype == torch.float64 and (self.is_amd or has_narrow_load)
+        lacks_float64 = dtype == torch.float64 and (
+            self.is_amd
+            or triton_faults.rejects_float64_dot_of(has_narrow_load)
+            or triton_faults.rejects_float64_dot_on(self.name, rows)
+        )
         if not dtype.is_floating_point or lacks_float64 or depth < _MIN_DOT_DEPTH:
             return None
         return "tf32" if self.uses_tf32 else "ieee"

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build, extern
 from tritongrad.ir.arrays import find_arrays
-from tritongrad.ir.host import Expression, Layout
+from tritongrad.ir.host import Layout
 from tritongrad.ir.ops import CONTROL_FLOW, ELEMENTWISE, VIEWS
 from tritongrad.passes.lower import layouts
 from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.passes.lower.axes import INLINED
-from tritongrad.passes.lower.host_integers import sizes_in
+from tritongrad.passes.lower.host_integers import HostNumbers
 from tritongrad.passes.lower.schedule import schedule
 from tritongrad.passes.lower.state import Tiling
 
@@ -23,10 +23,10 @@ class Bufferizer:
         function: Function,
         architecture: Architecture,
         known: dict[Value, Layout],
-        expressions: Mapping[Value, Expression],
+        numbers: HostNumbers,
     ) -> None:
-        """It adds to the `known` layouts. The host works out the `expressions` itself."""
-        self.architecture, self.layouts, self.expressions = architecture, known, expressions
+        """It adds to the `known` layouts. The host works out the `numbers` itself."""
+        self.architecture, self.layouts, self.numbers = architecture, known, numbers
         self.arrays = find_arrays(function.ops)
         self.tilings: dict[Op, Tiling | str] = {}
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
@@ -109,12 +109,20 @@ class Bufferizer:
         is_array = self.arrays.get(carry.current) is carry
         return self.copy(carry.init) if is_array else self.stored(carry.init, dense=True)
 
+    def number_for_host(self, op: Op) -> Value | None:
+        """The last operand of a branch or a random extern, if the host need not wait to have it."""
+        is_needed = op.name == "cond" or "seed" in op.attrs
+        avoids_wait = is_needed and self.architecture.is_asynchronous
+        return (
+            op.operands[-1] if avoids_wait and self.numbers.can_compute(op.operands[-1]) else None
+        )
+
     def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
         """Say where the op's results will be if they are stored, and copy what it needs copied."""
         if op.name == "parts":  # the kernel that computes them says how many there are
             return
-        if op.results and op.results[0] in self.expressions:
-            reads = sizes_in(self.expressions[op.result])
+        if op.results and op.results[0] in self.numbers.sizes:
+            reads = self.numbers.recipe(op.result).needs
             self.in_memory[stand_in := Op("host", reads, [], {"op": op}, (), op.location)] = []
             build.insert(stand_in)
             return
@@ -136,11 +144,12 @@ class Bufferizer:
         elif self.is_call(op) or isinstance(self.tilings.get(op), str):
             carries = op.carries if isinstance(op, Loop) else ()
             operands = [self.start(carry) for carry in carries]
-            operands += map(self.stored, op.operands[len(carries) :])
+            tensors, sizes = op.operands[len(carries) :], op.sizes
+            if number := self.number_for_host(op):
+                tensors, sizes = tensors[:-1], [*sizes, *self.numbers.recipe(number).needs]
+            operands += map(self.stored, tensors)
             # Fusion sees what the host needs through a stand-in that reads just that.
             captures = [x for region in op.regions for x in region.captures]
-            stand_in = Op(
-                "host", [*operands, *captures, *op.sizes], [], {"op": op}, (), op.location
-            )
+            stand_in = Op("host", [*operands, *captures, *sizes], [], {"op": op}, (), op.location)
             self.in_memory[stand_in], op = operands, stand_in
         build.insert(op)

@@ -167,7 +167,9 @@ class Coordinates(TileBuilder):
                 whole, rest = Coordinate(), x.bare
         dtype = torch.promote_types(self.tile(rest).dtype, self.tile(divisor).dtype)
         operands = self.tile(rest, dtype), self.tile(divisor, dtype)
-        quotient, remainder = self.apply("quot", *operands), self.apply("rem", *operands)
+        quotient, remainder = (
+            self.let(op, operands, dtype, is_position=True) for op in ("quot", "rem")
+        )
         if not divisor.terms and (high := self.bounds(rest)[1]) < math.inf:
             self.ranges[quotient] = 0, int(high) // divisor.offset
         parts = whole + Coordinate.of(quotient), Coordinate.of(self.within(remainder, divisor))

@@ -47,6 +47,7 @@ class Cpu(Architecture):
     least_span_block = 32  # padded lanes cost as much as any
     can_index_tiles = True
     avoids_triton_faults = False
+    is_asynchronous = False
 
     def padded(self, extent: int) -> int:
         """Whole vectors, or one short one."""
@@ -122,7 +123,9 @@ class Cpu(Architecture):
     def dot_operand(self, dtype: torch.dtype) -> torch.dtype:
         return compute_dtype(dtype)
 
-    def dot_precision(self, dtype: torch.dtype, depth: int, has_narrow_load: bool) -> str | None:
+    def dot_precision(
+        self, dtype: torch.dtype, rows: int, depth: int, has_narrow_load: bool
+    ) -> str | None:
         return "ieee" if dtype.is_floating_point else None
 
     def warps(self, body: Sequence[kernel.Statement]) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritongrad import triton_faults
 from tritongrad.ir import Dim, Op, Value, dims, kernel
 from tritongrad.ir.host import Layout
 from tritongrad.ir.interpreter import out_of_range
@@ -38,6 +39,7 @@ class Surroundings:
     # For each `parts`, the axes of the grid that it counts the programs of. Their kernel adds it.
     parts: dict[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
     budget: float = math.inf  # of tiles to compute
+    may_not_end: bool = False  # whether a `while` may be endless, so that Ctrl-C must reach it
 
 
 class TooLong(Exception):
@@ -271,9 +273,12 @@ class Elements:
         rows, columns = ([a for a in p.axes if a not in q.axes] for p, q in ((x, y), (y, x)))
         is_matrices = len(x.axes) == len(y.axes) == 2 and len(rows) == len(columns) == 1
         has_narrow_load = not tiles.from_narrow_loads.isdisjoint([x.variable, y.variable])
-        precision = k and gpu.dot_precision(x.dtype, k.block, has_narrow_load)
+        height = math.prod(axis.block for axis in rows)
+        precision = k and gpu.dot_precision(x.dtype, height, k.block, has_narrow_load)
         if k and precision and is_matrices and k not in rows + columns:
             x, y = (tiles.cast(operand, gpu.dot_operand(operand.dtype)) for operand in (x, y))
+            if triton_faults.truncates_operands(x.dtype, precision):
+                x, y = (tiles.let("round_to_tf32", [p], p.dtype) for p in (x, y))
             if not gpu.can_index_tiles:
                 x, y = tiles.expand(x, [*rows, k]), tiles.expand(y, [k, *columns])
             return tiles.let("dot", (x, y), dtype, rows + columns, precision=precision), True

@@ -1,39 +1,74 @@
-"""Sizes that the host can work out for itself, with no read from the device."""
+"""Numbers that the host can work out for itself, with no read from the device."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
-from tritongrad.ir import Dim, Function, Size, Value, build, dims
-from tritongrad.ir.host import OPERATORS, Apply, Expression
+from tritongrad.ir import Dim, Function, Loop, Size, Value, build, dims
+from tritongrad.ir.host import OPERATORS, Apply, Define, Expression
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.recursion import deep
 
+_CASTS = {torch.int64: "int", torch.float64: "float", torch.bool: "bool"}  # Python's own types
 
-def host_expressions(function: Function, integers: Collection[Value]) -> dict[Value, Expression]:
-    """The sizes that are arithmetic on `integers` and on other sizes."""
-    sizes = {size for op in walk(function.ops) for size in op.sizes}
 
-    @functools.cache
-    @deep
-    def of(value: Value, is_root: bool = False) -> Expression | None:
-        if not is_root and (value in sizes or value in integers):
-            return Size.of(value)
-        if value.made_by("size", "constant") and value.dtype == torch.int64:
-            return build.as_dim(value)
-        if not value.op or value.rank or value.dtype not in (torch.int64, torch.float64):
+class Recipe(NamedTuple):
+    needs: Sequence[Value]  # sizes, which the host must have first
+    steps: Sequence[Define]
+
+
+class HostNumbers:
+    """Arithmetic on sizes, on the host's `integers`, and on the counters of the host's loops."""
+
+    def __init__(self, function: Function, integers: Collection[Value]) -> None:
+        ops = list(walk(function.ops))
+        sizes = {size for op in ops for size in op.sizes}
+        self._known = {*sizes, *integers, *(op.index for op in ops if isinstance(op, Loop))}
+        self._step: Callable[[Value], Expression | None] = functools.cache(deep(self._one_op))
+        self.sizes = {x for x in sizes if self._step(x) is not None}  # the others must be read
+
+    def can_compute(self, value: Value) -> bool:
+        return value in self._known or self._step(value) is not None
+
+    def recipe(self, value: Value) -> Recipe:
+        if value in self._known and value not in self.sizes:
+            return Recipe([value], [])
+        needs, steps, stack = dict[Value, None](), dict[Value, Define](), [value]
+        while stack:
+            expression = self._step(x := stack[-1])
+            assert expression is not None
+            needs |= dict.fromkeys(y for y in sizes_in(expression) if y in self._known)
+            if missing := [y for y in sizes_in(expression) if y not in needs and y not in steps]:
+                stack += missing
+            else:
+                steps[stack.pop()] = Define(x, expression)
+        return Recipe([*needs], [*steps.values()])
+
+    def _one_op(self, value: Value) -> Expression | None:
+        if not value.op or value.rank or value.dtype not in _CASTS:
             return None
-        name = value.op.name
-        if name == "cast":
-            name = "float" if value.dtype.is_floating_point else "int"
-        operands = [of(x) for x in value.op.operands] if name in OPERATORS else [None]
-        known = [x for x in operands if x is not None]
-        return Apply(name, known) if len(known) == len(operands) else None
+        if value.made_by("size"):
+            return build.as_dim(value)
+        if (number := value.constant) is not None:
+            return number if math.isfinite(number) else None
+        name = _CASTS[value.dtype] if value.op.name == "cast" else value.op.name
+        if name not in OPERATORS or (name in ("rem", "not") and not _is_as_in_python(value)):
+            return None
+        if not all(map(self.can_compute, value.op.operands)):
+            return None
+        return Apply(
+            name, [Size.of(x) if x.constant is None else x.constant for x in value.op.operands]
+        )
 
-    return {x: found for x in sizes if (found := of(x, is_root=True)) is not None}
+
+def _is_as_in_python(value: Value) -> bool:
+    """The host has `rem` only for integers, and `not` only for booleans."""
+    return value.dtype == (torch.int64 if value.made_by("rem") else torch.bool)
 
 
 def blocks_in(grid: Sequence[tuple[Dim, int]]) -> Expression:
@@ -53,4 +88,4 @@ def blocks_in(grid: Sequence[tuple[Dim, int]]) -> Expression:
 def sizes_in(expression: Expression) -> list[Value]:
     if isinstance(expression, Apply):
         return [x for operand in expression.operands for x in sizes_in(operand)]
-    return list(dims.symbols(expression))
+    return [] if isinstance(expression, float) else list(dims.symbols(expression))

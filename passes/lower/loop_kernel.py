@@ -10,6 +10,7 @@ import torch
 from tritongrad.ir import Carry, Loop, Op, Region, Value, kernel
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.kernel import Kernel, State, Tile
+from tritongrad.ir.types import TensorType
 from tritongrad.passes.lower.coordinates import Coordinate, Index
 from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.registers import DoesNotFit
@@ -43,7 +44,10 @@ def loop_kernel(
             if result in stored and result not in stacks:
                 program.store(result, tiling.of(result))
         if program.far <= mirrored:
-            return program.finish(name, program.scratch)
+            made = program.finish(name, program.scratch)
+            if flag := program.stop_flag:
+                made.buffers, made.stop_flag = [*made.buffers, flag], flag
+            return made
         mirrored |= program.far
 
 
@@ -71,6 +75,7 @@ class _LoopProgram(StatefulProgram):
         super().__init__(op, tiling, host, fused, mirrored)
         self.outermost, self.capacity = op, capacity
         self.arrays = own_arrays(op)
+        self.stop_flag: Value | None = None
         self.places: dict[Carry, Place] = {}
         self.staged: dict[Op, Sequence[Callable[[Index], Tile]]] = {}  # how to read their operands
         self.passed_on: dict[Value, Place] = {}  # inner stacks that are only an outer loop's ys
@@ -202,7 +207,7 @@ class _LoopProgram(StatefulProgram):
     def count_trips(
         self, loop: Loop, index: Tile, go: Tile, again: Tile, here: Block
     ) -> list[State]:
-        """The trip counter and, with a tape, a condition that also stops when that is full."""
+        """The trip counter, and a second condition if a full tape or Ctrl-C can end the loop."""
         tiles = self.tiles
         following = tiles.apply("add", index, 1)
         states = [
@@ -213,11 +218,17 @@ class _LoopProgram(StatefulProgram):
                 tiles.declare(torch.int64, (), "trips", here),
             )
         ]
+        tests = []
         if loop.ys:
             assert self.capacity
-            has_room = tiles.apply("lt", following, self.at(self.capacity, ()))
+            tests.append(tiles.apply("lt", following, self.at(self.capacity, ())))
+        if self.host.may_not_end and self.host.architecture.is_asynchronous:
+            self.stop_flag = self.stop_flag or Value(TensorType(torch.int32, ()), "stop")
+            tests.append(tiles.let("may_go_on", [following], torch.bool, flag=self.stop_flag))
+        if tests:
+            again = functools.reduce(functools.partial(tiles.apply, "and"), tests, again)
             current, final = (tiles.declare(torch.bool, (), "running", here) for _ in range(2))
-            states.append(State(go, current, tiles.apply("and", again, has_room), final))
+            states.append(State(go, current, again, final))
         return states
 
     def reported_count(self, counter: Sequence[State], go: Tile) -> Tile:

@@ -20,7 +20,7 @@ from tritongrad.passes.lower.elements import Surroundings
 from tritongrad.passes.lower.fused_kernel import fused_kernel
 from tritongrad.passes.lower.fusion import Step, fuse, put_off
 from tritongrad.passes.lower.grids import fuse_splitting
-from tritongrad.passes.lower.host_integers import blocks_in, host_expressions, sizes_in
+from tritongrad.passes.lower.host_integers import HostNumbers, Recipe, blocks_in, sizes_in
 from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import loop_kernel
 from tritongrad.passes.lower.restructure import restructure_loops
@@ -36,20 +36,25 @@ def plan(
     kinds: Sequence[ArgumentKind],
     architecture: Architecture,
     after: Callable[[str, Function], Function],
+    may_not_end: bool = True,
 ) -> host.Program:
-    """`after` is shown each pass's output."""
+    """`after` is shown each pass's output. Ctrl-C reaches `while` loops that `may_not_end`."""
     function = after(f"{function.name}.legalize", legalize(function, architecture))
     function = after(f"{function.name}.restructure", restructure_loops(function, architecture))
-    program = _Planner(function, kinds, architecture).program()
+    program = _Planner(function, kinds, architecture, may_not_end).program()
     reuse_buffers(program)
     return program
 
 
 class _Planner:
     def __init__(
-        self, function: Function, kinds: Sequence[ArgumentKind], architecture: Architecture
+        self,
+        function: Function,
+        kinds: Sequence[ArgumentKind],
+        architecture: Architecture,
+        may_not_end: bool,
     ) -> None:
-        self.function, self.architecture = function, architecture
+        self.function, self.architecture, self.may_not_end = function, architecture, may_not_end
         pairs = list(zip(function.params, kinds, strict=True))
         self.integers = {x for x, kind in pairs if kind == "int"}
         self.layouts = {
@@ -57,8 +62,8 @@ class _Planner:
             for x, kind in pairs
             if kind != "int"
         }
-        self.expressions = host_expressions(function, self.integers)
-        self.buffers = Bufferizer(function, architecture, self.layouts, self.expressions)
+        self.host_numbers = HostNumbers(function, self.integers)
+        self.buffers = Bufferizer(function, architecture, self.layouts, self.host_numbers)
         self.statements: list[host.Statement] = []
         self.schedules: list[host.Scheduled] = []
         self.parts: dict[Value, Sequence[tuple[Dim, int]]] = {}
@@ -84,18 +89,22 @@ class _Planner:
         for value in dims.symbols(*sizes):
             if value in self.integers:
                 continue
-            if value in self.parts or value in self.expressions:
-                expression = (
-                    blocks_in(self.parts[value]) if value in self.parts else self.expressions[value]
-                )
-                self.need(*map(Size.of, sizes_in(expression)))
-                if isinstance(expression, int):
-                    self.constants[value] = host.Define(value, expression)
-                else:
-                    self.statements.append(host.Define(value, expression))
+            if value in self.parts:
+                count = blocks_in(self.parts[value])
+                self.follow(Recipe(sizes_in(count), [host.Define(value, count)]))
+            elif value in self.host_numbers.sizes:
+                self.follow(self.host_numbers.recipe(value))
             else:
                 self.statements.append(host.Read(value, self.known(value)))
             self.integers.add(value)
+
+    def follow(self, recipe: Recipe) -> None:
+        self.need(*map(Size.of, recipe.needs))
+        for step in recipe.steps:
+            if isinstance(step.expression, int):
+                self.constants[step.value] = step
+            else:
+                self.statements.append(step)
 
     def known(self, value: Value) -> Layout:
         layout = self.layouts[value]
@@ -146,11 +155,16 @@ class _Planner:
 
     def on_host(self, op: Op, operands: Sequence[Value]) -> None:
         known = list(map(self.known, operands))
-        if op.results and op.results[0] in self.expressions:
+        if op.results and op.results[0] in self.host_numbers.sizes:
             self.need(Size.of(op.result))
             return
+        if number := self.buffers.number_for_host(op):
+            self.follow(self.host_numbers.recipe(number))
+        elif "seed" in op.attrs:
+            number = Value(INDEX, "key")
+            self.statements.append(host.Read(number, known.pop(), "a random seed"))
         if not op.regions:
-            self.statements.append(host.Call(op, known))
+            self.statements.append(host.Call(op, known, number))
             return
         self.schedules.append(
             host.Scheduled(op.name, op.location, "stepped", str(self.buffers.tilings[op]))
@@ -159,7 +173,7 @@ class _Planner:
             self.stepped(op, known)
         else:
             bodies = [self.nested(branch, op.results, branch.results) for branch in op.regions]
-            self.statements.append(host.If(known[0], bodies, op.location))
+            self.statements.append(host.If(number or known[0], bodies, op.location))
 
     def kernel_name(self, hint: str) -> str:
         """An identifier in Python and in C, whatever the user's function is called."""
@@ -167,7 +181,9 @@ class _Planner:
         return re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9_]", "", name)
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self.architecture, self.layouts, self.integers, self.parts)
+        return Surroundings(
+            self.architecture, self.layouts, self.integers, self.parts, may_not_end=self.may_not_end
+        )
 
     def prepare(self, kernel: Kernel) -> None:
         self.need(*(extent for extent, _ in kernel.grid))

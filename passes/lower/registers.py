@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from tritongrad import triton_faults
 from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
@@ -15,8 +16,6 @@ from tritongrad.passes.lower.coordinates import Coordinate, Index, lanes_of, mas
 from tritongrad.passes.lower.elements import replaced
 from tritongrad.passes.lower.program import Program
 
-# Triton's compiler never finishes a loop that transposes a carry with fewer lanes than threads.
-_MOST_THREADS = 512
 _MOST_PICKED = 2048  # lanes of a masked sum that take less time than a trip through memory
 
 
@@ -98,7 +97,8 @@ class Registers:
         builder = self.program.tiles
         names: list[Axis] = []
         picks = []
-        is_small = tile.size < _MOST_THREADS and builder.architecture.avoids_triton_faults
+        is_triton = builder.architecture.avoids_triton_faults
+        is_small = is_triton and not triton_faults.can_transpose_carry(tile.size)
         for axis, (own, coordinate) in enumerate(zip(self.axes[piece], index, strict=True)):
             if axis in self.on_grid:
                 names += [own] if own else []

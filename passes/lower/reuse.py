@@ -68,5 +68,5 @@ def _reads(s: host.Statement) -> Iterator[Value]:
             yield from (x.buffer for x in s.operands)
         case host.Read():
             yield s.source.buffer
-        case host.If():
-            yield s.condition.buffer
+        case host.If(host.Layout(buffer)):
+            yield buffer

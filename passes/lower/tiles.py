@@ -145,6 +145,10 @@ class TileBuilder:
             return x
         if torch.float32 not in (x.dtype, dtype) and (_is_half(x.dtype) or _is_half(dtype)):
             return self.cast(self.cast(x, torch.float32), dtype)
+        if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+            # Out of range it wraps, as in torch. A GPU's direct conversion would saturate.
+            wide = torch.int64 if dtype == torch.uint8 else torch.int32
+            return self.cast(self.cast(x, wide), dtype)
         return (
             self.apply("ne", x, 0) if dtype == torch.bool else self.let("cast", [x], dtype, x.axes)
         )
@@ -179,9 +183,6 @@ class TileBuilder:
     def reduce(self, kind: str, x: Tile, axis: Axis) -> Tile:
         if axis not in x.axes:
             x = self.expand(x, (*x.axes, axis))
-        # Triton would take this for a TF32 matmul.
-        if len(x.axes) == 3 and x.axes[1] is axis and self.architecture.avoids_triton_faults:
-            x = self.expand(x, (x.axes[0], x.axes[2], axis))
         kept = [other for other in x.axes if other is not axis]
         return self.let("reduce", [x], x.dtype, kept, kind=kind, position=x.axes.index(axis))
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
 
+import torch
+
 from tritongrad.ir import Function, Loop, Op, Region, Size, Value, build
+from tritongrad.ir.ops import ELEMENTWISE, can_fault
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.optimize import peephole
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
@@ -13,6 +16,22 @@ from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
 def simplify(function: Function) -> Function:
     return eliminate_dead_code(_Simplifier().function(function))
+
+
+def _only_decides(cond: Op) -> bool:
+    """Whether it is a test on scalars, as Python's `and` and `or` give, that is safe to do anyway.
+
+    As a `select`, backward can work it out again, and so can the host.
+    """
+
+    def is_safe(op: Op) -> bool:
+        is_scalar = op.name in (*ELEMENTWISE, "constant", "size") and not op.result.rank
+        by_constant = op.name in ("quot", "rem") and op.operands[1].constant not in (None, 0, -1)
+        return is_scalar and (by_constant or not can_fault(op))
+
+    types = [(x.dtype, x.rank) for x in cond.results]
+    ops = (op for branch in cond.regions for op in branch.ops)
+    return types == [(torch.bool, 0)] and all(map(is_safe, ops))
 
 
 class _Simplifier(Rewriter):
@@ -23,6 +42,9 @@ class _Simplifier(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "cond" and (pred := self[op.operands[0]].constant) is not None:
             return self.inline(op.regions[0 if pred else 1])
+        if op.name == "cond" and _only_decides(op):
+            outcomes = [self.inline(branch)[0] for branch in op.regions]
+            return [build.select(self[op.operands[0]], *outcomes)]
         if not op.regions:
             return self.settle(self.draft(op)[0])
         outer = self.computed

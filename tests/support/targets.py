@@ -1,11 +1,15 @@
 """One compile target, with the checks that most tests make on it."""
 
+import contextlib
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import tritongrad
 from support import oracle
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Target:
 
 
 TRITON = Target("triton")
+
+
+@contextlib.contextmanager
+def allowing_tf32(is_allowed=True):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def rand(*shape, dtype=torch.float64):

@@ -12,12 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tritongrad
 from support import kernel_audit
-from support.gpu_compile import Compiled, Specialization
+from support.fake_cuda import skip_without_cuda_build
 from support.variants import VARIANTS
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower import resources
+from tritongrad.passes.lower.architecture import Architecture
 from tritongrad.runtime.executable import Executable
-from tritongrad.runtime.launch import Launcher
+from tritongrad.runtime.launch import compile_for
+from tritongrad.triton_internals import Compiled
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import programs
@@ -39,10 +41,11 @@ def make(name, size):
         return fn, arguments(*sizes(name).get(size, size))
 
 
-def audit_step(fn, args):
+def audit_step(fn, args, watch=kernel_audit.watch):
     """The audit of forward plus backward, once any tape has its size."""
-    wrt, cotangent = [x for x in args if x.requires_grad], torch.ones_like(fn(*args))
-    with kernel_audit.watch() as audit:
+    with watch():
+        wrt, cotangent = [x for x in args if x.requires_grad], torch.ones_like(fn(*args))
+    with watch() as audit:
         torch.autograd.grad(fn(*args), wrt, cotangent)
     return audit
 
@@ -69,13 +72,11 @@ class Plan:
 
     def compile(self, arch) -> list[Compiled]:
         """As for aligned tensors. Raises if a kernel fails, or does not fit in shared memory."""
-        jobs = []
-        for kernel in self.kernels:
-            launcher = Launcher(kernel, torch.device("cpu"))
-            pointers = [torch.empty(1, dtype=x.dtype) for x in kernel.buffers]
-            args = pointers + [1] * len(kernel.scalars)
-            jobs.append(Specialization(launcher.function, args, launcher.options))
-        return [job.compile(arch) for job in jobs]
+        binaries = [compile_for(kernel, arch) for kernel in self.kernels]
+        for x in binaries:
+            limit = Architecture(arch).shared_bytes
+            assert x.shared_bytes <= limit, f"{x.name} needs too much shared memory"
+        return binaries
 
     def faults(self, arch):
         """Where the compiler's report is worse than the planner counted on."""
@@ -91,6 +92,7 @@ class Plan:
 
 def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan:
     """What `explain` makes of a program, captured from fake CUDA tensors."""
+    skip_without_cuda_build()
     with torch.device("meta"):
         fn, examples = make(name, size)
     with FakeTensorMode():
@@ -99,6 +101,11 @@ def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan
             for x in examples
         ]
     args = [x.requires_grad_(like.requires_grad) for x, like in zip(args, examples, strict=True)]
+    compiled = tritongrad.compile(fn, target=f"triton:{arch}", fullgraph=True, **options)
+    return plan_of(compiled, args)
+
+
+def plan_of(compiled, args) -> Plan:
     kernels, real = [], Executable.plan
 
     def recording(*arguments):
@@ -106,6 +113,5 @@ def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan
         kernels.extend(program.kernels)
         return program
 
-    compiled = tritongrad.compile(fn, target=f"triton:{arch}", fullgraph=True, **options)
     with mock.patch.object(Executable, "plan", recording):
         return Plan(tritongrad.explain(compiled, *args), kernels)

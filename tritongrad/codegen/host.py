@@ -1,4 +1,4 @@
-"""Prints a host program as a Python function. `runtime.launch` provides the names that it calls."""
+"""Prints a host program as a Python function. `runtime.host_names` has the names that it calls."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.layouts import dense
 
 _PROVIDED = (
-    *("torch", "device", "empty", "view", "cycle", "cdiv", "quot"),
-    *("grow", "capacities", "invoke", "draw"),
+    *("torch", "device", "empty", "view", "cycle", "cdiv", "quot", "rem", "splitmix"),
+    *("grow", "capacities", "invoke", "draw", "interruptible"),
 )
 
 
@@ -76,7 +76,9 @@ class HostPrinter(Writer):
         return self.identifier(value, value.label)
 
     def integer(self, value: Value) -> str:
-        return self.identifier((value, int), value.name or "size")
+        return self.identifier(
+            (value, int), value.name or ("size" if value.dtype == torch.int64 else "number")
+        )
 
     def size(self, dim: Dim) -> str:
         return dims.spell(dim, self.integer)
@@ -84,6 +86,8 @@ class HostPrinter(Writer):
     def expression(self, x: host.Expression) -> str:
         if isinstance(x, host.Apply):
             return host.OPERATORS[x.operator].format(*map(self.expression, x.operands))
+        if isinstance(x, float | bool):
+            return repr(x) if x >= 0 else f"({x!r})"
         return text if " " not in (text := self.size(x)) else f"({text})"
 
     def sizes(self, shape: Iterable[Dim | str]) -> str:
@@ -146,7 +150,7 @@ class HostPrinter(Writer):
             case host.TapedLaunch():
                 self.taped_launch(s)
             case host.Call():
-                self.call(s.op, list(map(self.view, s.operands)))
+                self.call(s.op, list(map(self.view, s.operands)), s.seed)
             case host.Read():
                 self.line(f"{self.integer(s.value)} = int({self.view(s.source)})")
             case host.Define():
@@ -160,15 +164,20 @@ class HostPrinter(Writer):
                 self.stepped_while(s)
             case host.If():
                 self.cite(s.location)
-                for header, body in zip(
-                    (f"if {self.view(s.condition)}:", "else:"), s.bodies, strict=True
-                ):
+                x = s.condition
+                test = self.view(x) if isinstance(x, Layout) else self.integer(x)
+                for header, body in zip((f"if {test}:", "else:"), s.bodies, strict=True):
                     with self.indented(header):
                         self.block(body)
 
     def launch(self, kernel: Kernel) -> None:
         arguments = [*map(self.tensor, kernel.buffers), *map(self.size, kernel.scalars.values())]
-        self.line(f"{kernel.name}[{spell_programs(kernel, self.size)}]({', '.join(arguments)})")
+        call = f"{kernel.name}[{spell_programs(kernel, self.size)}]({', '.join(arguments)})"
+        if kernel.stop_flag:
+            with self.indented(f"with interruptible() as {self.tensor(kernel.stop_flag)}:"):
+                self.line(call)
+        else:
+            self.line(call)
 
     def capacities(self, owner: str, s: host.TapedLaunch | host.While) -> str:
         """The lengths to try for a loop's tapes, from the one that `owner` remembers."""
@@ -215,7 +224,7 @@ class HostPrinter(Writer):
         for name in map(self.tensor, tapes):
             self.line(f"{name} = {name}[:{length}]")
 
-    def call(self, op: Op, operands: list[str]) -> None:
+    def call(self, op: Op, operands: list[str], seed: Value | None) -> None:
         self.cite(op.location)
         results = ", ".join(map(self.tensor, op.results))
         if op.name == "dot":
@@ -227,7 +236,7 @@ class HostPrinter(Writer):
             *map(_literal, args),
             *([f"**{{{_keywords(kwargs)}}}"] if kwargs else []),
         ]
-        start = f"draw({operands[-1]}, " if "seed" in op.attrs else "invoke("
+        start = f"draw({self.integer(seed)}, device, " if seed else "invoke("
         self.line(f"[{results}] = {start}{', '.join(arguments)})")
 
 

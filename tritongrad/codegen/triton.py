@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from tritongrad import triton_faults
 from tritongrad.codegen import triton_ops
 from tritongrad.codegen.triton_ops import HELPERS, type_name
 from tritongrad.codegen.writer import Writer
@@ -115,18 +116,22 @@ class _Printer(Writer):
     def access(self, address: Address, axes: Sequence[Axis]) -> tuple[str, str]:
         pointer = self.pointers[address.buffer]
         if address.offset:
-            pointer += f" {'+' if address.offset > 0 else '-'} {abs(address.offset)}"
+            sign = "+" if address.offset > 0 else "-"
+            pointer += f" {sign} {triton_faults.wide_integer(abs(address.offset))}"
         for tile, stride in sorted(address.terms, key=lambda term: len(term[0].axes)):
-            pointer += f" + {self.aligned(tile, axes)}" + (f" * {stride}" if stride != 1 else "")
+            pointer += f" + {self.aligned(tile, axes)}"
+            pointer += f" * {triton_faults.wide_integer(stride)}" if stride != 1 else ""
         if len(joint_axes([tile for tile, _ in address.terms])) < len(axes):
             pointer += f" + tl.zeros({_shape(axes)}, tl.int32)"
         masks = " & ".join(self.aligned(mask, axes) for mask in address.masks)
         return pointer, masks and f", mask={masks}"
 
-    def assign(self, targets: Sequence[Tile], values: Sequence[Tile]) -> None:
+    def assign(
+        self, targets: Sequence[Tile], values: Sequence[Tile], wrap: Callable[[str], str] = str
+    ) -> None:
         """All at once: one target may be another's value."""
         pairs = [
-            (self.name(x.variable), self.exact(y, x.axes))
+            (self.name(x.variable), wrap(self.exact(y, x.axes)))
             for x, y in zip(targets, values, strict=True)
         ]
         sources = {value.variable for value in values}
@@ -137,11 +142,9 @@ class _Printer(Writer):
                 self.line(f"{target} = {value}")
 
     def repeat(self, loop: kernel.Repeat) -> None:
-        # Scalars last. Triton drops a while's unused results, such as its condition, and then
-        # gives the tiles that came after them each other's layouts.
-        carried = sorted(loop.state, key=lambda state: not state.current.axes)
+        carried = triton_faults.carry_order(loop.state)
         currents = [state.current for state in carried]
-        self.assign(currents, [state.init for state in carried])
+        self.assign(currents, [state.init for state in carried], triton_faults.loop_start)
         if loop.index and loop.length:
             trip, length = (
                 self.identifier((loop.index, "trip"), "trip"),
@@ -181,7 +184,13 @@ class _Printer(Writer):
             case "cast":
                 return f"{as_is[0]}.to({type_name(dtype)})"
             case "reduce":
-                return _reduction(attrs["kind"], as_is[0], attrs["position"], dtype)
+                x = as_is[0]
+                if dtype.is_floating_point:
+                    x = triton_faults.reduced_load(x, rank=len(axes) + 1)
+                    x = triton_faults.reduced_product(x, rank=len(axes) + 1)
+                return _reduction(attrs["kind"], x, attrs["position"], dtype)
+            case "may_go_on":
+                return f"may_go_on({self.pointers[attrs['flag']]}, {as_is[0]})"
             case "dot":
                 option = {
                     torch.float32: f', input_precision="{attrs["precision"]}"',
@@ -195,9 +204,11 @@ class _Printer(Writer):
             if takes_numbers and any(x.variable not in self.constants for x in typed)
             else self.aligned
         )
-        return triton_ops.template(let.op, typed[0].dtype).format(
-            *(spell(x, axes) for x in let.operands)
-        )
+        operands = [spell(x, axes) for x in let.operands]
+        is_division = let.op in ("quot", "rem") and not dtype.is_floating_point
+        if is_division and let.operands[0].axes and not attrs.get("is_position"):
+            operands[0] = triton_faults.signed_dividend(self.aligned(let.operands[0], axes))
+        return triton_ops.template(let.op, typed[0].dtype).format(*operands)
 
 
 def _reduction(kind: str, x: str, position: int, dtype: torch.dtype) -> str:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import torch
 
+from tritongrad import triton_faults
 from tritongrad.ir.interpreter import HASH_INCREMENT, HASH_ROUNDS
 from tritongrad.ir.nodes import Scalar
 from tritongrad.ir.ops import FLOAT_FUNCTIONS
@@ -23,6 +24,7 @@ _ANY_DTYPE = {
     "select": "tl.where({}, {}, {})",
     "not": "~{}",
     "hash": "splitmix({}, {})",
+    "round_to_tf32": "round_to_tf32({})",
 }
 _INTEGER = {
     "neg": "-{}",
@@ -31,7 +33,7 @@ _INTEGER = {
     "min": "tl.minimum({}, {})",
 }
 _FLOAT64 = {
-    "neg": "{} * -1.0",  # `-x` is 0 - x in Triton, which loses the sign of zero
+    "neg": triton_faults.negated("{}"),
     "div": "{} / {}",
     "sqrt": "tl.sqrt({})",
     "rsqrt": "1.0 / tl.sqrt({})",
@@ -57,8 +59,19 @@ _KEEPS_NAN = (
     "    return tl.{0}(x, axis) + tl.sum(tl.where(x == x, -0.0, x), axis)  # tl.{0} drops NaN\n"
 )
 
+_TRIPS_BETWEEN_POLLS = 1024  # of the flag that stops a `while`
+
 # Device functions, each printed above the kernels that call it.
 HELPERS = {
+    **triton_faults.HELPERS,
+    # One thread does a scalar atomic and tells the others, so all leave the loop on the same trip.
+    "may_go_on": (
+        "def may_go_on(stop_ptr, trips):\n"
+        "    stop = tl.full([], 0, tl.int32)\n"
+        f"    if (trips & {_TRIPS_BETWEEN_POLLS - 1}) == 0:\n"
+        '        stop = tl.atomic_or(stop_ptr, 0, sem="relaxed")\n'
+        "    return stop == 0\n"
+    ),
     "amax": "def amax(x, axis: tl.constexpr):\n" + _KEEPS_NAN.format("max"),
     "amin": "def amin(x, axis: tl.constexpr):\n" + _KEEPS_NAN.format("min"),
     "multiply": "def multiply(a, b):\n    return a * b\n",
@@ -110,6 +123,4 @@ def full(value: Scalar, dtype: torch.dtype, shape: list[int]) -> str:
         return f"tl.full({shape}, {literal(number, dtype) or repr(number)}, {type_name(dtype)})"
     if not math.isfinite(number):
         return f'tl.full({shape}, float("{number}"), {type_name(dtype)})'
-    bits = 8 * dtype.itemsize  # tl.full drops the sign of zero
-    sign = f"tl.full({shape}, {-(2 ** (bits - 1))}, tl.int{bits})"
-    return f"{sign}.to({type_name(dtype)}, bitcast=True)"
+    return triton_faults.negative_zero(dtype, shape)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import platform
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import triton
 from torch import Tensor
 
 import tritongrad
 from tritongrad.command.errors import CommandError
-from tritongrad.runtime import cache, launch, toolchain
+from tritongrad.runtime import cache, devices, toolchain
 
 _TOLERANCE = 1e-4  # in float32, relative to the largest entry
 
@@ -41,14 +41,15 @@ def run(options: argparse.Namespace) -> None:
     with warnings.catch_warnings(action="ignore", category=tritongrad.FallbackWarning):
         compiler = toolchain.find()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    names = [f"{torch.cuda.get_device_name(x)} ({launch.architecture_of(x)})" for x in gpus]
+    names = [f"{torch.cuda.get_device_name(x)} ({devices.architecture_name(x)})" for x in gpus]
+    triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
     facts = {
         "tritongrad": tritongrad.__version__,
         "Python": platform.python_version(),
         "torch": torch.__version__,
-        "Triton": triton.__version__,
+        "Triton": triton.__version__ if triton else "not installed",
         "CPU": f"{platform.machine()}, {torch.get_num_threads()} threads",
-        "C compiler": compiler.command[0] if compiler else "none found: install gcc, or set $CC",
+        "C compiler": compiler.name if compiler else "none found: install gcc, or set $CC",
         "GPU": ", ".join(names) or "none",
         "cache": cache.directory(),
     }
@@ -57,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
 
     print("\nA recurrent cell and a while loop, with their gradients, against eager PyTorch:")
     failed = []
-    for label, target, device in _targets(gpus):
+    for label, target, device in _targets(gpus, has_triton=bool(triton)):
         print(f"  {label:28}", end="", flush=True)
         start = time.perf_counter()
         try:
@@ -72,11 +73,13 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"the self-test failed for {'; '.join(failed)}")
 
 
-def _targets(gpus: Sequence[torch.device]) -> Iterator[tuple[str, str, torch.device]]:
+def _targets(
+    gpus: Sequence[torch.device], has_triton: bool
+) -> Iterator[tuple[str, str, torch.device]]:
     cpu = torch.device("cpu")
     yield "C, on the CPU", "cpu", cpu
     yield from ((f"Triton, on {gpu}", "triton", gpu) for gpu in gpus)
-    if not gpus:
+    if has_triton and not gpus:
         yield "Triton, in its interpreter", "triton", cpu
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from tritongrad.frontend.capture import capture
 from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.inspection import waits
 from tritongrad.ir import Location, host
 from tritongrad.ir.nodes import walk
 from tritongrad.options import Options
@@ -30,10 +32,12 @@ def compile_call(
     def attempt(shapes: InputShapes) -> Compilation:
         captured = capture(fn, args, kwargs, state, options.checkpoint, shapes=shapes)
         dump = Dump.from_environment(captured.function.name) or Dump()
-        graph = Graph(captured, Compiler(options.target, captured.device, dump))
+        graph = Graph(captured, Compiler(captured.function, options.target, captured.device, dump))
         assert isinstance(graph.compiled, Differentiable)
         sizes, kinds = graph.signature(captured.inputs)
-        return Compilation(graph.compiled, kinds, sizes, captured.unrolled)
+        return Compilation(
+            graph.compiled, kinds, sizes, captured.unrolled, [*waits.around(captured)]
+        )
 
     with compiling():
         state = take_snapshot(fn, args, kwargs)
@@ -49,10 +53,12 @@ class Compilation:
         kinds: Sequence[ArgumentKind],
         sizes: Sequence[int],
         unrolled: Sequence[tuple[Location, str]],
+        outer_waits: Sequence[waits.Wait],
     ) -> None:
         """`sizes` are the values that the function's leading, symbolic parameters had."""
         self.differentiable, self.compiler = differentiable, differentiable.compiler
         self.kinds, self.sizes, self.unrolled = kinds, sizes, unrolled
+        self.outer_waits = outer_waits
         self.executables = {"forward": differentiable.forward}
         if differentiable.linearized:
             backward = differentiable.backward(tuple(differentiable.tracked))
@@ -75,8 +81,11 @@ class Compilation:
         device = torch.device("cpu") if target == "cpu" else self.compiler.device
         function, wrt = self.differentiable.function, self.differentiable.wrt
         with compiling():
-            other = Differentiable(function, wrt, Compiler(target, device, Dump()))
-            return Compilation(other, self.kinds, self.sizes, self.unrolled)
+            compiler = Compiler(function, target, device, Dump())
+            # The externs are still those of the device that the call was captured on.
+            compiler.passes = replace(compiler.passes, extern_rule=self.compiler.passes.extern_rule)
+            other = Differentiable(function, wrt, compiler)
+            return Compilation(other, self.kinds, self.sizes, self.unrolled, self.outer_waits)
 
     @property
     def stages(self) -> dict[str, str]:

@@ -16,17 +16,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
-import torch
 
-from tritongrad import source, triton_internals
+from tritongrad import source
 from tritongrad.inspection import diff, listings
 from tritongrad.inspection.diff import Line
 from tritongrad.inspection.excerpts import excerpt
 from tritongrad.inspection.summary import Summary, file_name, in_bytes
-from tritongrad.ir import Location, dims
+from tritongrad.ir import Location
 from tritongrad.ir.kernel import Kernel
-from tritongrad.runtime.executable import compiling
-from tritongrad.runtime.launch import Launcher
+from tritongrad.runtime.executable import compiling, triton_runtime
 
 if TYPE_CHECKING:
     from tritongrad.inspection.report import Report
@@ -162,11 +160,7 @@ def _compile(
     """The languages that Triton takes it through, and what it needs of the GPU."""
     try:
         with compiling():
-            launcher = Launcher(kernel, torch.device("cpu"))
-            buffers = [torch.empty(0, dtype=x.dtype, device="cpu") for x in kernel.buffers]
-            args = [*buffers, *map(dims.estimate, kernel.scalars.values())]
-            job = triton_internals.Specialization(launcher.function, args, launcher.options)
-            binary = job.compile(arch)
+            binary = triton_runtime().compile_for(kernel, arch)
     except Exception as error:  # this is when the rest of the page is needed most
         message = f"{type(error).__name__}: {error}".splitlines()
         return {"Error": [Line(text, None) for text in message]}, {"compiles": "no"}

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tritongrad.inspection import memory, page, summary
+from tritongrad.inspection import memory, page, summary, waits
 from tritongrad.inspection.compilation import Compilation
 from tritongrad.ir import Location, Op, host
 from tritongrad.ir.nodes import walk
@@ -43,11 +43,8 @@ class Report:
 
         self._compilation = compilation
         self._externs = [op for op in calls if not _is_library(op)]
-        self._reads = [
-            (s, in_loop)
-            for _, s, in_loop in steps
-            if isinstance(s, host.Read | host.TapedLaunch | host.While | host.If)
-        ]
+        self._reads = [x for way, program in programs.items() for x in waits.reads(program, way)]
+        self._other_waits = [*waits.besides_reads(compilation)]
         self.name = compilation.differentiable.function.name
         self.target = compiler.target
         self.stages = compilation.stages  # the IR after each pass, in order
@@ -77,6 +74,7 @@ class Report:
         self.library_calls = [_target(op) for op in calls if _is_library(op)]
         self.externs = [*map(_target, self._externs)]
         self.host_reads = len(self._reads)
+        self.waits = [*self._reads, *self._other_waits]
         linearized = compilation.differentiable.linearized
         self.saved = memory.saved(linearized, compilation.sizes) if linearized else []
         self.recomputed = memory.recomputed(linearized) if linearized else []

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tritongrad import source
 from tritongrad.inspection.memory import Recomputed, Saved
-from tritongrad.ir import Location, Loop, Op, host, kernel
+from tritongrad.inspection.waits import Wait
+from tritongrad.ir import Location, Loop, Op
 from tritongrad.ir.ops import CONTROL_FLOW
 
 if TYPE_CHECKING:
@@ -143,8 +144,9 @@ class Summary:
             kernels = [f"{count} {kind}" for kind, count in kinds.items()]
         yield Row("launches", str(len(report.launches)), kernels)
         yield Row("library calls", str(len(report.library_calls)), _tally(report.library_calls))
-        reads = [self._read(*read) for read in report._reads]
-        yield Row("host reads", str(report.host_reads), _tally(reads))
+        yield Row("host reads", str(report.host_reads), _tally(map(self._wait, report._reads)))
+        if others := report._other_waits:
+            yield Row("other waits", str(len(others)), _tally(map(self._wait, others)))
         externs = [f"{op.attrs['target']} at {self._nearby(op.location)}" for op in report._externs]
         yield Row("extern ops", str(len(externs)), _tally(externs))
         if "backward" not in self.compilation.executables:
@@ -160,17 +162,9 @@ class Summary:
         if again := [x for x in report.recomputed if x.loop not in shown]:
             yield Row("recomputed", "", self._names(again, None))
 
-    def _read(self, statement: host.Statement, in_loop: bool) -> str:
-        match statement:
-            case host.TapedLaunch():
-                loops = (s for s in statement.kernel.body if isinstance(s, kernel.Repeat))
-                what, at = "the trip count", next((s.location for s in loops if not s.length), None)
-            case host.While() | host.If():
-                what, at = "the condition", statement.location
-            case host.Read():
-                what, at = "a size", statement.value.op.location if statement.value.op else None
-        repeats = in_loop or isinstance(statement, host.While)
-        return what + f" at {self._nearby(at)}" * bool(at) + " (every trip)" * repeats
+    def _wait(self, wait: Wait) -> str:
+        place = f" at {self._nearby(wait.location)}" if wait.location else ""
+        return wait.what + place + " (every trip)" * wait.in_host_loop
 
 
 def _control_flow(

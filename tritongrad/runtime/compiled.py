@@ -121,7 +121,8 @@ class CompiledFunction:
             captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, shapes)
             assert not captured.measure or not isinstance(captured.measure(captured.inputs), str)
             dump = Dump.from_environment(captured.function.name)
-            return captured, Graph(captured, Compiler(self.options.target, captured.device, dump))
+            compiler = Compiler(captured.function, self.options.target, captured.device, dump)
+            return captured, Graph(captured, compiler)
 
         try:
             # A transform's inputs are all tensors, so it has no place for sizes.

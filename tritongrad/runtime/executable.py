@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from tritongrad import torch_internals, triton_internals
+from tritongrad import torch_internals
 from tritongrad.codegen.c.module import Module
 from tritongrad.codegen.host import print_host
 from tritongrad.codegen.triton import print_kernel
+from tritongrad.compile_lock import lock
 from tritongrad.errors import OptionError
 from tritongrad.frontend.extern_gradient import pullback
 from tritongrad.ir import Function, host, interpret, to_text
+from tritongrad.ir.errors import TritongradError
+from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import with_examples
 from tritongrad.passes.lower.architecture import Architecture, power_of_two
 from tritongrad.passes.lower.cpu import Cpu
@@ -26,7 +29,8 @@ from tritongrad.passes.lower.cpu_matmul import own_matmuls
 from tritongrad.passes.lower.plan import ArgumentKind, plan
 from tritongrad.passes.optimize.sparse import split_rows
 from tritongrad.passes.pipeline import PassManager
-from tritongrad.runtime import launch, native, toolchain
+from tritongrad.runtime import native, toolchain
+from tritongrad.runtime.devices import gpu_architecture
 from tritongrad.runtime.dump import Dump
 
 P = ParamSpec("P")
@@ -41,7 +45,7 @@ _YOUNG_OBJECTS = 100_000
 def compiling() -> Iterator[None]:
     """One compilation at a time, unseen by any dispatch mode of the caller's."""
     with (
-        triton_internals.lock,
+        lock,
         torch_internals.without_modes(),
         torch_internals.without_functorch(),
         _collecting_seldom(),
@@ -61,12 +65,18 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-# A child would inherit another thread's compilation half done, with its patches and its lock.
-os.register_at_fork(
-    before=triton_internals.lock.acquire,
-    after_in_parent=triton_internals.lock.release,
-    after_in_child=triton_internals.lock.release,
-)
+def triton_runtime() -> ModuleType:
+    """`runtime.launch`, which is imported only for the Triton target, since it imports Triton."""
+    try:
+        from tritongrad.runtime import launch
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "triton":
+            raise
+        raise TritongradError(
+            "the Triton target needs Triton, which is not installed\n"
+            "Install the one that belongs to your build of torch: see docs/getting-started.md."
+        ) from error
+    return launch
 
 
 def compiled_once(compile: Callable[P, R]) -> Callable[P, R]:
@@ -87,21 +97,21 @@ def _architecture(target: str, device: torch.device) -> Architecture | None:
     if kind == "cpu" and device.type != "cpu":
         raise OptionError(f"target='cpu' was given tensors on {device}", "Use target='auto'.")
     if kind == "triton":
-        return Architecture(
-            name or launch.architecture_of(device),
-            torch_internals.allows_tf32(),
-            torch.are_deterministic_algorithms_enabled(),
-        )
+        return gpu_architecture(name, device)
     return toolchain.this_cpu() if kind == "cpu" else None
 
 
 class Compiler:
     """What the forward and backward functions of one graph are compiled for, and with."""
 
-    def __init__(self, target: str, device: torch.device, dump: Dump | None) -> None:
+    def __init__(
+        self, captured: Function, target: str, device: torch.device, dump: Dump | None
+    ) -> None:
         self.device, self.dump = device, dump
-        self.passes = PassManager(pullback, self._observe)
+        self.passes = PassManager(functools.partial(pullback, device=device), self._observe)
         self.architecture = _architecture(target, device)  # None on the reference target
+        # Passes make `while` loops too, as for checkpoints, but only the user's can be endless.
+        self.may_not_end = any(op.name == "while" for op in walk(captured.ops))
 
     @property
     def target(self) -> str:
@@ -119,7 +129,8 @@ class Compiler:
     def load(self, program: host.Program) -> Callable[..., list[Any]]:
         if isinstance(self.architecture, Cpu):
             return native.load(Module(program, self.architecture))
-        return launch.load(program, self.device)
+        run: Callable[..., list[Any]] = triton_runtime().load(program, self.device)
+        return run
 
     def _observe(self, name: str, function: Function) -> None:
         if self.dump:
@@ -149,7 +160,9 @@ class Executable:
         assert compiler.architecture
         with compiling():
             function = with_examples(self.function, dict(sizes)) if sizes else self.function
-            program = plan(function, kinds, compiler.architecture, compiler.passes.after)
+            program = plan(
+                function, kinds, compiler.architecture, compiler.passes.after, compiler.may_not_end
+            )
             if isinstance(compiler.architecture, Cpu):
                 program = own_matmuls(program, compiler.architecture)
         if compiler.dump:

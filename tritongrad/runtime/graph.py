@@ -12,7 +12,9 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
+from tritongrad.ir.nodes import walk
 from tritongrad.passes.lower.plan import ArgumentKind
+from tritongrad.runtime import transfers
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler, argument_kind
@@ -33,6 +35,13 @@ class Graph:
         # Kernels are made for their arguments' strides, so those must not vary with the sizes.
         self.packed = [i for i in captured.symbolic if not captured.inputs[i].is_contiguous()]
         self.spans_devices = any(x.device != captured.device for x in captured.inputs)
+        self.literals: dict[int, Tensor] = {}  # on the program's device, once it is loaded
+        # Torch seeds a random extern on the host, which should not have to wait for that seed.
+        self.seeds_on_host = (
+            compiler.target.startswith("triton")
+            and not captured.is_transformed
+            and any("seed" in op.attrs for op in walk(captured.function.ops))
+        )
         self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
@@ -45,14 +54,18 @@ class Graph:
 
     def load(self, inputs: Sequence[Tensor]) -> None:
         """Build forward's kernels now, so that a failure comes before the call has any effect."""
+        with torch.inference_mode(False):
+            self.literals = {i: inputs[i].to(self.captured.device) for i in self.captured.literals}
         if isinstance(self.compiled, Differentiable):
             self.compiled.forward.load(*self.signature(inputs)[1])
 
     def signature(self, inputs: Sequence[Tensor]) -> tuple[list[int], list[ArgumentKind]]:
         """The symbolic sizes that the function takes, and the kinds of all its arguments."""
         args = self._arguments(inputs)[1]
-        seed: list[ArgumentKind] = ["dense"] * self.captured.is_random
-        return args[: self.captured.size_count], [*map(argument_kind, args), *seed]
+        kinds = [*map(argument_kind, args)]
+        if self.captured.is_random:
+            kinds.append("int" if self.seeds_on_host else "dense")
+        return args[: self.captured.size_count], kinds
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
         """The measured sizes, and all of the function's arguments but its seed."""
@@ -72,9 +85,12 @@ class Graph:
             inputs[i].requires_grad_()
         sizes, args = self._arguments(inputs)
         if self.spans_devices:
-            args = [x if isinstance(x, int) else x.to(captured.device) for x in args]
+            for i in range(self.count):
+                x = self.literals.get(i, args[captured.size_count + i])
+                args[captured.size_count + i] = transfers.moved(x, captured.device)
         if captured.is_random:
-            args.append(torch.randint(-(2**63), 2**63 - 1, (), device=captured.device))
+            draw = transfers.seed_on_host if self.seeds_on_host else transfers.seed_on_device
+            args.append(draw(captured.device))
         results = list(self.compiled(args))
         for position, i in enumerate(captured.written, -len(captured.written)):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf

@@ -13,7 +13,7 @@ import torch
 
 from tritongrad.codegen.c.module import Module
 from tritongrad.ir import tapes
-from tritongrad.runtime import buffers, cache, launch, toolchain
+from tritongrad.runtime import buffers, cache, host_names, toolchain
 
 # OpenMP's threads do not survive a fork, and the child would wait for them for ever. So they are
 # let go first (a "soft pause"), and each process starts new ones when it needs them.
@@ -45,7 +45,7 @@ def _entries(module: Module) -> dict[str, _Entry]:
 
 
 def load(module: Module) -> Callable[..., list[Any]]:
-    names = launch.provided(torch.device("cpu"))
+    names = host_names.provided(torch.device("cpu"))
     names |= {
         "empty": buffers.empty,
         **(_entries(module) if module.symbols or module.loops else {}),

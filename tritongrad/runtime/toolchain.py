@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 import warnings
@@ -30,6 +31,7 @@ _INSTALL = "Install one with `apt install gcc` or `dnf install gcc`, or name one
 
 
 class Toolchain(NamedTuple):
+    name: str  # of the compiler, which may come after a launcher in the command
     command: Sequence[str]
     macros: str  # predefined ones: they give the compiler's version and the CPU's features
 
@@ -44,7 +46,7 @@ class Toolchain(NamedTuple):
             done = subprocess.run(command, input=text.encode(), capture_output=True)
             if done.returncode:
                 raise TritongradError(
-                    f"{self.command[0]} could not build the kernels:\n"
+                    f"{self.name} could not build the kernels:\n"
                     f"{done.stderr.decode(errors='replace')[:2000]}\n"
                     "Name another compiler in $CC, or use target='reference'."
                 )
@@ -60,20 +62,33 @@ def find() -> Toolchain | None:
     return _find(os.environ.get("CC", ""))
 
 
+def _split(command: str) -> tuple[list[str], list[str]]:
+    """The words up to the compiler, as in `ccache gcc`, and then its flags."""
+    words = shlex.split(command)
+    end = 1 + max((i for i, word in enumerate(words) if shutil.which(word)), default=0)
+    return words[:end], words[end:]
+
+
+def environment_for_triton() -> dict[str, str]:
+    """Triton builds its launcher with $CC too, but takes all of it for the name of a program."""
+    chosen = os.environ.get("CC")
+    if chosen is None or shutil.which(chosen):
+        return {}
+    return {"CC": _split(chosen.strip() or "cc")[0][-1]}
+
+
 @functools.cache
 def _find(chosen: str) -> Toolchain | None:
     """The flags in $CC come last, so they win."""
-    for program, *flags in (
-        [shlex.split(chosen)] if chosen.strip() else [["gcc"], ["cc"], ["clang"]]
-    ):
-        command = [program, *_FLAGS, *flags]
+    for program, flags in map(_split, [chosen] if chosen.strip() else ["gcc", "cc", "clang"]):
+        command = [*program, *_FLAGS, *flags]
         try:
             macros = subprocess.run(
                 [*command, "-dM", "-E", "-xc", "-"], input=b"", capture_output=True, check=True
             ).stdout.decode(errors="replace")
         except (OSError, subprocess.CalledProcessError):
             continue
-        return Toolchain(command, "\n".join(sorted(macros.splitlines())))
+        return Toolchain(program[-1], command, "\n".join(sorted(macros.splitlines())))
     cause = f"the C compiler in $CC, {chosen!r}, does not run" if chosen else "found no C compiler"
     message = f"{cause}, so CPU tensors take the slow reference target"
     warnings.warn(

@@ -109,7 +109,7 @@ class LoopPrinter(CWriter):
                         self.line(f"char *next[] = {{{', '.join(map(self.address, sources))}}};")
                         for i, target in enumerate(targets):
                             self.line(f"{self.target(target)} = next[{i}];")
-                case host.If(condition, bodies):
+                case host.If(host.Layout() as condition, bodies):
                     headers = f"if (*({self.address(condition)}))", "else"
                     for header, branch in zip(headers, bodies, strict=True):
                         with self.braces(header):
