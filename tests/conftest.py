@@ -1,6 +1,7 @@
 import gc
 import math
 import random
+import signal
 from collections import defaultdict
 
 import pytest
@@ -43,6 +44,16 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(1234)  # the oracle draws its cotangents from small seeds
+
+
+@pytest.fixture
+def interruptible():
+    """A background job inherits SIGINT as ignored. And a loop that misses it must not hang."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -241,16 +241,6 @@ def test_an_index_out_of_range_raises(two_threads, bad):
     torch.testing.assert_close(compiled(tokens, table, wh), programs.token_rnn(tokens, table, wh))
 
 
-@pytest.fixture
-def interruptible():
-    """A background job inherits SIGINT as ignored. And a loop that misses it must not hang."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("step", [torch.sin, lambda x: x.roll(1).sin()], ids=["whole", "stepped"])
 def test_ctrl_c_stops_an_endless_loop(two_threads, interruptible, step):
     """The timer's thread can only run because the kernel has released the GIL."""

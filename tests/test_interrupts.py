@@ -33,7 +33,7 @@ def settle_each(xs):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, interruptible):
     """A thread that executes PTX stands in for a stream. The host's own code is as on a GPU.
 
     At its third look at a running kernel, the host receives SIGINT.
@@ -43,7 +43,7 @@ def gpu(monkeypatch):
     def is_done():
         if not launched[-1].done() and next(looks) == 3:
             signal.raise_signal(signal.SIGINT)
-        return launched[-1].done()
+        return launched[-1].done() and launched[-1].result() is None  # which raises its faults
 
     stream = types.SimpleNamespace(
         synchronize=lambda: launched[-1].result(),
@@ -96,6 +96,7 @@ def test_sigint_on_cuda():
     script = """if True:
         import os, signal, threading, torch, tritongrad
         from test_interrupts import settle
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         compiled, x = tritongrad.compile(settle, fullgraph=True), torch.ones(20, 64, device="cuda")
         compiled(x)
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -12,6 +12,7 @@ from support import kernel_audit, programs, workloads
 from support.programs import arguments
 from support.targets import TRITON, rand
 from support.workloads import audit_step
+from tritongrad.ir import kernel
 
 
 def name_of(program):
@@ -190,3 +191,20 @@ def test_a_carry_that_is_transposed_on_every_trip(target, size):
         return tritongrad.scan(lambda c, q: ((c + c.T.sin()) / 2 + q, None), covariance, noise)[0]
 
     target.agree(fn, (rand(size, size), rand(3, size, size)))
+
+
+def test_an_inner_loops_tape_is_written_between_two_barriers():
+    """Without the first, a warp could overwrite what another still reads from the trip before."""
+
+    def fn(xs):
+        h = xs[0]
+        for x in xs:
+            for _ in range(9):
+                h = (h + x).sin()
+        return h
+
+    kernels = workloads.plan_of(TRITON.compile(fn, checkpoint="state"), (rand(20, 4, 64),)).kernels
+    (backward,) = (x for x in kernels if x.scratch)
+    (outer,) = (s for s in backward.body if isinstance(s, kernel.Repeat))
+    order = [type(s) for s in outer.body if isinstance(s, kernel.Barrier | kernel.Repeat)]
+    assert order == [kernel.Barrier, kernel.Repeat, kernel.Barrier, kernel.Repeat]

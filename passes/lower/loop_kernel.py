@@ -199,8 +199,8 @@ class _LoopProgram(StatefulProgram):
                 repeat.length = tiles.tile(self.size(loop.trips), torch.int64)
         # Scratch is written in the loop, read after it, and written again on the next outer trip.
         has_scratch = not is_outermost and any(y.whole not in self.passed_on for y in loop.ys)
-        fence: list[kernel.Statement] = [kernel.Barrier()] if has_scratch else []
-        for statement in (*fence, repeat, *fence):
+        # Two barriers, and not one twice: statements are told apart by identity.
+        for statement in (kernel.Barrier(), repeat, kernel.Barrier()) if has_scratch else [repeat]:
             tiles.place(statement, here)
         self.mirror(carry.final for carry in carries)
 

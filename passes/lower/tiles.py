@@ -62,6 +62,7 @@ class TileBuilder:
 
     def place(self, statement: Statement, *within: Block) -> Block:
         """Append `statement` to the outermost block that has its operands and is `within` these."""
+        assert id(statement) not in self._ranks, "a statement has one place"
         needs = self.homes(kernel.reads(statement)) | {self.floor, *within}
         needs = {block for block in needs if block.is_open}
         home = max(needs, key=lambda block: block.depth)
