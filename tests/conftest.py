@@ -1,7 +1,9 @@
+import faulthandler
 import gc
 import math
 import random
 import signal
+import sys
 from collections import defaultdict
 
 import pytest

@@ -1,6 +1,5 @@
 """The CPU target's own promises. Every test that takes `target` runs on it too."""
 
-import faulthandler
 import math
 import os
 import signal
