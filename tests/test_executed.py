@@ -11,6 +11,7 @@ import tritongrad
 from support import demo, kernel_audit, kernel_cases, oracle, workloads
 from support.targets import NEEDS_GPU, TRITON, allowing_tf32
 from support.variants import VARIANTS
+from tritongrad.ir.ops import FLOAT_FUNCTIONS
 
 ARCHITECTURES = "sm_90", "sm_80"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -117,3 +118,17 @@ def test_the_demo_trains_at_its_own_size_as_executed_ptx():
 @NEEDS_GPU
 def test_the_demo_trains_on_cuda():
     demo.losses_match_eager("cuda", steps=20)
+
+
+def test_every_float_function_keeps_subnormal_inputs(audit):
+    def fn(x):
+        return [getattr(torch, name)(x) for name in FLOAT_FUNCTIONS]
+
+    x = torch.tensor([1e-40, 6e-39, -1e-40, -6e-39])
+    torch.testing.assert_close(TRITON.compile(fn)(x), fn(x), rtol=2e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_float_wraps_as_it_becomes_a_narrow_integer(dtype, audit):
+    x = torch.tensor([-300, -129, -1, -0.5, 128, 256, 300, 40000], dtype=dtype)
+    TRITON.agree(lambda x: [x.to(y) for y in (torch.uint8, torch.int8, torch.int16)], (x,))

@@ -6,7 +6,9 @@ These draw from Python's generator, as what Hypothesis draws changes with the mo
 import contextlib
 from random import Random
 
+import fuzz_ptx
 import pytest
+import triton
 from fuzz import differential, refusable
 from fuzz.programs import write_module
 
@@ -28,7 +30,7 @@ def check(random, target, folder, **options):
 
 @pytest.mark.parametrize("name, seed", [(name, i) for name in COUNTS for i in range(COUNTS[name])])
 def test_a_random_program(name, seed, tmp_path):
-    check(Random(f"{name} {seed}"), name, tmp_path, compile_for=["sm_90"])
+    check(Random(f"{name} {seed}"), name, tmp_path)
 
 
 @pytest.mark.parametrize("kind", refusable.KINDS, ids=["shared memory", "changing types"])
@@ -73,3 +75,27 @@ def test_a_planted_fault_is_found(plant, monkeypatch, tmp_path):
     with pytest.raises(differential.Mismatch):
         for seed in range(20):
             check(Random(seed), target, tmp_path, first_order_only=True)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))]
+)
+def test_a_random_loop_as_executed_ptx(seed, tmp_path):
+    for n in range(seed, seed + 500, 100):  # those that eager cannot judge are passed over
+        if fuzz_ptx.check(fuzz_ptx.write_program(n, tmp_path))["outcome"] == "agree":
+            return
+    pytest.fail("no program was suitable")
+
+
+# The first seeds at which `make fuzz-ptx FUZZ="--without ..."` stops on Triton 3.6.
+FOUND_AT = {"loop_start": 13, "reduced_load": 64, "signed_dividend": 157, "reduced_product": 41}
+
+
+@pytest.mark.parametrize("name", unguarded.WORKAROUNDS)
+def test_a_fault_of_tritons_is_found_without_its_workaround(name, tmp_path):
+    path = fuzz_ptx.write_program(FOUND_AT[name], tmp_path)
+    assert fuzz_ptx.check(path)["outcome"] == "agree"
+    if triton.__version__.startswith("3.6."):  # later ones mend some, or some of their forms
+        found = (differential.Mismatch, RuntimeError)
+        with unguarded.without(name), pytest.raises(found, match=r"eager gives|PassManager"):
+            fuzz_ptx.check(path)

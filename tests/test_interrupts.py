@@ -50,7 +50,7 @@ def gpu(monkeypatch, interruptible):
         record_event=lambda: types.SimpleNamespace(query=is_done),
     )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda *args, **kwargs: None)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *args, **kwargs: object())
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(host_names, "interruptible", interrupts.watching)

@@ -76,7 +76,7 @@ def check_carries(source: kernel.Kernel, front_end_ir: str) -> None:
         for loop in kernel.walk(source.body)
         if isinstance(loop, kernel.Repeat)
     ]
-    headers = re.findall(r"\bscf\.(?:while|for %\S+ = )(.*)", front_end_ir)
+    headers = re.findall(r'(?m)^[^"\n]*\bscf\.(?:while|for %\S+ = )(.*)', front_end_ir)
     theirs = [header.count(" = %") for header in headers]
     if ours != theirs:
         raise TritongradError(

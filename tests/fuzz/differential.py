@@ -173,7 +173,7 @@ def _laid_out(x, layout):
 
 
 def _size(x):
-    x = torch.as_tensor(x).detach()
+    x = torch.as_tensor(x).detach().double()
     return float(x.abs().max()) if x.numel() else 0.0
 
 

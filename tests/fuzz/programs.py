@@ -14,6 +14,9 @@ SIZES = {
     "T": (3, 2, 4, 5, 7, 1, 0),
 }
 DTYPES = [["f64"]] * 6 + [["f32", "f64"]] * 3 + [["f32"], ["f16", "f32"], ["bf16", "f32"]]
+# These take several warps, and several programs.
+WIDE_SIZES = {"B": (3, 16, 19, 33, 70), "H": (5, 16, 24, 32, 33, 64), "T": (3, 4, 5)}
+WIDE_DTYPES = [["f32"]] * 4 + [["f64"], ["f32", "f64"], ["f16", "f32"], ["bf16", "f32"]]
 INPUTS = {"w": "HH", "table": "RH", "bias": "H", "xs": "TBH", "x": "BH"}
 LAYOUTS = "dense", "dense", "dense", "dense", "transposed", "sliced"
 BUDGETS = 2, 2, 3, 3, 4, 5, 7  # of statements. A large program takes as long as many small ones.
@@ -273,9 +276,10 @@ class Statements(Expressions):
         self.define(self.fresh(u.shape, u.dtype), call)
 
 
-def write_module(random):
-    sizes = {axis: random.choice(choices) for axis, choices in SIZES.items()} | {"R": ROWS}
-    writer = Statements(random, sizes, random.choice(DTYPES), budget=random.choice(BUDGETS))
+def write_module(random, is_wide=False):
+    size_choices, dtypes = (WIDE_SIZES, WIDE_DTYPES) if is_wide else (SIZES, DTYPES)
+    sizes = {axis: random.choice(choices) for axis, choices in size_choices.items()} | {"R": ROWS}
+    writer = Statements(random, sizes, random.choice(dtypes), budget=random.choice(BUDGETS))
     inputs = {"tokens": ("TB", "i64", "dense", False), "n": ("", "i64", "dense", False)}
     inputs["scale"] = "", writer.dtypes[-1], "dense", True
     for name, shape in INPUTS.items():

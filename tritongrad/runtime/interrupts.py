@@ -30,11 +30,12 @@ class _StopFlag:
         with torch.inference_mode(False):
             self.tensor = _NEVER_SET.to(device, copy=True)
         self.one = torch.ones_like(_NEVER_SET).pin_memory()
-        self.stream = torch.cuda.Stream(device, priority=-1)  # not one that plain streams share
+        # Torch deals streams out of a pool for each priority, so one of these may be the kernel's.
+        self.streams = [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
 
-    def set(self) -> None:
-        """A copy on a stream of its own goes ahead while the kernel runs."""
-        with torch.cuda.stream(self.stream):
+    def set(self, busy: torch.cuda.Stream) -> None:
+        """A copy on another stream goes ahead while the kernel runs."""
+        with torch.cuda.stream(next(x for x in self.streams if x != busy)):
             self.tensor.copy_(self.one)
 
 
@@ -67,7 +68,7 @@ def watching(device: torch.device) -> Iterator[Tensor]:
         _wait_for(stream)
     except BaseException:
         del _flags.by_device[device]  # it stays set, so no later launch may get it
-        flag.set()
+        flag.set(stream)
         stream.synchronize()
         raise
 
