@@ -9,7 +9,7 @@ from random import Random
 import fuzz_ptx
 import pytest
 import triton
-from fuzz import differential, refusable
+from fuzz import differential, refusable, unguarded
 from fuzz.programs import write_module
 
 from tritongrad.ir import Sequenced, build
