@@ -21,6 +21,10 @@ class InputError(CaptureError, ValueError):
     """The program cannot be compiled, and would fail eagerly too, so this is always raised."""
 
 
+class InternalError(CaptureError):
+    """A bug of tritongrad's. Without `fullgraph=True` it warns, and the call runs eagerly."""
+
+
 class OptionError(_LocatedError, ValueError, TypeError):
     """An option has an unknown name or value."""
 

@@ -73,6 +73,7 @@ class Staging:
 
     refused: Mapping[Site, str] = field(default_factory=dict)  # by an earlier attempt, and why
     unrolled: dict[Location, str] = field(default_factory=dict)  # and why
+    downgrades: dict[tuple[Location | None, str], None] = field(default_factory=dict)  # the others
     speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
     blamed: dict[Exception, frozenset[Site]] = field(default_factory=dict)  # unrolling them helps
     lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known
@@ -152,6 +153,10 @@ class Tracer:
         except CaptureError as error:
             self.refusal = self.refusal or error
             raise
+
+    def downgrade(self, what: str) -> None:
+        """Note for `explain` that the user's line is compiled rightly, but not at its best."""
+        self.staging.downgrades[self.pinned_location or source.caller(), what] = None
 
     def name_variables(self) -> None:
         """Name values after the user's variables. A frame keeps its locals after it returns."""
