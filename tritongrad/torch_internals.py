@@ -279,6 +279,12 @@ def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:
 # The parts of an nn.Module's private state that decide what a call does.
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+def awaits_first_call(module: Any) -> bool:
+    """Whether `module` is a lazy one, which its first call will initialise."""
+    return "_initialize_hook" in vars(module)
 
 
 # Shortcuts in torch's layers that read a tensor on the host, and what always takes the long way.

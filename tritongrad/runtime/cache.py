@@ -29,9 +29,9 @@ _loaded: dict[bytes, ctypes.PyDLL] = {}  # by checksum. A library is never unloa
 
 def directory() -> Path:
     if chosen := os.environ.get("TRITONGRAD_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tritongrad"
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tritongrad").expanduser()
     except RuntimeError:  # a container's user may have no home
         return Path(tempfile.gettempdir(), f"tritongrad-{os.geteuid()}")
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
@@ -56,6 +60,12 @@ def _roots(
     return fn, len(args), tuple(kwargs), *args, *kwargs.values()
 
 
+def _lazy_modules(state: Snapshot) -> list[Any]:
+    facts = enumerate(state.facts)
+    found = (i for i, x in facts if x.test == "type" and issubclass(x.expected, LazyModuleMixin))
+    return list(filter(torch_internals.awaits_first_call, map(state.value_at, found)))
+
+
 class CompiledFunction:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -64,12 +74,21 @@ class CompiledFunction:
         self.shapes = ShapeHistory(options.dynamic)
         self._compiles = self._failures = 0
         self._warned: set[str] = set()
+        self._lazy_modules: weakref.WeakSet[Any] = weakref.WeakSet()  # that have had their chance
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__wrapped__, self.options)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle finds a function by its name, which under `@compile` is this object's."""
+        name = getattr(self, "__qualname__", "")
+        named: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            named = getattr(named, part, None)
+        if named is self:
+            return name
+        is_sibling = isinstance(named, CompiledFunction) and named.__wrapped__ is self.__wrapped__
+        return type(self), (named if is_sibling else self.__wrapped__, self.options)
 
     @torch_internals.outside_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,9 +131,12 @@ class CompiledFunction:
 
     def _compile(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str, settings: Settings
-    ) -> tuple[Graph, Sequence[Tensor]]:
+    ) -> tuple[Graph | None, Sequence[Tensor]]:
         fn = self.__wrapped__
         state = take_snapshot(fn, args, kwargs)
+        if waiting := [x for x in _lazy_modules(state) if x not in self._lazy_modules]:
+            self._lazy_modules.update(waiting)
+            return None, ()  # only an eager call can make their parameters
 
         def attempt(shapes: InputShapes) -> tuple[Captured, Graph]:
             policy = self.options.checkpoint
@@ -124,13 +146,14 @@ class CompiledFunction:
             compiler = Compiler(captured.function, self.options.target, captured.device, dump)
             return captured, Graph(captured, compiler)
 
+        shaped = [fact for fact in state.facts if not is_lazy(fact.expected)]
         try:
             # A transform's inputs are all tensors, so it has no place for sizes.
-            facts = () if settings.is_transformed else state.facts
+            facts = () if settings.is_transformed else shaped
             captured, graph = self.shapes.compile(facts, attempt)
         except CaptureError as error:
             if not self.options.fullgraph and not isinstance(error, InputError):
-                tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
+                tensors = [fact.expected for fact in shaped if fact.test == "tensor"]
                 self._remember(_Entry(Guard(state.facts, tensors, settings), None))
                 self._failures += 1
             raise

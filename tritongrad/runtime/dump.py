@@ -17,7 +17,7 @@ class Dump:
     @classmethod
     def from_environment(cls, name: str) -> Dump | None:
         """A dump into a new folder under $TRITONGRAD_DUMP, if that is set."""
-        if not (root := os.environ.get("TRITONGRAD_DUMP")):
+        if not (root := os.path.expanduser(os.environ.get("TRITONGRAD_DUMP", ""))):
             return None
         Path(root).mkdir(parents=True, exist_ok=True)
         for number in itertools.count():

@@ -1,59 +1,145 @@
 """A compiled module: the original's twin, of a subclass, with the very same attribute dict.
 
-So the two share parameters, buffers, hooks and `training`, and have one `state_dict`.
+So the two share parameters, buffers, hooks and `training`, and have one `state_dict`. What is not
+in that dict, such as the class that a parametrization swaps in, the twin leaves to the original.
 """
 
 from __future__ import annotations
 
+import abc
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tritongrad import torch_internals
 from tritongrad.options import Options
 from tritongrad.runtime.compiled import CompiledFunction
+
+_SLOTS = "_tritongrad_call", "_tritongrad_forward", "_tritongrad_replicas"
 
 
 class CompiledModule:
     __slots__ = ()
+    _tritongrad_base: Any  # the class that it was compiled from
+    _tritongrad_options: Options
     _tritongrad_call: CompiledFunction
     _tritongrad_forward: CompiledFunction
+    _tritongrad_replicas: CompiledFunction
+
+    def __init_subclass__(cls) -> None:
+        """The base's own hook must not run: it may register the twin's class in its place."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        """`type(compiled)(...)` makes another module, compiled with the same options."""
+        _adopt(self, self._tritongrad_base(*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._tritongrad_call(*args, **kwargs)
 
+    @property
+    def __class__(self) -> Any:
+        return type(_original(self))
+
+    @__class__.setter
+    def __class__(self, cls: Any) -> None:
+        _original(self).__class__ = cls
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SLOTS:
+            return getattr(_original(self), name)
+        # Code that copies modules by hand has made this one with `__new__` alone.
+        original: Any = object.__new__(self._tritongrad_base)
+        object.__setattr__(original, "__dict__", self.__dict__)
+        _adopt(self, original)
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(original := _original(self), name, value)
+        if name == "__dict__":
+            object.__setattr__(self, name, original.__dict__)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_original(self), name)
+
     def _get_name(self) -> str:
-        return f"Compiled{type(self).__name__}"
+        return f"Compiled{self.__class__.__name__}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return compile_module, (self._tritongrad_call.__wrapped__, self._tritongrad_call.options)
+        return compile_module, (_original(self), self._tritongrad_options)
+
+    def __copy__(self) -> Any:
+        return compile_module(copy.copy(_original(self)), self._tritongrad_options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = compile_module(copy.deepcopy(_original(self), memo), self._tritongrad_options)
+        return memo.get(id(self), twin)  # it is there already if the module refers to its twin
+
+
+class _ReplicaCall:
+    """`DataParallel` makes new replicas for each call, so they must share their graphs."""
+
+    def __init__(self, replica: torch.nn.Module, shared: CompiledFunction) -> None:
+        self.__wrapped__, self.shared = replica, shared
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.shared(self.__wrapped__, *args, **kwargs)
+
+
+def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def _replicate(twin: CompiledModule) -> Any:
+    replica = getattr(_original(twin), torch_internals.REPLICATE_METHOD)()
+    compiled = compile_module(replica, twin._tritongrad_options)
+    call = _ReplicaCall(replica, twin._tritongrad_replicas)
+    object.__setattr__(compiled, "_tritongrad_call", call)
+    return compiled
+
+
+def _original(twin: CompiledModule) -> Any:
+    return twin._tritongrad_call.__wrapped__
+
+
+def _adopt(twin: CompiledModule, module: torch.nn.Module) -> None:
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    functions: list[Callable[..., Any]] = [module, module.forward, _call]
+    for name, fn in zip(_SLOTS, functions, strict=True):
+        object.__setattr__(twin, name, CompiledFunction(fn, twin._tritongrad_options))
 
 
 @functools.cache
-def _compiled_class(base: Any) -> type:
+def _compiled_class(base: Any, options: Options) -> type:
     """Libraries read a model's class name, and the signature of its `forward`. Those are kept."""
 
     def forward(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
         return self._tritongrad_forward(*args, **kwargs)
 
     members = {
-        "__slots__": ("_tritongrad_call", "_tritongrad_forward"),
+        "__slots__": _SLOTS,
         "__module__": base.__module__,
+        "_tritongrad_base": base,
+        "_tritongrad_options": options,
         "forward": functools.wraps(base.forward)(forward),
+        torch_internals.REPLICATE_METHOD: _replicate,
     }
-    return type(base.__name__, (CompiledModule, base), members)
+    # A metaclass may keep a registry too, so only Python's own part of it runs.
+    make: Callable[..., type] = (abc.ABCMeta if isinstance(base, abc.ABCMeta) else type).__new__
+    return make(type(base), base.__name__, (CompiledModule, base), members)
 
 
 def compile_module(module: torch.nn.Module, options: Options) -> Any:
     base: type = type(module)
-    twin: Any = object.__new__(_compiled_class(base))
-    object.__setattr__(twin, "__dict__", module.__dict__)
-    object.__setattr__(twin, "_tritongrad_call", CompiledFunction(module, options))
-    object.__setattr__(twin, "_tritongrad_forward", CompiledFunction(module.forward, options))
+    twin: Any = object.__new__(_compiled_class(base, options))
+    _adopt(twin, module)
     return twin
 
 
 def unwrap(fn: Any) -> tuple[Any, Options | None]:
     """What `fn` was compiled from and with, or else `fn` itself."""
-    fn = fn._tritongrad_call if isinstance(fn, CompiledModule) else fn
+    if isinstance(fn, CompiledModule):
+        return _original(fn), fn._tritongrad_options
     return (fn.__wrapped__, fn.options) if isinstance(fn, CompiledFunction) else (fn, None)

@@ -44,10 +44,10 @@ class Toolchain(NamedTuple):
             output = Path(scratch, "kernels.so")
             command = [*self.command, "-iquote", str(INCLUDE), "-xc", "-", "-o", str(output), "-lm"]
             done = subprocess.run(command, input=text.encode(), capture_output=True)
-            if done.returncode:
+            if done.returncode or not output.exists():
                 raise TritongradError(
                     f"{self.name} could not build the kernels:\n"
-                    f"{done.stderr.decode(errors='replace')[:2000]}\n"
+                    f"{done.stderr.decode(errors='replace')[:2000] or 'it made no library'}\n"
                     "Name another compiler in $CC, or use target='reference'."
                 )
             return output.read_bytes()
@@ -69,18 +69,29 @@ def _split(command: str) -> tuple[list[str], list[str]]:
     return words[:end], words[end:]
 
 
+def _misquoted(command: str) -> str | None:
+    try:
+        shlex.split(command)
+    except ValueError as error:
+        return f"cannot be split into words ({str(error).lower()})"
+    return None
+
+
 def environment_for_triton() -> dict[str, str]:
     """Triton builds its launcher with $CC too, but takes all of it for the name of a program."""
     chosen = os.environ.get("CC")
     if chosen is None or shutil.which(chosen):
         return {}
+    if fault := _misquoted(chosen):
+        raise TritongradError(f"the command in $CC, {chosen!r}, {fault}\nMend it, or unset it.")
     return {"CC": _split(chosen.strip() or "cc")[0][-1]}
 
 
 @functools.cache
 def _find(chosen: str) -> Toolchain | None:
     """The flags in $CC come last, so they win."""
-    for program, flags in map(_split, [chosen] if chosen.strip() else ["gcc", "cc", "clang"]):
+    candidates, fault = [chosen] if chosen.strip() else ["gcc", "cc", "clang"], _misquoted(chosen)
+    for program, flags in map(_split, () if fault else candidates):
         command = [*program, *_FLAGS, *flags]
         try:
             macros = subprocess.run(
@@ -88,8 +99,11 @@ def _find(chosen: str) -> Toolchain | None:
             ).stdout.decode(errors="replace")
         except (OSError, subprocess.CalledProcessError):
             continue
-        return Toolchain(program[-1], command, "\n".join(sorted(macros.splitlines())))
-    cause = f"the C compiler in $CC, {chosen!r}, does not run" if chosen else "found no C compiler"
+        if "__STDC__" in macros.split():
+            return Toolchain(program[-1], command, "\n".join(sorted(macros.splitlines())))
+        fault = "runs, but is no C compiler"
+    fault = fault or "does not run"
+    cause = f"the command in $CC, {chosen!r}, {fault}" if chosen else "found no C compiler"
     message = f"{cause}, so CPU tensors take the slow reference target"
     warnings.warn(
         source.describe(source.caller(), message, _INSTALL), FallbackWarning, stacklevel=2
