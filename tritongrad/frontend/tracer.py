@@ -79,6 +79,9 @@ class Staging:
     lengths: dict[Value | None, Any] = field(default_factory=dict)  # by index, where known
     pieces: dict[int, Any] = field(default_factory=dict)  # a split tensor's steps, by tuple's id
     copies: dict[int, Watched] = field(default_factory=dict)  # by id; see staging/copies.py
+    managers: list[Any] = field(default_factory=list)  # of the open `with`s; see handlers.py
+    integers: dict[Value, frozenset[Site]] = field(default_factory=dict)  # Python's, so unbounded
+    scalars: dict[Value, Value] = field(default_factory=dict)  # the number behind a 0-d operand
     given: Snapshot | None = None  # what the call can reach
     caller: FrameType | None = None  # the user's frame that made the call
     depth: int = 0  # of staged statements around this point

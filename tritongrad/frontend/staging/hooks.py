@@ -1,5 +1,6 @@
 """Everything that rewritten code calls."""
 
+from tritongrad.frontend.handlers import managed
 from tritongrad.frontend.staging.calls import callee, header
 from tritongrad.frontend.staging.expressions import (
     both,
@@ -25,6 +26,7 @@ __all__ = [
     "header",
     "identical",
     "indexed",
+    "managed",
     "negate",
     "read",
     "subject",

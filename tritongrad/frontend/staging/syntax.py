@@ -40,12 +40,15 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     given = [*function.args.posonlyargs, *function.args.args]
     expressions = Expressions(given[0].arg if given else None)
     expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
+    withs = [node for node in walk(function.body) if isinstance(node, ast.With)]
     if not calls_only and _has_movable_blocks(function):
         statements = _Statements(function, {*code.co_varnames, *code.co_cellvars}, expressions)
         function.body = statements.function(_read_during_jumps(function, code))
     else:
         expressions.is_lazy = not calls_only
         function.body = [expressions.visit(statement) for statement in function.body]
+    for item in () if calls_only else (item for node in withs for item in node.items):
+        item.context_expr = hook("managed", item.context_expr)
     ast.fix_missing_locations(function)
 
 

@@ -1,0 +1,192 @@
+"""Whether the user's code would catch an error, if it were raised at this point of the trace.
+
+A compiled program raises from its kernels, long after the `try` around an operation has ended. So
+capture asks here before it emits an operation that can raise.
+
+A `try` is found from the running frames and their source, which works in code that is not rewritten
+too. A context manager cannot be reached from a frame, so rewritten code reports it to `managed`.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import dis
+import functools
+import inspect
+import linecache
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from tritongrad import source
+from tritongrad.frontend.staging.trees import walk
+from tritongrad.frontend.tracer import active, current
+from tritongrad.ir import Location
+
+Error = type[BaseException]
+_UNKNOWN: Any = object()
+
+
+def catcher(error: Error) -> Location | None:
+    """The line of an open `try` or `with` that may keep `error` from ending the call."""
+    if active().global_state is None:  # none of the user's code is being traced
+        return None
+    staging = active().staging
+    for frame in source.user_frames(staging.caller):
+        if line := _catching_line(frame, error):
+            return Location(frame.f_code.co_filename, line)
+    return next((x.location for x in staging.managers if _swallows(x.manager, error)), None)
+
+
+def managed(manager: Any) -> Any:
+    """What a rewritten `with` enters in the place of `manager`."""
+    is_manager = hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")
+    module = type(manager).__module__
+    is_harmless = source.is_library(module) and module != "contextlib"
+    return _Watched(manager) if is_manager and not is_harmless and current() else manager
+
+
+class _Watched:
+    def __init__(self, manager: Any) -> None:
+        self.manager, self.location = manager, source.caller()
+
+    def __enter__(self) -> Any:
+        entered = type(self.manager).__enter__(self.manager)
+        active().staging.managers.append(self)
+        return entered
+
+    def __exit__(self, *raised: Any) -> Any:
+        tracer = current()  # a generator may be closed after the capture
+        if tracer and self in tracer.staging.managers:
+            tracer.staging.managers.remove(self)
+        return type(self.manager).__exit__(self.manager, *raised)
+
+
+def _swallows(manager: Any, error: Error) -> bool:
+    """Whether leaving `manager` may swallow `error`, or raise another in its place."""
+    if isinstance(manager, contextlib.suppress):
+        return issubclass(error, vars(manager)["_exceptions"])
+    if isinstance(manager, contextlib.ExitStack):
+        exits = (callback for _, callback in vars(manager)["_exit_callbacks"])
+        return any(_swallows(x.__self__, error) for x in exits if inspect.ismethod(x))
+    leave = type(manager).__exit__
+    if not source.is_library(getattr(leave, "__module__", None)) and inspect.isfunction(leave):
+        body = _definition(leave.__code__, leave.__code__.co_firstlineno, leave.__globals__)
+        return body is None or any(map(_overrules, walk(body)))
+    # One from `contextlib.contextmanager` throws the error into its generator.
+    frame = getattr(getattr(manager, "gen", None), "gi_frame", None)
+    is_users = frame is not None and not source.is_library(frame.f_globals.get("__name__"))
+    return bool(frame and is_users and _catching_line(frame, error))
+
+
+def _overrules(node: ast.AST) -> bool:
+    """Whether a statement of `__exit__` may decide what becomes of the error."""
+    match node:
+        case ast.Return(ast.Constant(value)):
+            return bool(value)
+        case ast.Return(ast.Call(ast.Attribute(attr="__exit__"))):  # it wraps another manager
+            return False
+    return isinstance(node, ast.Return) and node.value is not None
+
+
+def _catching_line(frame: FrameType, error: Error) -> int | None:
+    if not frame.f_code.co_exceptiontable:
+        return None
+    line = frame.f_lineno
+    body = _definition(frame.f_code, line, frame.f_globals)
+    if body is None:
+        return line if _has_handler(frame.f_code, frame.f_lasti) else None
+    names = ChainMap(frame.f_locals, frame.f_globals, vars(builtins))
+    for node in _around(body, line):
+        if isinstance(node, ast.With):
+            calls = [x.context_expr for x in node.items if isinstance(x.context_expr, ast.Call)]
+            given = (x.args for x in calls if _value(x.func, names) is contextlib.suppress)
+            if any(_matches(x, error, names) for classes in given for x in classes):
+                return node.lineno
+            continue
+        if any(isinstance(x, ast.Return | ast.Break | ast.Continue) for x in walk(node.finalbody)):
+            return node.lineno
+        for handler in node.handlers:
+            if _matches(handler.type, error, names) and not _passes_on(handler, error, names):
+                return node.lineno
+            if handler.type is None or _is_subclass(error, _value(handler.type, names)):
+                break
+    return None
+
+
+def _around(body: Sequence[ast.stmt], line: int) -> list[ast.Try | ast.TryStar | ast.With]:
+    """The statements whose guarded block holds `line`."""
+    guards = (x for x in walk(body) if isinstance(x, ast.Try | ast.TryStar | ast.With))
+    return [x for x in guards if x.body[0].lineno <= line <= (x.body[-1].end_lineno or 0)]
+
+
+def _matches(classes: ast.expr | None, error: Error, names: Mapping[str, Any]) -> bool:
+    found = _value(classes, names) if classes else BaseException
+    return found is _UNKNOWN or _is_subclass(error, found)
+
+
+def _is_subclass(error: Error, classes: Any) -> bool:
+    if isinstance(classes, tuple):
+        return any(_is_subclass(error, x) for x in classes)
+    return isinstance(classes, type) and issubclass(error, classes)
+
+
+def _passes_on(handler: ast.ExceptHandler, error: Error, names: Mapping[str, Any]) -> bool:
+    """Whether every way out of `handler` raises the error again, or another of its class."""
+    for node in walk(handler.body):
+        match node:
+            case ast.Return() | ast.Break() | ast.Continue():
+                return False
+            case ast.Raise(ast.Name(name)) if name == handler.name:
+                pass
+            case ast.Raise(ast.Call(raised) | raised) if raised:
+                if not _is_subclass(error, _value(raised, names)):
+                    return False
+    return isinstance(handler.body[-1], ast.Raise)
+
+
+def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    """What a name, its attribute or a tuple of those holds now. No code of the user's runs."""
+    match node:
+        case ast.Name(name):
+            return names.get(name, _UNKNOWN)
+        case ast.Attribute(owner, name):
+            return inspect.getattr_static(_value(owner, names), name, _UNKNOWN)
+        case ast.Tuple(items):
+            values = tuple(_value(item, names) for item in items)
+            return _UNKNOWN if any(x is _UNKNOWN for x in values) else values
+    return _UNKNOWN
+
+
+def _definition(code: CodeType, line: int, scope: dict[str, Any]) -> list[ast.stmt] | None:
+    """The body of the innermost function that holds `line`, if its file has source."""
+    text = "".join(linecache.getlines(code.co_filename, scope))
+    holders = (body for first, last, body in _functions(text) if first <= line <= last)
+    return min(holders, key=lambda body: (body[-1].end_lineno or 0) - body[0].lineno, default=None)
+
+
+@functools.lru_cache(maxsize=64)
+def _functions(text: str) -> list[tuple[int, int, list[ast.stmt]]]:
+    """The first and last line, and the body, of each function in a file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return []
+    named = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
+    return [
+        (min(x.lineno for x in (node, *node.decorator_list)), node.end_lineno or 0, node.body)
+        for node in named
+    ]
+
+
+def _has_handler(code: CodeType, offset: int) -> bool:
+    """For code with no source: whether any `except` may follow an error at `offset`."""
+    steps = list(dis.get_instructions(code))
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    is_guarded = any(entry.start <= offset < entry.end for entry in entries)
+    return is_guarded and any(step.opname == "POP_EXCEPT" for step in steps)
