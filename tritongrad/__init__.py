@@ -7,6 +7,7 @@ from tritongrad.errors import (
     CaptureError,
     FallbackWarning,
     InputError,
+    InternalError,
     OptionError,
     RecompileWarning,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "CaptureError",
     "FallbackWarning",
     "InputError",
+    "InternalError",
     "OptionError",
     "ParseError",
     "RecompileWarning",

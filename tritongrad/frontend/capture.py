@@ -12,19 +12,19 @@ from torch import Tensor
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import missing_gpu
+from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.input_shapes import InputShapes, Measure
 from tritongrad.frontend.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.python_state import Snapshot
-from tritongrad.frontend.sizes import StartOver, depends_on_data
+from tritongrad.frontend.retries import Varying, until_captured
+from tritongrad.frontend.sizes import depends_on_data
 from tritongrad.frontend.staging import copies
-from tritongrad.frontend.tracer import Site, Staging, Tracer
+from tritongrad.frontend.tracer import Staging, Tracer
 from tritongrad.ir import Function, Location, build
 from tritongrad.torch_internals import pytree
-
-_RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Captured:
     measure: Measure | None  # gives the `Measured` leaves, and then the sizes that `function` takes
     size_count: int
     unrolled: Sequence[tuple[Location, str]]  # Python's loops that are no loops of the IR, and why
+    downgrades: Sequence[tuple[Location | None, str]]  # what else is compiled below its best
+    sizes: SizeDecision
 
 
 def capture(
@@ -53,7 +55,7 @@ def capture(
     state: Snapshot,
     checkpoint: str | int,
     is_transformed: bool = False,
-    shapes: InputShapes | None = None,
+    varying: Varying | None = None,
 ) -> Captured:
     """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
     if state.hidden_state:
@@ -61,30 +63,19 @@ def capture(
             f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
         )
         raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
-    refused: dict[Site, str] = {}
     global_state = GlobalState()
     tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
-    while True:
-        tracer = Tracer(checkpoint, is_transformed, shapes, global_state)
-        tracer.staging = Staging(refused, given=state, caller=next(source.user_frames(), None))
-        try:
-            with global_state.kept(), missing_gpu.imitated(tensors):
-                return _attempt(tracer, fn, args, kwargs, state)
-        except StartOver:
-            continue
-        except Exception as error:
-            if not (suspects := _suspects(tracer, error) - refused.keys()):
-                raise
-            cause = error.cause if isinstance(error, CaptureError) else repr(error)
-            refused |= dict.fromkeys(suspects, cause)
 
+    def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
+        tracer = Tracer(checkpoint, is_transformed, shapes, global_state, decisions)
+        tracer.staging = Staging(given=state, caller=next(source.user_frames(), None))
+        return tracer
 
-def _suspects(tracer: Tracer, error: Exception) -> set[Site]:
-    """The loops that were staged by choice, and that `error` may be due to."""
-    if sites := tracer.staging.blamed.get(error):
-        return set(sites)
-    staged = tracer.staging.speculated.items()
-    return {site for site, trips in staged if type(trips) is not int or trips <= _RETRIED_TRIPS}
+    def attempt(tracer: Tracer) -> Captured:
+        with global_state.kept(), missing_gpu.imitated(tensors):
+            return _attempt(tracer, fn, args, kwargs, state)
+
+    return until_captured(new_tracer, attempt, varying or Varying({}))
 
 
 def _attempt(
@@ -107,7 +98,7 @@ def _attempt(
                 if isinstance(leaf, Tensor):
                     tracer.fake(leaf)
             modes = _modes()
-            result = tracer.callee(fn)(*args, **kwargs)
+            result = call_program(tracer, fn, args, kwargs)
             copies.refuse_changes()
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
@@ -161,7 +152,16 @@ def _attempt(
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
         list(tracer.staging.unrolled.items()),
+        list(tracer.staging.downgrades),
+        tracer.decisions.sizes,
     )
+
+
+def call_program(
+    tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`blame.py` knows this frame, and takes what comes out of it as the program's."""
+    return tracer.callee(fn)(*args, **kwargs)
 
 
 def _modes() -> tuple[bool, ...]:

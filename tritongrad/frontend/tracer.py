@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.containers import Container
+from tritongrad.frontend.decisions import Decisions
+from tritongrad.frontend.decisions import Site as Site
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, unrecorded_write
@@ -31,7 +33,6 @@ from tritongrad.torch_internals import (
     pytree,
 )
 
-Site: TypeAlias = CodeType  # a loop in the user's source, by the code of its body
 Watched: TypeAlias = tuple[Container, frozenset[Site], Location | None]
 
 _thread = threading.local()
@@ -71,7 +72,6 @@ class Input(NamedTuple):
 class Staging:
     """How Python's control flow has fared so far."""
 
-    refused: Mapping[Site, str] = field(default_factory=dict)  # by an earlier attempt, and why
     unrolled: dict[Location, str] = field(default_factory=dict)  # and why
     downgrades: dict[tuple[Location | None, str], None] = field(default_factory=dict)  # the others
     speculated: dict[Site, Any] = field(default_factory=dict)  # staged by choice; their lengths
@@ -96,10 +96,11 @@ class Tracer:
         tracks_all: bool = False,
         shapes: InputShapes | None = None,
         global_state: GlobalState | None = None,
+        decisions: Decisions | None = None,
     ) -> None:
         """With `tracks_all`, any input may be differentiated, whatever its `requires_grad` says."""
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
-        self.shapes = shapes or InputShapes()
+        self.shapes, self.decisions = shapes or InputShapes(), decisions or Decisions()
         self.global_state = global_state  # None where none of the user's code runs
         self.sizes = Sizes(self.shapes, lambda: self.scope)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)

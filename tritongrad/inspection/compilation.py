@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tritongrad.frontend.capture import capture
-from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.inspection import waits
 from tritongrad.ir import Location, host
 from tritongrad.ir.nodes import walk
@@ -29,19 +28,24 @@ def compile_call(
 ) -> Compilation:
     """As the first call of a compiled function would."""
 
-    def attempt(shapes: InputShapes) -> Compilation:
-        captured = capture(fn, args, kwargs, state, options.checkpoint, shapes=shapes)
+    with compiling():
+        state = take_snapshot(fn, args, kwargs)
+        varying = ShapeHistory(options.dynamic).varying(state.facts)
+        captured = capture(fn, args, kwargs, state, options.checkpoint, varying=varying)
         dump = Dump.from_environment(captured.function.name) or Dump()
         graph = Graph(captured, Compiler(captured.function, options.target, captured.device, dump))
         assert isinstance(graph.compiled, Differentiable)
         sizes, kinds = graph.signature(captured.inputs)
-        return Compilation(
-            graph.compiled, kinds, sizes, captured.unrolled, [*waits.around(captured)]
-        )
+        notes = Notes(captured.unrolled, captured.downgrades, [*waits.around(captured)])
+        return Compilation(graph.compiled, kinds, sizes, notes)
 
-    with compiling():
-        state = take_snapshot(fn, args, kwargs)
-        return ShapeHistory(options.dynamic).compile(state.facts, attempt)
+
+class Notes(NamedTuple):
+    """What capture has to say that the IR does not show."""
+
+    unrolled: Sequence[tuple[Location, str]]
+    downgrades: Sequence[tuple[Location | None, str]]
+    waits: Sequence[waits.Wait]
 
 
 class Compilation:
@@ -52,13 +56,11 @@ class Compilation:
         differentiable: Differentiable,
         kinds: Sequence[ArgumentKind],
         sizes: Sequence[int],
-        unrolled: Sequence[tuple[Location, str]],
-        outer_waits: Sequence[waits.Wait],
+        notes: Notes,
     ) -> None:
         """`sizes` are the values that the function's leading, symbolic parameters had."""
         self.differentiable, self.compiler = differentiable, differentiable.compiler
-        self.kinds, self.sizes, self.unrolled = kinds, sizes, unrolled
-        self.outer_waits = outer_waits
+        self.kinds, self.sizes, self.notes = kinds, sizes, notes
         self.executables = {"forward": differentiable.forward}
         if differentiable.linearized:
             backward = differentiable.backward(tuple(differentiable.tracked))
@@ -85,7 +87,7 @@ class Compilation:
             # The externs are still those of the device that the call was captured on.
             compiler.passes = replace(compiler.passes, extern_rule=self.compiler.passes.extern_rule)
             other = Differentiable(function, wrt, compiler)
-            return Compilation(other, self.kinds, self.sizes, self.unrolled, self.outer_waits)
+            return Compilation(other, self.kinds, self.sizes, self.notes)
 
     @property
     def stages(self) -> dict[str, str]:
@@ -99,4 +101,5 @@ class Compilation:
         function = self.differentiable.function
         functions = [function, *(x.function for x in self.executables.values())]
         found = [op.location for x in functions for op in walk(x.ops) if op.location]
-        return list(dict.fromkeys([*found, *(location for location, _ in self.unrolled)]))
+        noted = [location for location, _ in self.notes.unrolled]
+        return list(dict.fromkeys([*found, *noted]))

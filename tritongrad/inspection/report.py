@@ -70,7 +70,8 @@ class Report:
             for way, program in programs.items()
             for s in program.schedules
         ]
-        self.unrolled = list(compilation.unrolled)
+        self.unrolled = list(compilation.notes.unrolled)
+        self.downgrades = list(compilation.notes.downgrades)
         self.library_calls = [_target(op) for op in calls if _is_library(op)]
         self.externs = [*map(_target, self._externs)]
         self.host_reads = len(self._reads)

@@ -149,6 +149,8 @@ class Summary:
             yield Row("other waits", str(len(others)), _tally(map(self._wait, others)))
         externs = [f"{op.attrs['target']} at {self._nearby(op.location)}" for op in report._externs]
         yield Row("extern ops", str(len(externs)), _tally(externs))
+        if lesser := [f"{self._nearby(at)}: {what}" for at, what in report.downgrades]:
+            yield Row("downgrades", str(len(lesser)), lesser)
         if "backward" not in self.compilation.executables:
             yield Row("saved", "nothing", ["no result requires grad, so there is no backward"])
             return

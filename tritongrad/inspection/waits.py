@@ -47,7 +47,7 @@ def besides_reads(compilation: Compilation) -> Iterator[Wait]:
             # Ctrl-C can stop a kernel only while the host watches it.
             if isinstance(s, host.Launch) and s.kernel.stop_flag:
                 yield Wait("the end of the while", _while_in(s.kernel), in_loop, direction)
-    yield from compilation.outer_waits
+    yield from compilation.notes.waits
     if "backward" in compilation.programs and compilation.differentiable.sparse:
         yield Wait("the rows of a sparse gradient", None, False, "backward")
 

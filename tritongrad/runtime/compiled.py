@@ -8,20 +8,21 @@ import sys
 import types
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from tritongrad import source, torch_internals
+from tritongrad import blame, source, torch_internals
 from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
 from tritongrad.frontend import tracer
-from tritongrad.frontend.capture import Captured, capture
-from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.frontend.capture import capture
 from tritongrad.frontend.python_state import Snapshot
+from tritongrad.ir.errors import TritongradError
 from tritongrad.options import Options
 from tritongrad.runtime.dump import Dump
 from tritongrad.runtime.dynamic import ShapeHistory
@@ -34,9 +35,19 @@ _GRAPHS_KEPT = 64
 _GIVE_UP_AFTER_FAILURES = 8
 
 
+class _Fallback(NamedTuple):
+    """Why a call runs eagerly."""
+
+    message: str  # empty if that is no cause for a warning
+    is_certain: bool = True  # else the program may be at fault, and then eager will raise
+
+
 class _Entry(NamedTuple):
     guard: Guard
-    graph: Graph | None  # None where capture failed
+    graph: Graph | _Fallback
+
+
+_Selected: TypeAlias = tuple[Graph | _Fallback, Sequence[Tensor]]
 
 
 def take_snapshot(
@@ -72,7 +83,8 @@ class CompiledFunction:
         self.__wrapped__, self.options = fn, options
         self._entries: list[_Entry] = []  # the newest first
         self.shapes = ShapeHistory(options.dynamic)
-        self._compiles = self._failures = 0
+        self._compiles = 0
+        self._failures: Counter[str] = Counter()  # by the guard that led to them
         self._warned: set[str] = set()
         self._lazy_modules: weakref.WeakSet[Any] = weakref.WeakSet()  # that have had their chance
 
@@ -94,32 +106,41 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if outer := tracer.current():  # another compiled function takes this one in
             return outer.callee(self.__wrapped__)(*args, **kwargs)
+        graph, inputs = self._select(args, kwargs)
+        if isinstance(graph, _Fallback):
+            return self._run_eagerly(graph, args, kwargs)
         try:
-            graph, inputs = self._select(args, kwargs)
-            if graph:
-                graph.check_aliasing(inputs)
+            graph.check_aliasing(inputs)
         except CaptureError as error:
-            if self.options.fullgraph or isinstance(error, InputError):
-                raise
-            graph = None
-            self._warn(FallbackWarning, f"{error}\ntritongrad runs this call eagerly.")
-        return graph(inputs) if graph else self.__wrapped__(*args, **kwargs)
+            fallback = self._fall_back(error)
+        else:
+            return graph(inputs)
+        return self._run_eagerly(fallback, args, kwargs)
 
-    def _select(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Graph | None, Sequence[Tensor]]:
+    def _run_eagerly(self, why: _Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        message = why.message and f"{why.message}\ntritongrad runs this call eagerly."
+        if why.is_certain:
+            self._warn(FallbackWarning, message)
+        result = self.__wrapped__(*args, **kwargs)
+        self._warn(FallbackWarning, message)
+        return result
+
+    def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Selected:
         roots, settings = _roots(self.__wrapped__, args, kwargs), Settings.now()
         if not isinstance(found := self._find(roots, settings), str):
             return found
-        if self._failures >= _GIVE_UP_AFTER_FAILURES:
-            return None, ()
+        if self._failures[found] >= _GIVE_UP_AFTER_FAILURES:
+            cause = (
+                f"capture has failed for {_GIVE_UP_AFTER_FAILURES} calls that differ in `{found}`, "
+                "and is not tried for any more of them"
+            )
+            remedy = "Mend what the first warning names."
+            return _Fallback(source.describe(source.caller(), cause, remedy)), ()
         with compiling():  # another thread may have compiled it while this one waited
             found = self._find(roots, settings)
             return self._compile(args, kwargs, found, settings) if isinstance(found, str) else found
 
-    def _find(
-        self, roots: Sequence[Any], settings: Settings
-    ) -> tuple[Graph | None, Sequence[Tensor]] | str:
+    def _find(self, roots: Sequence[Any], settings: Settings) -> _Selected | str:
         """The graph that fits and its inputs, or else what has changed since the newest."""
         changed = ""
         for guard, graph in self._entries:
@@ -131,33 +152,29 @@ class CompiledFunction:
 
     def _compile(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: str, settings: Settings
-    ) -> tuple[Graph | None, Sequence[Tensor]]:
+    ) -> _Selected:
         fn = self.__wrapped__
         state = take_snapshot(fn, args, kwargs)
         if waiting := [x for x in _lazy_modules(state) if x not in self._lazy_modules]:
             self._lazy_modules.update(waiting)
-            return None, ()  # only an eager call can make their parameters
-
-        def attempt(shapes: InputShapes) -> tuple[Captured, Graph]:
+            return _Fallback(""), ()  # only an eager call can make their parameters
+        shaped = [fact for fact in state.facts if not is_lazy(fact.expected)]
+        # A transform's inputs are all tensors, so it has no place for sizes.
+        varying = self.shapes.varying(() if settings.is_transformed else shaped)
+        try:
             policy = self.options.checkpoint
-            captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, shapes)
+            captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, varying)
             assert not captured.measure or not isinstance(captured.measure(captured.inputs), str)
             dump = Dump.from_environment(captured.function.name)
             compiler = Compiler(captured.function, self.options.target, captured.device, dump)
-            return captured, Graph(captured, compiler)
-
-        shaped = [fact for fact in state.facts if not is_lazy(fact.expected)]
-        try:
-            # A transform's inputs are all tensors, so it has no place for sizes.
-            facts = () if settings.is_transformed else shaped
-            captured, graph = self.shapes.compile(facts, attempt)
-        except CaptureError as error:
-            if not self.options.fullgraph and not isinstance(error, InputError):
-                tensors = [fact.expected for fact in shaped if fact.test == "tensor"]
-                self._remember(_Entry(Guard(state.facts, tensors, settings), None))
-                self._failures += 1
-            raise
-        graph.load(captured.inputs)
+            (graph := Graph(captured, compiler)).load(captured.inputs)
+        except Exception as error:
+            fallback = self._fall_back(error)
+            tensors = [fact.expected for fact in shaped if fact.test == "tensor"]
+            self._remember(_Entry(Guard(state.facts, tensors, settings), fallback))
+            self._failures[changed] += 1
+            return fallback, ()
+        self.shapes.learn(captured)
         self._remember(_Entry(Guard(state.facts, captured.inputs, settings, captured), graph))
         self._compiles += 1
         if self._compiles == _WARN_AFTER_COMPILES:
@@ -168,11 +185,27 @@ class CompiledFunction:
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
 
+    def _fall_back(self, error: Exception) -> _Fallback:
+        """Or raise `error`, if running eagerly is no answer to it."""
+        if blame.is_ours(error):
+            if self.options.fullgraph:
+                raise blame.as_internal(error) from error
+            return _Fallback(str(blame.as_internal(error)), is_certain=False)
+        is_refusal = isinstance(error, CaptureError) and not isinstance(error, InputError)
+        is_final = isinstance(error, TritongradError | MemoryError | OSError | Warning)
+        if self.options.fullgraph or (is_final and not is_refusal):
+            raise error
+        if is_refusal:
+            return _Fallback(str(error))
+        cause = f"this line works eagerly, but capture meets {blame.cause_of(error)}"
+        remedy = "Move it out of the compiled function."
+        return _Fallback(source.describe(source.location_in(error), cause, remedy), False)
+
     def _remember(self, entry: _Entry) -> None:
         self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
 
     def _warn(self, category: type[Warning], message: str) -> None:
-        if message not in self._warned:
+        if message and message not in self._warned:
             self._warned.add(message)
             file, line = source.caller() or (__file__, 0)
             warnings.warn_explicit(message, category, file, line)

@@ -1,16 +1,15 @@
-"""Which sizes to make symbolic, and what to do about a program that cannot have them so."""
+"""Which sizes to make symbolic."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 
-from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.frontend.capture import Captured
+from tritongrad.frontend.decisions import SizeDecision
+from tritongrad.frontend.retries import Varying
 from tritongrad.frontend.state_walk import Fact
-
-R = TypeVar("R")
 
 
 class ShapeHistory:
@@ -19,14 +18,14 @@ class ShapeHistory:
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic = dynamic
         self._seen: dict[tuple[str, int], list[int | None]] = {}  # None where a size has changed
-        self._failures = 0
+        self._decision = SizeDecision()
 
     def expect(self, label: str, shape: Sequence[int | None]) -> None:
         """Say beforehand which of a tensor's sizes vary, with None for each."""
         self._seen[label, len(shape)] = list(shape)
 
-    def varying(self, facts: Sequence[Fact]) -> dict[int, list[int]]:
-        """Note this call's shapes. Returns the axes to make symbolic, by each tensor's id."""
+    def varying(self, facts: Sequence[Fact]) -> Varying:
+        """Note this call's shapes. Returns the axes to make symbolic."""
         found = {}
         for fact in facts if self.dynamic is not False else ():
             x = fact.expected
@@ -40,21 +39,8 @@ class ShapeHistory:
             )
             if axes := [axis for axis, size in enumerate(seen) if size is None]:
                 found[id(x)] = axes
-        return found
+        return Varying(found, bool(self.dynamic), self._decision)
 
-    def compile(self, facts: Sequence[Fact], attempt: Callable[[InputShapes], R]) -> R:
-        """Torch's symbolic shapes have gaps. Constant sizes have none, so those come last."""
-        axes = self.varying(facts)
-        failures = self._failures
-        while axes and failures < 2:
-            try:
-                result = attempt(
-                    InputShapes(axes, divides=not failures, is_forced=bool(self.dynamic))
-                )
-                break
-            except Exception:  # a real fault shows again with constants, and more clearly
-                failures += 1
-        else:
-            result = attempt(InputShapes())
-        self._failures = failures
-        return result
+    def learn(self, captured: Captured) -> None:
+        """What could not be symbolic in this call is not tried again in the next."""
+        self._decision = captured.sizes

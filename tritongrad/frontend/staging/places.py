@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tritongrad import blame
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.python_state import Snapshot
@@ -112,6 +113,8 @@ class Places:
         except CaptureError:
             raise
         except Exception as error:
+            if blame.is_ours(error):
+                raise
             raise self._conditional(error, location_in(error)) from error
         finally:
             tracer.staging.depth -= 1

@@ -234,8 +234,8 @@ class Flow:
     ) -> _Obstacle | None:
         """Stage a loop that Python could also run, or say what prevents that."""
         tracer = active()
-        if site in tracer.staging.refused or not (length is None or length > 0):
-            return _Obstacle(tracer.staging.refused.get(site, "it has no trips"), lasts=True)
+        if site in tracer.decisions.unrolled or not (length is None or length > 0):
+            return _Obstacle(tracer.decisions.unrolled.get(site, "it has no trips"), lasts=True)
         refusal, watched = tracer.refusal, dict(tracer.staging.copies)
         try:
             self._stage(trip, bodies, length, True, site)

@@ -1,0 +1,118 @@
+"""A bug of the compiler's is loud, and every step down from the best code is listed."""
+
+import warnings
+
+import pytest
+import torch
+
+import tritongrad
+from tritongrad.frontend import positions, retries, sizes
+from tritongrad.frontend.staging import forms
+from tritongrad.passes import pipeline
+
+XS = torch.linspace(-1, 1, 36).reshape(12, 3)
+
+
+def recurrence(xs):
+    h = torch.zeros_like(xs[0])
+    for t in range(len(xs)):
+        h = torch.tanh(h + xs[t])
+    return h
+
+
+def compile(fn, **options):
+    return tritongrad.compile(fn, target="reference", **options)
+
+
+PLACES = {
+    "in a loop's body": (positions, "select"),
+    "in symbolic sizes": (sizes.Sizes, "_polynomial"),
+    "after a body": (forms, "join"),
+    "in a pass": (pipeline, "simplify"),
+}
+
+
+@pytest.fixture(params=PLACES)
+def plant(request, monkeypatch):
+    def plant(kind):
+        def broken(*args, **kwargs):
+            raise kind("planted")
+
+        monkeypatch.setattr(*PLACES[request.param], broken)
+
+    return plant
+
+
+@pytest.mark.parametrize("kind", [AssertionError, TypeError, RuntimeError, KeyError])
+def test_a_bug_is_raised_under_fullgraph(plant, kind):
+    plant(kind)
+    with pytest.raises(tritongrad.InternalError, match=r"has a bug.*planted") as raised:
+        compile(recurrence, fullgraph=True, dynamic=True)(XS)
+    assert type(raised.value.__cause__) is kind
+
+
+def test_a_bug_warns_that_it_is_ours_and_runs_eagerly(plant):
+    plant(AssertionError)
+    with pytest.warns(tritongrad.FallbackWarning, match="tritongrad has a bug"):
+        assert torch.equal(compile(recurrence, dynamic=True)(XS), recurrence(XS))
+
+
+def test_a_fault_of_the_program_is_raised_as_eager_raises_it_with_no_warning():
+    def fn(xs):
+        return recurrence(xs) @ xs
+
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        compile(fn)(XS)
+
+
+def test_a_line_that_fails_only_in_capture_warns_with_that_line():
+    def fn(xs):
+        return xs * {True: 2.0}[not hasattr(xs + 1, "fake_mode")]
+
+    with pytest.warns(tritongrad.FallbackWarning, match="(?s)works eagerly.*KeyError.*hasattr"):
+        assert torch.equal(compile(fn)(XS), 2 * XS)
+
+
+def test_starting_over_with_nothing_learned_ends(monkeypatch):
+    def start_over(*args):
+        raise retries.StartOver
+
+    monkeypatch.setattr(positions, "select", start_over)
+    with pytest.raises(tritongrad.InternalError, match="learned nothing"):
+        compile(recurrence, fullgraph=True)(XS)
+
+
+def test_giving_up_is_announced_and_spares_other_kinds_of_call():
+    def fn(xs, mode):
+        return xs * xs.tolist()[0][0] if mode else xs * 2
+
+    compiled = compile(fn)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for mode in range(1, 12):
+            assert torch.equal(compiled(XS, mode), -XS)
+    assert "differ in `mode`, and is not tried" in str(caught[-1].message)
+    assert torch.equal(compiled(XS, mode=0), 2 * XS)  # a warning would fail the test
+
+
+def test_explain_lists_sizes_that_could_not_be_symbolic():
+    def fn(xs):
+        return xs + _gap(xs)
+
+    report = tritongrad.explain(compile(fn, dynamic=True), XS)
+    ((location, what),) = report.downgrades
+    assert what.startswith("all sizes are constant, as LookupError")
+    assert location.file == __file__ and "downgrades" in str(report)
+    assert not tritongrad.explain(compile(recurrence, dynamic=True), XS).downgrades
+
+
+@torch.library.custom_op("tritongrad_tests::gap", mutates_args=())
+def _gap(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@_gap.register_fake
+def _(x):
+    if isinstance(x.shape[0], torch.SymInt):
+        raise LookupError("only constant sizes")
+    return torch.empty_like(x)

@@ -1,0 +1,65 @@
+"""Whose fault an exception is: the program's, or tritongrad's own.
+
+Capture runs the user's code and calls torch for it, so most exceptions that pass through it are
+the program's, or come from a placeholder where torch or Python wanted a real value. Those may be
+answered by unrolling a loop or by making a size constant. A bug of ours must never be.
+"""
+
+from __future__ import annotations
+
+import traceback
+from types import FrameType
+
+from tritongrad import source
+from tritongrad.errors import CaptureError, InternalError
+from tritongrad.ir.errors import TritongradError, VerifyError
+
+# These modules call Python's builtins, torch or the user's functions as the program would have.
+_ACT_FOR_THE_PROGRAM = (
+    *("tritongrad.control_flow", "tritongrad.differentiation", "tritongrad.eager"),
+    *("tritongrad.recurrence", "tritongrad.tensor_array", "tritongrad.torch_internals"),
+    *(
+        f"tritongrad.frontend.{name}"
+        for name in ("custom_function", "dispatch", "interception", "recurrent_layers", "stand_ins")
+    ),
+    *(
+        f"tritongrad.frontend.staging.{name}"
+        for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
+    ),
+)
+_CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace"  # functions of other modules
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether `error` is a bug of tritongrad's, going by the innermost of its frames."""
+    if isinstance(error, TritongradError):
+        return isinstance(error, InternalError | VerifyError)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [frame for frame in frames if _module(frame).startswith("tritongrad.")]
+    if not own or isinstance(error, MemoryError | OSError | Warning):
+        return False
+    if own[-1] is frames[-1] and isinstance(error, AssertionError):
+        return True
+    is_deputy = _module(own[-1]) in _ACT_FOR_THE_PROGRAM
+    return not is_deputy and own[-1].f_code.co_qualname not in _CALL_THE_PROGRAM
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def cause_of(error: Exception) -> str:
+    return error.cause if isinstance(error, CaptureError) else _first_line(error)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def as_internal(error: Exception) -> InternalError:
+    if isinstance(error, InternalError):
+        return error
+    frame, line = [*traceback.walk_tb(error.__traceback__)][-1]
+    cause = f"tritongrad has a bug: {_first_line(error)} (in {_module(frame)}, line {line})"
+    remedy = "Your program is not at fault. Please report it, with this message."
+    return InternalError(cause, remedy, source.location_in(error))
