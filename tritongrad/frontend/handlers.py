@@ -179,7 +179,7 @@ def _functions(text: str) -> list[tuple[int, int, list[ast.stmt]]]:
         return []
     named = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
     return [
-        (min(x.lineno for x in (node, *node.decorator_list)), node.end_lineno or 0, node.body)
+        ((node.decorator_list or [node])[0].lineno, node.end_lineno or 0, node.body)
         for node in named
     ]
 
