@@ -179,7 +179,11 @@ def _functions(text: str) -> list[tuple[int, int, list[ast.stmt]]]:
         return []
     named = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
     return [
-        ((node.decorator_list or [node])[0].lineno, node.end_lineno or 0, node.body)
+        (
+            min([node.lineno, *(x.lineno for x in node.decorator_list)]),
+            node.end_lineno or 0,
+            node.body,
+        )
         for node in named
     ]
 
