@@ -11,6 +11,7 @@ from tritongrad.errors import (
     OptionError,
     RecompileWarning,
 )
+from tritongrad.inspection.comparison import Comparison, compare
 from tritongrad.inspection.explanation import explain
 from tritongrad.inspection.report import Report
 from tritongrad.ir.errors import ParseError, TapeLimitError, TritongradError, VerifyError
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CaptureError",
+    "Comparison",
     "FallbackWarning",
     "InputError",
     "InternalError",
@@ -32,6 +34,7 @@ __all__ = [
     "TensorArray",
     "TritongradError",
     "VerifyError",
+    "compare",
     "compile",
     "cond",
     "explain",

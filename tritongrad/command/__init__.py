@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import tritongrad
-from tritongrad.command import check, explain, opt
+from tritongrad.command import check, compare, explain, opt
 from tritongrad.command.errors import CommandError
 from tritongrad.runtime import cache
 
@@ -19,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=tritongrad.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
-    for name, module in {"explain": explain, "opt": opt, "check": check}.items():
+    modules = {"compare": compare, "explain": explain, "opt": opt, "check": check}
+    for name, module in modules.items():
         description = module.__doc__ or name
         parsers[name] = commands.add_parser(
             name,
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         parsers[name].set_defaults(run=module.run)
+    compare.add_options(parsers["compare"])
     explain.add_options(parsers["explain"])
     opt.add_options(parsers["opt"])
     caching = commands.add_parser("cache", help="Manage the cache of generated code.")
