@@ -164,8 +164,14 @@ def fence(x: Value, against: str) -> Value:
     return one("fence", [x], x.type, against=against)
 
 
-def check_index(index: Value, size: Dim) -> Value:
-    return one("check_index", [index], index.type, size=size)
+def check(condition: Value, error: type[Exception], message: str) -> None:
+    """Raise `error` unless every element of `condition` is true."""
+    emit("check", [condition], [], {"error": error.__name__, "message": message})
+
+
+def check_index(index: Value, size: Dim, error: type[Exception] = IndexError) -> Value:
+    attrs = {} if error is IndexError else {"error": error.__name__}
+    return one("check_index", [index], index.type, size=size, **attrs)
 
 
 def broadcast(x: Value, shape: Iterable[Dim], axes: Iterable[int]) -> Value:

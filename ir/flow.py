@@ -61,7 +61,7 @@ def _steering(op: Op) -> list[Value]:
     """What `op` needs, besides its data, to give any result at all."""
     if isinstance(op, Loop):
         return [op.count, op.carries[0].current] if op.count else op.sizes
-    if op.name in ("cond", "recompute", "extern"):
+    if op.name in ("cond", "recompute", "extern", "check"):
         return [*op.operands, *op.sizes]
     return [*op.sizes, *(result for region in op.regions for result in region.results)]
 
@@ -79,7 +79,7 @@ def live(ops: Sequence[Op], results: Iterable[Value]) -> set[Value | Op]:
         needs += itertools.product([op], _steering(op))
         if op.name in CONTROL_FLOW or op.name == "recompute":
             needs += [(inner, op) for region in op.regions for inner in region.ops]
-        elif op.name == "extern" and not op.results:
+        elif op.name in ("extern", "check") and not op.results:
             seeds.append(op)
     return reachable(needs, seeds)
 

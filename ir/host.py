@@ -92,6 +92,15 @@ class Define:
 
 
 @dataclass
+class Check:
+    """Raise unless a Python bool is true."""
+
+    condition: Value
+    report: str  # see ir/checks.py
+    location: Location | None
+
+
+@dataclass
 class Bind:
     targets: Sequence[Value]
     sources: Sequence[Layout]
@@ -124,7 +133,7 @@ class If:
 
 
 Statement: TypeAlias = (
-    Allocate | Launch | TapedLaunch | Call | Read | Define | Bind | For | While | If
+    Allocate | Launch | TapedLaunch | Call | Read | Define | Check | Bind | For | While | If
 )
 
 

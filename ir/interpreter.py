@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.ir import dims, extern, tapes
+from tritongrad.ir import checks, dims, extern, tapes
 from tritongrad.ir.arrays import find_arrays
 from tritongrad.ir.errors import TritongradError
 from tritongrad.ir.nodes import Carry, Function, Loop, Op, Region, Value
@@ -94,6 +94,8 @@ class Interpreter:
                 return self.region(op.regions[0])
             case "custom_gradient":
                 return operands[: len(op.results)]
+            case "check":
+                return [] if operands[0].all() else checks.fail(checks.report(op))
             case "extern":
                 return extern.run(op, operands, self.device)
             case "linear_call" | "gradients":
@@ -147,7 +149,7 @@ class Interpreter:
                 return xs[0]
             case "check_index":
                 if ((xs[0] < 0) | (xs[0] >= self.size(attrs["size"]))).any():
-                    raise IndexError(out_of_range(op))
+                    checks.fail(checks.report(op))
                 return xs[0]
             case "broadcast":
                 sparse = [size if axis in attrs["axes"] else 1 for axis, size in enumerate(shape)]
@@ -185,15 +187,6 @@ class Interpreter:
                 )
                 return table.index_put_(indices, xs[1][None], attrs["mode"] == "add")
         raise AssertionError(f"no rule for {op.name}")
-
-
-def out_of_range(op: Op) -> str:
-    """The message of a failed `check_index`, on every target."""
-    size = op.attrs["size"]
-    bound = f" for size {size}" if isinstance(size, int) else ""
-    return str(op.attrs.get("message", f"index out of range{bound}")) + (
-        f" at {op.location}" if op.location else ""
-    )
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:

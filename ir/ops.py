@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritongrad.ir.dims import Dim, Shape
+from tritongrad.ir.dims import Shape
 from tritongrad.ir.errors import VerifyError
 from tritongrad.ir.nodes import Loop, Op, Value, walk
 from tritongrad.ir.types import INDEX, PREDICATE, TensorType
@@ -57,7 +57,7 @@ class Symbol:
 def can_fault(op: Op) -> bool:
     """Whether `op` may raise or never end, and so must stay under whatever guards it."""
     return any(
-        inner.name in ("check_index", "extern", "quot", "while")
+        inner.name in ("check", "check_index", "extern", "quot", "while")
         or (inner.name == "rem" and not inner.result.dtype.is_floating_point)
         for inner in walk([op])
     )
@@ -122,11 +122,6 @@ def _iota(op: Op) -> TensorType:
     return INDEX.stacked(length)
 
 
-def _size(op: Op) -> TensorType:
-    _require(isinstance(op.attrs["dim"], Dim), "not a dimension")
-    return INDEX
-
-
 def _select(op: Op) -> TensorType:
     type = op.result.type
     _agree("operands", op.operands, [type.with_dtype(torch.bool), type, type])
@@ -138,8 +133,12 @@ def _same(op: Op) -> TensorType:
     return x.type
 
 
+def _check(op: Op) -> list[TensorType]:
+    _require(_same(op).dtype == torch.bool, "the condition must be bool")
+    return []
+
+
 def _check_index(op: Op) -> TensorType:
-    _require(isinstance(op.attrs["size"], Dim), "not a dimension")
     _require(_same(op).dtype == torch.int64, "indices must be i64")
     return _same(op)
 
@@ -168,7 +167,7 @@ def _slice(op: Op) -> TensorType:
     size = op.result.shape[axis]
     room = x.shape[axis] - (start + (size - 1) * step)
     fits = not isinstance(room, int) or room > 0 or size == 0
-    _require(step > 0 and fits and not (isinstance(start, int) and start < 0), "out of range")
+    _require(fits and not (isinstance(start, int) and start < 0), "out of range")
     return x.with_shape((*x.shape[:axis], size, *x.shape[axis + 1 :]))
 
 
@@ -212,15 +211,8 @@ def _rows(table: Value, indices: Sequence[Value]) -> TensorType:
 
 def _scatter(op: Op) -> TensorType:
     table, rows, *indices = op.operands
-    _require(op.attrs["mode"] in ("add", "set"), "no such mode")
     _agree("rows", [rows], [_rows(table, indices)])
     return table.type
-
-
-def _extern(op: Op) -> list[TensorType]:
-    _require(isinstance(op.attrs["target"], str), "the target must be a string")
-    _require(isinstance(op.attrs["args"], tuple), "the arguments must be a list")
-    return _types(op.results)
 
 
 def _cond(op: Op) -> list[TensorType]:
@@ -283,9 +275,10 @@ RULES: dict[str, Callable[[Op], TensorType | list[TensorType]]] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     "constant": _constant,
     "iota": _iota,
-    "size": _size,
+    "size": lambda op: INDEX,
     "select": _select,
     "cast": lambda op: _same(op).with_dtype(op.result.dtype),
+    "check": _check,
     "check_index": _check_index,
     "broadcast": _broadcast,
     "transpose": _transpose,
@@ -302,7 +295,7 @@ RULES: dict[str, Callable[[Op], TensorType | list[TensorType]]] = {
     "copy": _same,
     "fence": _same,
     "gradients": _gradients,
-    "extern": _extern,
+    "extern": lambda op: _types(op.results),
     "cond": _cond,
     "scan": _loop,
     "while": _loop,

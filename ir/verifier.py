@@ -1,8 +1,8 @@
-"""Checks scoping here, and types by the rules in `ops`."""
+"""Checks scoping here, types by the rules in `ops`, and attributes by those in `attributes`."""
 
 from __future__ import annotations
 
-from tritongrad.ir import ops
+from tritongrad.ir import attributes, ops
 from tritongrad.ir.errors import VerifyError
 from tritongrad.ir.nodes import Function, Region, Value
 from tritongrad.ir.types import INDEX
@@ -41,6 +41,7 @@ def _verify_region(region: Region, visible: set[Value], seen: set[Value]) -> Non
                 use(value)
             if op.regions and op.name not in _REGION_OPS:
                 raise VerifyError("takes no region")
+            attributes.check(op)
             ops.check(op)
             for result in op.results:
                 define(result)

@@ -14,6 +14,7 @@ from tritongrad.passes.autodiff.reverse import Linearized, separate
 from tritongrad.passes.autodiff.transpose import transpose
 from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.markers import strip_markers
+from tritongrad.passes.optimize.repeated_checks import drop_repeated_checks
 from tritongrad.passes.optimize.rows import merge_rows
 from tritongrad.passes.optimize.sequential import scan_indexed
 from tritongrad.passes.optimize.simplify import simplify
@@ -57,7 +58,8 @@ class PassManager:
     def backward(self, linearized: Linearized, given: Sequence[bool]) -> tuple[Function, list[int]]:
         """See `transpose`. `given` has an entry for each of the function's results."""
         mask = [given[i] for i in linearized.active]
-        function, reached = transpose(linearized.linear, len(linearized.residuals), mask)
+        linear = drop_repeated_checks(linearized.linear)
+        function, reached = transpose(linear, len(linearized.residuals), mask)
         return self.after("transpose", function), reached
 
     def forward_mode(self, function: Function, wrt: Sequence[int]) -> tuple[Function, list[int]]:

@@ -28,6 +28,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tritongrad.compile_lock import lock
+from tritongrad.ir import checks
 
 _LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
@@ -52,7 +53,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 def interpret(kernel: Any, programs: int, args: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """Run `kernel` on CPU tensors. A failed device assertion raises IndexError."""
+    """Run `kernel` on CPU tensors. A failed device assertion raises the error that it names."""
     with lock, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # padded lanes hold garbage
         scope = interpreter._patch_lang(_LANGUAGE)
@@ -62,7 +63,7 @@ def interpret(kernel: Any, programs: int, args: Sequence[Any], options: Mapping[
             _interpreted(kernel.fn)[(programs,)](*args, **options)
         except interpreter.InterpreterError as error:
             if isinstance(error.__cause__, _FailedAssertion):
-                raise IndexError(str(error.__cause__)) from None
+                raise checks.failure(str(error.__cause__)) from None
             raise
         finally:
             scope.restore()

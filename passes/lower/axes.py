@@ -33,10 +33,11 @@ def counted_axis(index: Value) -> int | None:
 
 def links(op: Op, position: int) -> dict[int, int]:
     """Maps an operand's axes to the result's, where position i is read only for position i."""
-    x, attrs, rank = op.operands[position], op.attrs, op.result.rank
+    x, attrs = op.operands[position], op.attrs
     same = {axis: axis for axis in range(x.rank)}
-    if op.name in ELEMENTWISE or op.name in ("copy", "fence"):
+    if op.name in ELEMENTWISE or op.name in ("copy", "fence", "check"):
         return same
+    rank = op.result.rank
     match op.name:
         case "broadcast":
             return dict(enumerate(attrs["axes"]))
@@ -121,6 +122,8 @@ class AxisClasses:
                     self._join(source, result, {axis: axis for axis in range(source.rank)})
             elif op.name == "partial":
                 self._visit_partial(op)
+            elif op.name == "check":
+                self.computed[op.operands[0]] = None
             elif op.name not in INLINED or any(x in self.computed for x in op.operands):
                 for position, x in enumerate(op.operands):
                     self._join(x, op.result, links(op, position))
@@ -176,12 +179,12 @@ class AxisClasses:
 
 
 def loop_state(op: Op) -> Iterator[Value]:
-    """The values that a kernel for `op` holds in registers, or stores, whole."""
+    """The values that a kernel for `op` holds in registers, stores or checks whole."""
     for inner in walk([op]):
         if isinstance(inner, Loop):
             yield from (carry.current for carry in inner.carries)
             yield from (y.item for y in inner.ys)
-        elif inner.name == "partial":
+        elif inner.name in ("partial", "check"):
             yield inner.operands[0]
         elif inner.name == "cond":
             yield from inner.results

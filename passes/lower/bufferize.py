@@ -28,6 +28,8 @@ class Bufferizer:
         """It adds to the `known` layouts. The host works out the `numbers` itself."""
         self.architecture, self.layouts, self.numbers = architecture, known, numbers
         self.arrays = find_arrays(function.ops)
+        checks = (op for op in function.ops if op.name == "check")
+        self.host_checks = {op for op in checks if numbers.can_compute(op.operands[0])}
         self.tilings: dict[Op, Tiling | str] = {}
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of ops that the host runs
 
@@ -121,8 +123,8 @@ class Bufferizer:
         """Say where the op's results will be if they are stored, and copy what it needs copied."""
         if op.name == "parts":  # the kernel that computes them says how many there are
             return
-        if op.results and op.results[0] in self.numbers.sizes:
-            reads = self.numbers.recipe(op.result).needs
+        if op in self.host_checks or (op.results and op.results[0] in self.numbers.sizes):
+            reads = self.numbers.recipe((op.results or op.operands)[0]).needs
             self.in_memory[stand_in := Op("host", reads, [], {"op": op}, (), op.location)] = []
             build.insert(stand_in)
             return

@@ -16,8 +16,8 @@ import torch
 
 from tritongrad import triton_faults
 from tritongrad.ir import Dim, Op, Value, dims, kernel
+from tritongrad.ir.checks import report
 from tritongrad.ir.host import Layout
-from tritongrad.ir.interpreter import out_of_range
 from tritongrad.ir.kernel import Address, Axis, Tile
 from tritongrad.ir.ops import ARITHMETIC
 from tritongrad.ir.recursion import deep
@@ -198,9 +198,7 @@ class Elements:
         if not checks:
             return position
         valid = functools.reduce(functools.partial(tiles.apply, "and"), checks)
-        check = kernel.Assert(
-            tiles.masked(masks_of(index), valid, True), out_of_range(op), op.location
-        )
+        check = kernel.Assert(tiles.masked(masks_of(index), valid, True), report(op), op.location)
         tiles.place(check, self.regions.get(op, (tiles.root,))[0])
         return tiles.within(tiles.select(valid, position, 0), size)
 

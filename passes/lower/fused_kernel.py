@@ -34,8 +34,9 @@ def fused_kernel(name: str, step: Step, host: Surroundings) -> Kernel:
     shape = geometry(step, host.layouts, host.architecture)
     classes = AxisClasses(with_views(ops))
     limit = host.architecture.fused_tile_limit
+    fused = {result for op in ops for result in op.results}
     while True:
-        program = _FusedProgram(host, classes, {op.result for op in ops}, limit, shape.programs)
+        program = _FusedProgram(host, classes, fused, limit, shape.programs)
         if shape.serial:
             program.store_in_turns(step, *shape.serial)
             return program.finish(name)
@@ -50,6 +51,8 @@ def fused_kernel(name: str, step: Step, host: Surroundings) -> Kernel:
 class _FusedProgram(Program):
     def store_all(self, step: Step, running: list[PartialTile] | None = None) -> None:
         """The terms of `partial`s go to `running` instead, if that is given."""
+        for op, axes in reversed(step.checks.items()):
+            self.check(op, axes)
         for value, axes in reversed(step.stores.items()):
             assert value.op
             self.tiles.location = value.op.location

@@ -18,13 +18,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tritongrad.ir import Dim, Op, Shape, Value, dims
-from tritongrad.ir.ops import ELEMENTWISE
+from tritongrad.ir.ops import ELEMENTWISE, can_fault
 from tritongrad.passes.lower.axes import INLINED, MAX_PIECES, GridMap, links
 
 _MAX_OPS = 256
 _MAX_REEVALUATIONS = 4  # a value read at more shifts or slices than this is stored instead,
 _MAX_REDONE_OPS = 64  # unless it comes so directly from memory that all of them take this few
 _SIBLINGS_TRIED = 16
+_SPREAD = "scatter", "partial", "check"  # over the elements of an operand
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Step:
     shape: Shape | None = None  # the grid is some of these axes
     grid: set[int] = field(default_factory=set)
     stores: dict[Value, GridMap] = field(default_factory=dict)  # that of its iteration space
+    checks: dict[Op, GridMap] = field(default_factory=dict)  # that of its condition
     loads: dict[Value, GridMap] = field(default_factory=dict)
     peak: int = 1  # elements in its largest store or reduction
 
@@ -51,7 +53,7 @@ class _Use(NamedTuple):
 
 def iteration_space(op: Op) -> Value:
     """The value over whose elements the op's work is spread."""
-    return op.operands[op.name == "scatter"] if op.name in ("scatter", "partial") else op.result
+    return op.operands[op.name == "scatter"] if op.name in _SPREAD else op.result
 
 
 def fuse(
@@ -141,7 +143,7 @@ def _cones(ops: Sequence[Op], runs_on: Callable[[Op], str]) -> dict[Value, _Cone
         return cones.get(x, _Cone(frozenset(), frozenset([x])))
 
     for op in ops:
-        if op.name in INLINED or runs_on(op) != "fused":
+        if op.name in (*INLINED, "check") or runs_on(op) != "fused":
             continue
         parts = [cone for cone in map(of, op.operands) if cone]
         cones[op.result] = None
@@ -172,7 +174,7 @@ class _Fuser:
             if use.axes is None or (op.name == "scatter" and position == 0):
                 self.use(x, _Use(use.step, None, ()))
                 continue
-            is_spread = op.name in ("scatter", "partial")
+            is_spread = op.name in _SPREAD
             linked = {a: a for a in range(x.rank)} if is_spread else links(op, position)
             axes = {source: use.axes[axis] for source, axis in linked.items() if axis in use.axes}
             moves = op.name in ("slice", "flip", "concat", "gather")
@@ -187,6 +189,11 @@ class _Fuser:
                 is_inlined = runs_on == "own" and x not in op.sizes
                 self.use(x, _Use(step, {} if is_inlined else None, ()))
             return
+        if op.name == "check":  # it comes no later than the next op that may raise, or never end
+            faults = (step.position for step in reversed(self.steps) if _can_fault(step))
+            step, axes = self.beside_sibling(op, self.steps[next(faults, 0) :])
+            step.checks[op] = axes
+            return
         uses = self.uses[op.result]
         if not uses:  # it fed only a value with no elements
             return
@@ -195,9 +202,18 @@ class _Fuser:
         first = max((use.step for use in uses), key=lambda step: step.position)
         if runs_on == "fused" and op.name != "partial" and self.join_consumer(op, first, uses):
             return
-        shape = iteration_space(op).shape
-        earlier = self.steps[first.position + 1 :][-_SIBLINGS_TRIED:] if runs_on == "fused" else []
-        for step in sorted(earlier, key=lambda step: (step.shape != shape, -step.position)):
+        earlier = self.steps[first.position + 1 :] if runs_on == "fused" else []
+        step, axes = self.beside_sibling(op, earlier)
+        step.stores[op.result] = axes
+
+    def beside_sibling(self, op: Op, steps: Sequence[Step]) -> tuple[Step, GridMap]:
+        """Put `op` into one of `steps` whose grid suits it, or else into a step of its own."""
+        shape, tried = iteration_space(op).shape, steps[-_SIBLINGS_TRIED:]
+        for step in sorted(tried, key=lambda step: (step.shape != shape, -step.position)):
+            if step.shape is not None and op.name == "check" and not shape:
+                step.ops.append(op)  # every program tests it
+                axes = {}
+                break
             if step.shape is not None and (step.shape == shape or self.slack):
                 pairs = enumerate(zip(shape, step.shape, strict=False))
                 joint = {axis: n for axis, pair in pairs if (n := _covering(*pair)) is not None}
@@ -207,8 +223,8 @@ class _Fuser:
                     break
         else:
             step, axes = self.start(op, shape), {axis: axis for axis in range(len(shape))}
-        step.stores[op.result] = axes
         self.use_operands(op, _Use(step, axes, ()))
+        return step, axes
 
     def start(self, op: Op, shape: Shape | None = None) -> Step:
         step = Step(len(self.steps), [op], shape)
@@ -265,6 +281,10 @@ class _Fuser:
         step.grid, step.peak = grid, peak
         step.ops.append(op)
         return True
+
+
+def _can_fault(step: Step) -> bool:
+    return any(can_fault(op.attrs["op"] if op.name == "host" else op) for op in step.ops)
 
 
 def _shifts_each_part(op: Op, part: Value) -> bool:

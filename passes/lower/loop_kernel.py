@@ -89,11 +89,13 @@ class _LoopProgram(StatefulProgram):
         self.tiles.location = outer
 
     def enter(self, region: Region, block: Block) -> None:
-        """Loops and branches run in order. The other ops wait until they are read."""
+        """Loops, branches and checks run in order. The other ops wait until they are read."""
         self.regions.update(dict.fromkeys(region.ops, (block, self.tiles.floor)))
         for op in region.ops:
             if op.regions:
                 self.control_flow(op)
+            elif op.name == "check":
+                self.check(op, self.tiling.of(op.operands[0]))
             elif op.name in ("gather", "scatter") and op.operands[0] in self.arrays:
                 self.access(op)
             elif op.name == "dot" and self.tiling.streamed:

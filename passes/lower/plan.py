@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, dims, host
+from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, checks, dims, host
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Kernel
 from tritongrad.ir.nodes import sizes_of
@@ -158,6 +158,10 @@ class _Planner:
         if op.results and op.results[0] in self.host_numbers.sizes:
             self.need(Size.of(op.result))
             return
+        if op.name == "check":
+            self.follow(self.host_numbers.recipe(op.operands[0]))
+            self.statements.append(host.Check(op.operands[0], checks.report(op), op.location))
+            return
         if number := self.buffers.number_for_host(op):
             self.follow(self.host_numbers.recipe(number))
         elif "seed" in op.attrs:
@@ -201,7 +205,7 @@ class _Planner:
                 self.statements.append(host.Bind([value], [self.known(scatter.operands[0])]))
             elif self.layouts[value].buffer is value:
                 self.allocate(value)
-        if kernel.buffers:
+        if kernel.buffers or step.checks:
             self.prepare(kernel)
             self.statements.append(host.Launch(kernel))
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tritongrad.ir import Dim, Op, Value, dims
+from tritongrad.ir import Dim, Op, Value, dims, kernel
+from tritongrad.ir.checks import report
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Address, Axis, Kernel, Tile
 from tritongrad.passes.lower.axes import AxisClasses, GridMap
@@ -36,6 +37,7 @@ class Program(Elements):
     ) -> None:
         super().__init__(host, classes, fused, tile_limit)
         tiles, self.grid = self.tiles, grid
+        self.check_rank = 0
         self.blocks: dict[int, Coordinate] = {}  # which block of each grid axis is this program's
         self.positions: dict[int, tuple[Axis | None, Coordinate]] = {}
         self.counts = counts = {
@@ -110,6 +112,20 @@ class Program(Elements):
             self.tiles.store(self.address(layout, index, masks), tile)
 
         self.own_block(value, axes, write)
+
+    def check(self, op: Op, axes: GridMap) -> None:
+        """Assert this program's part of a condition, here in the block being built."""
+        tiles, (condition,) = self.tiles, op.operands
+
+        def test(index: Index, _: list[Tile]) -> None:
+            holds = tiles.masked(masks_of(index), self.at(condition, index), True)
+            tiles.place(kernel.Assert(holds, report(op), op.location), tiles.open[-1])
+
+        outer = tiles.location, tiles.rank
+        self.check_rank = max(self.check_rank, condition.serial)  # checks keep their order
+        tiles.location, tiles.rank = op.location, self.check_rank
+        self.own_block(condition, axes, test, shared=False)
+        tiles.location, tiles.rank = outer
 
     def partial(
         self,

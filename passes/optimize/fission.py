@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from tritongrad.ir import Loop, Op, Value, build, flow
+from tritongrad.ir.nodes import sizes_of, walk
 from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import compute_dtype
@@ -50,17 +51,23 @@ def move_before(loop: Loop, ops: Collection[Op]) -> Sequence[Value]:
 
 def downstream(loop: Loop, ops: Iterable[Op]) -> set[Op] | None:
     """`ops` and all that reads them, if that can wait until after the loop: if it ends only in
-    outputs and in sums over the trips."""
+    outputs, in sums over the trips and in checks."""
     found = set(ops)
     values = {x for op in found for x in op.results}
     for op in loop.body.ops:
         if not values.isdisjoint(op.reads):
             found.add(op)
             values.update(op.results)
-    can_wait = all(is_batchable(op, loop) for op in found) and all(
+    can_wait = all(is_batchable(op, loop) or _is_late_check(op, loop) for op in found) and all(
         added_terms(loop.body, carry) for carry in loop.carries if carry.next in values
     )
     return found if can_wait else None
+
+
+def _is_late_check(op: Op, loop: Loop) -> bool:
+    """Whether it is a check that may follow the loop. A `while` may rely on one to end it."""
+    is_bounded = op.name == "check" and not any(inner.name == "while" for inner in walk([loop]))
+    return is_bounded and loop.body.defined.isdisjoint(sizes_of(op.operands))
 
 
 def move_after(loop: Loop, ops: Iterable[Op], redone: Iterable[Op] = ()) -> Sequence[Value]:
@@ -80,6 +87,9 @@ def move_after(loop: Loop, ops: Iterable[Op], redone: Iterable[Op] = ()) -> Sequ
     stack = AllTrips(twin, moves)
     sums = [carry for carry in twin.carries if carry.next.op in moved]
     with build.block() as epilogue:
+        for op in (op for op in twin.body.ops if op in moved and op.name == "check"):
+            with build.at(op.location):
+                build.emit(op.name, map(stack, op.operands), [], op.attrs)
         replaced = {y.whole: stack(y.item) for y in twin.ys}
         for carry in sums:
             wide = compute_dtype(carry.init.dtype)

@@ -41,7 +41,9 @@ def _rows_of(loop: Loop) -> Shape:
     if not rows or not any(_leads(rows, carry.current) for carry in loop.carries):
         return ()
     readers = (op for op in ops if any(x in state and _leads(rows, x) for x in op.reads))
-    is_alike = all(op.name == "reshape" or _merged_attrs(op, rows) is not None for op in readers)
+    is_alike = all(
+        op.name in ("reshape", "check") or _merged_attrs(op, rows) is not None for op in readers
+    )
     return rows if is_alike and loop.body.defined.isdisjoint(dims.symbols(*rows)) else ()
 
 
@@ -101,6 +103,8 @@ class _Merger(Rewriter):
         return self[old]
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "check":
+            return build.emit(op.name, map(self.merged, op.operands), [], op.attrs)
         attrs = _merged_attrs(op, self.rows)
         if attrs is None or not self.is_plain(op):
             return self.copy(op)

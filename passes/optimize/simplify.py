@@ -45,6 +45,8 @@ class _Simplifier(Rewriter):
         if op.name == "cond" and _only_decides(op):
             outcomes = [self.inline(branch)[0] for branch in op.regions]
             return [build.select(self[op.operands[0]], *outcomes)]
+        if op.name == "check":
+            return self.check(self.draft(op)[0])
         if not op.regions:
             return self.settle(self.draft(op)[0])
         outer = self.computed
@@ -59,6 +61,14 @@ class _Simplifier(Rewriter):
         new = super().region(old)
         self.computed = self.computed.parents
         return new
+
+    def check(self, op: Op) -> Sequence[Value]:
+        (condition,) = op.operands
+        key = op.name, condition
+        if not (condition.constant or 0 in condition.shape or key in self.computed):
+            build.insert(op)
+            self.computed[key] = ()
+        return ()
 
     def settle(self, op: Op) -> Sequence[Value]:
         """Place an op whose operands are already simplified."""

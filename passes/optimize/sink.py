@@ -69,7 +69,7 @@ def _sinkable(region: Region) -> set[Value]:
     found: set[Value] = set()
     stacking: set[Value] = set()  # those whose sum would need a stack of every trip's operands
     for op in region.ops:
-        if op.regions or op.name == "extern":
+        if op.regions or op.name in ("extern", "check"):
             continue
         if op.name in ("dot", "scatter") or not stacking.isdisjoint(_summands(op, region)):
             stacking.add(op.result)
@@ -90,7 +90,7 @@ def _accumulated(function: Function, sparse: Collection[int]) -> set[Value]:
         for op in region.ops:
             if op.name == "cond":
                 yield from ((result, source) for source, result in flow.data_edges(op))
-            elif op.name != "extern" and not op.regions:
+            elif op.name not in ("extern", "check") and not op.regions:
                 yield from ((op.result, x) for x in _summands(op, region))
 
     ops = list(walk(function.ops))

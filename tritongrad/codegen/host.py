@@ -20,7 +20,7 @@ from tritongrad.passes.lower.layouts import dense
 
 _PROVIDED = (
     *("torch", "device", "empty", "view", "cycle", "cdiv", "quot", "rem", "splitmix"),
-    *("grow", "capacities", "invoke", "draw", "interruptible"),
+    *("grow", "capacities", "invoke", "draw", "interruptible", "fail"),
 )
 
 
@@ -155,6 +155,10 @@ class HostPrinter(Writer):
                 self.line(f"{self.integer(s.value)} = int({self.view(s.source)})")
             case host.Define():
                 self.line(f"{self.integer(s.value)} = {self.expression(s.expression)}")
+            case host.Check():
+                self.cite(s.location)
+                with self.indented(f"if not {self.integer(s.condition)}:"):
+                    self.line(f"fail({s.report!r})")
             case host.Bind() if s.targets:
                 sources = ", ".join(map(self.view, s.sources))
                 self.line(f"{', '.join(map(self.tensor, s.targets))} = {sources}")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.ir import dims, extern, tapes
+from tritongrad.ir import checks, dims, extern, tapes
 from tritongrad.ir.interpreter import hash_integers
 from tritongrad.runtime.interrupts import interruptible
 
@@ -39,5 +39,6 @@ def provided(device: torch.device) -> dict[str, Any]:
         "capacities": tapes.capacities,
         "invoke": extern.invoke,
         "draw": extern.draw,
+        "fail": checks.fail,
         "interruptible": functools.partial(interruptible, device),
     }

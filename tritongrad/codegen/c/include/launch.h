@@ -1,7 +1,8 @@
 /* Runs a kernel's programs on torch's threads, without the GIL, and raises their errors. */
 
-extern void *PyEval_SaveThread(void), *PyErr_NoMemory(void), *PyExc_IndexError;
-extern void PyEval_RestoreThread(void *), PyErr_SetString(void *, const char *);
+extern void *PyEval_SaveThread(void), *PyErr_NoMemory(void), *PyImport_ImportModule(const char *);
+extern void *PyErr_Occurred(void), *PyObject_CallMethod(void *, const char *, const char *, ...);
+extern void PyEval_RestoreThread(void *), Py_DecRef(void *);
 extern int PyErr_CheckSignals(void);
 extern void *malloc(__SIZE_TYPE__), free(void *);
 extern long clock(void);
@@ -48,7 +49,7 @@ struct Call {
     void *python;
     long polled;
     _Atomic int stopped, out_of_memory;
-    const char *_Atomic bad_index;
+    const char *_Atomic report; /* of a failed check */
     i64 team; /* the threads that stand by for a stepped loop's launches, if any do */
     ALIGNED Launch current;
     _Atomic i64 posted;           /* the team's launches so far */
@@ -59,14 +60,20 @@ INLINE i64 cdiv(i64 n, i64 block) { return (n + block - 1) / block; }
 
 INLINE Call enter(i64 threads) { return (Call){GOMP_parallel ? threads : 1, PyEval_SaveThread()}; }
 
+/* Python knows the class of the error. Ctrl-C, if it came first, stands. */
+static __attribute__((noinline, cold)) void raise_failure(const char *report) {
+    void *checks = PyErr_Occurred() ? 0 : PyImport_ImportModule("tritongrad.ir.checks");
+    if (checks) Py_DecRef(PyObject_CallMethod(checks, "fail", "s", report)), Py_DecRef(checks);
+}
+
 INLINE void leave(Call *call) {
     PyEval_RestoreThread(call->python);
-    if (call->bad_index) PyErr_SetString(PyExc_IndexError, call->bad_index);
+    if (call->report) raise_failure(call->report);
     if (call->out_of_memory) PyErr_NoMemory();
 }
 
-INLINE void fail(Thread *thread, const char *message) {
-    thread->call->bad_index = message;
+INLINE void fail(Thread *thread, const char *report) {
+    thread->call->report = report;
     thread->call->stopped = 1;
 }
 
