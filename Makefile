@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu fuzz fuzz-ptx coverage
+.PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu coverage
+.PHONY: fuzz fuzz-python fuzz-ptx
 .PHONY: bench bench-kernels gpu-check gpu-check-page bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
@@ -34,6 +35,9 @@ test-gpu:  ## The tests that need a GPU, with the torch, triton and pytest that 
 
 fuzz: $(READY)  ## Random programs against eager, for hours. FUZZ="--help" gives the options.
 	$(BIN)/python tests/fuzz_long.py $(FUZZ)
+
+fuzz-python: $(READY)  ## Random Python, trained against eager. FUZZ="--help" gives the options.
+	$(BIN)/python tests/fuzz_python.py $(FUZZ)
 
 fuzz-ptx: $(READY)  ## Random loops as executed PTX. FUZZ="--help" gives the options.
 	$(BIN)/python tests/fuzz_ptx.py $(FUZZ)

@@ -1,0 +1,1 @@
+"""Random Python around a small recurrence: objects, closures, containers, handlers and modes."""

@@ -1,0 +1,251 @@
+"""Runs one script twice, eagerly and compiled, and compares all that it could see on the way.
+
+The two runs share no object. Each makes its own classes, globals, weights and optimizer.
+"""
+
+import collections
+import contextlib
+import contextvars
+import itertools
+import math
+import os
+import re
+import sys
+import types
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import tritongrad
+from fuzz import captures
+from fuzz.differential import Mismatch, Unsuitable
+
+TOLERANCE = 1e-8  # for float64 after a few steps of training, relative to the largest value or to 1
+_LARGEST = 1e4  # a program that gives more has blown up
+_NAME = "fuzzed"  # of the script's module
+# Eager's autograd refuses some writes that the compiler can differentiate.
+_AUTOGRADS_LIMITS = re.compile("in-?place|a second time")
+
+
+class Invalid(Exception):
+    """The script is wrong as Python. Shrinking makes those, and the generator must not."""
+
+
+class Difference(Mismatch):
+    def __init__(self, kind, detail):
+        """A smaller program shows the same fault if its difference is of the same `kind`."""
+        super().__init__(f"{kind}: {detail}")
+        self.kind = kind
+
+
+class _Raised(BaseException):
+    """A call has raised. That ends a run, since only eager's will have had some of its effects."""
+
+
+class World:
+    """`see(what, facts)` is told of each call and each step of training."""
+
+    def __init__(self, compiler, see):
+        self.compiler, self.see = compiler, see
+        self.random = torch.Generator().manual_seed(0)
+        self.leaves, self.optimizer = [], None
+        self.module = types.ModuleType(_NAME)
+        self.given = "compile", "batch", "weight", "trained", "learn"
+        vars(self.module).update({name: getattr(self, name) for name in self.given})
+
+    def run(self, path):
+        code = compile(path.read_text(), str(path), "exec")
+        torch.default_generator.manual_seed(0)
+        with _isolated(self.module), contextlib.suppress(_Raised):
+            contextvars.copy_context().run(exec, code, vars(self.module))
+
+    def batch(self, *shape, requires_grad=False):
+        x = torch.randn(shape, generator=self.random, dtype=torch.float64)
+        self.leaves += [x.requires_grad_()] if requires_grad else []
+        return x
+
+    def weight(self, *shape):
+        return self._train(torch.nn.Parameter(self.batch(*shape) * 0.7))
+
+    def trained(self, module):
+        for parameter in module.double().parameters():
+            self._train(parameter)
+        return module
+
+    def _train(self, parameter):
+        """Momentum and decay move a weight whose gradient is zeros, and not one that has none."""
+        self.leaves.append(parameter)
+        if self.optimizer:
+            self.optimizer.add_param_group({"params": [parameter]})
+        else:
+            self.optimizer = torch.optim.SGD([parameter], 0.02, momentum=0.5, weight_decay=0.1)
+        return parameter
+
+    def compile(self, fn, **options):
+        compiled = self.compiler(fn, **options)
+
+        def call(*args):
+            with self._seeing_errors("call"):
+                result = compiled(*args)
+            self.see("result", dict(_facts(result, "y")))
+            names = {k: v for k, v in vars(self.module).items() if k not in self.given}
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+            self.see("state", dict(_facts({**names, "arguments": args, "modes": modes}, "globals")))
+            return result
+
+        return call
+
+    def learn(self, results):
+        tensors = enumerate(filter(torch.is_tensor, _flat(results)))
+        if terms := [(y + i).sin().sum() for i, y in tensors if y.requires_grad]:
+            with self._seeing_errors("backward"):
+                sum(terms).backward()
+        self.see("gradient", dict(_facts([x.grad for x in self.leaves], "of leaf")))
+        if self.optimizer:
+            self.optimizer.step()
+        self.see("weight", dict(_facts(self.leaves, "leaf")))
+        for x in self.leaves:
+            x.grad = None
+
+    @contextlib.contextmanager
+    def _seeing_errors(self, what):
+        try:
+            yield
+        except Exception as error:
+            self.see(what, error)
+            raise _Raised from error
+        self.see(what, None)
+
+
+@contextlib.contextmanager
+def _isolated(module):
+    """Undoes what a script may do to the process."""
+    sys.modules[_NAME] = module
+    try:
+        with mock.patch.object(F, "softsign", F.softsign), torch.enable_grad():
+            yield
+    finally:
+        del sys.modules[_NAME]
+        os.environ.pop("FUZZ_GAIN", None)
+        torch.set_autocast_enabled("cpu", False)
+
+
+def _flat(x):
+    return itertools.chain(*map(_flat, x)) if isinstance(x, list | tuple) else [x]
+
+
+def _facts(x, path, within=()):
+    """Pairs of (path, aspect) and a plain value, for `x` and all that it holds."""
+    if id(x) in within:
+        return
+    yield (path, "type"), type(x).__name__
+    parts = {}
+    if isinstance(x, torch.Tensor):
+        yield (path, "shape"), (tuple(x.shape), x.dtype)
+        yield (path, "value"), x.detach().clone()
+        yield (path, "requires_grad"), x.requires_grad
+    elif isinstance(x, int | float | str):
+        yield (path, "value"), x
+    elif isinstance(x, dict):
+        keys = (key if isinstance(key, str) else i for i, key in enumerate(x))
+        parts = dict(zip(keys, x.values(), strict=True))
+    elif isinstance(x, list | tuple | collections.deque | np.ndarray):
+        parts = dict(enumerate(x))
+    elif isinstance(x, types.FunctionType):
+        return
+    if isinstance(x, torch.nn.Module):
+        parts = {**x._parameters, **x._buffers, **x._modules}
+        parts |= {name: v for name, v in vars(x).items() if not name.startswith("_")}
+    elif type(x).__module__ == _NAME or isinstance(x, torch.Tensor | types.SimpleNamespace):
+        parts = getattr(x, "__dict__", {}) | {n: getattr(x, n) for n in _slots(x)}
+    for key, part in parts.items():
+        if not str(key).startswith("__"):
+            yield from _facts(part, f"{path}[{key!r}]", (*within, id(x)))
+
+
+def _slots(x):
+    return [name for name in getattr(x, "__slots__", ()) if hasattr(x, name)]
+
+
+def _size(x):
+    if isinstance(x, torch.Tensor):
+        return float(x.double().abs().max()) if x.numel() else 0.0
+    return abs(x) if isinstance(x, float) else 0.0
+
+
+def _is_close(actual, expected):
+    if isinstance(expected, torch.Tensor):
+        actual, expected = actual.double(), expected.double()
+    elif not isinstance(expected, float):
+        return actual == expected
+    return _size(actual - expected) <= TOLERANCE * max(_size(expected), 1)
+
+
+def eager_run(path):
+    """All that the script sees eagerly, in order."""
+    record = []
+
+    def see(what, facts):
+        if isinstance(facts, NameError | TypeError | AttributeError):
+            raise Invalid from facts
+        if isinstance(facts, RuntimeError) and _AUTOGRADS_LIMITS.search(str(facts)):
+            raise Unsuitable from facts
+        sizes = map(_size, facts.values()) if isinstance(facts, dict) else ()
+        if any(math.isnan(size) or size > _LARGEST for size in sizes):
+            raise Unsuitable
+        record.append((what, facts))
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            World(lambda fn, **options: fn, see).run(path)
+    except (Invalid, Unsuitable):
+        raise
+    except Exception as error:
+        raise Invalid from error
+    return record
+
+
+def _compare_errors(what, actual, expected):
+    """Each world has its own classes, so they are compared by name."""
+    if type(expected).__name__ not in [cls.__name__ for cls in type(actual).__mro__]:
+        names = ["nothing" if x is None else type(x).__name__ for x in (actual, expected)]
+        kind = f"{what} raises {names[0]}, and eager's {names[1]}"
+        raise Difference(kind, actual or expected) from actual
+
+
+def _compare_facts(what, actual, expected):
+    """Types and shapes come before values, so the first difference is the plainest."""
+    for key in [*expected, *actual.keys() - expected.keys()]:
+        ours, eagers = actual.get(key, "missing"), expected.get(key, "missing")
+        if not _is_close(ours, eagers):
+            kind = f"{key[1]} of a {what}" + f" is {ours}, not {eagers}" * (key[1] == "type")
+            raise Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
+
+
+def check(path, target, compiler=tritongrad.compile):
+    """Raises a `Difference`, or returns what became of the program."""
+    record = eager_run(path)
+    remaining = iter(record)
+
+    def see(what, actual):
+        if seen.bugs:
+            raise Difference("an internal error", seen.bugs[0]) from seen.bugs[0]
+        compare = _compare_facts if isinstance(actual, dict) else _compare_errors
+        compare(what, actual, next(remaining)[1])
+
+    with captures.watching() as seen, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        World(lambda fn, **options: compiler(fn, target=target, **options), see).run(path)
+    refusals = [x.message for x in caught if issubclass(x.category, tritongrad.FallbackWarning)]
+    if refusals:
+        return {"outcome": "eager", "detail": str(refusals[0])}
+    if not seen.made:
+        return {"outcome": "raises"}
+    if seen.unrolled or not all(seen.loops):
+        return {"outcome": "unrolled", "detail": next(iter(seen.unrolled.values()), "")}
+    if seen.downgrades:
+        return {"outcome": "downgraded", "detail": seen.downgrades[0]}
+    return {"outcome": "loop"}
