@@ -95,6 +95,27 @@ def test_programs_that_compute_with_sizes(target, compiles, name):
     assert len(compiles) == 1
 
 
+# Each with the compilations that three pairs of shapes take.
+RELATED_SIZES = {
+    "reshape": (lambda x, y: x.flatten().reshape(y.shape) + y, 1),
+    "flatten": (lambda x, y: x.flatten() @ y.flatten(), 1),
+    "branch": (lambda x, y: x + 1 if x.sum() > 0 else y * 2, 1),
+    "cond": (lambda x, y: tritongrad.cond(x.sum() > 0, x.sin, y.cos), 1),
+    "scan": (lambda x, y: tritongrad.scan(lambda h, row: (row.sin(), h), x[0], y), 1),
+    "quotient": (lambda x, y: x.view(len(x), -1, 2).sum(2) * y[:, :1], 2),
+    "halves": (lambda x, y: x[::2] + x[1::2] * y.mean(), 3),
+}
+
+
+@pytest.mark.parametrize("name", RELATED_SIZES)
+def test_sizes_that_agree_only_by_a_guard(compiles, name):
+    fn, count = RELATED_SIZES[name]
+    options = {"target": "reference", "fullgraph": True, "dynamic": True}
+    calls = [(rand(*shape), rand(*shape)) for shape in ((4, 6), (8, 6), (6, 10))]
+    oracle.agree(lambda fn: tritongrad.compile(fn, **options), fn, *calls)
+    assert len(compiles) == count
+
+
 @pytest.mark.slow_kernels
 def test_second_derivatives(target, compiles):
     def fn(xs, w):

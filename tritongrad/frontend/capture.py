@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import missing_gpu
+from tritongrad.frontend import missing_gpu, size_equations
 from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
@@ -133,8 +133,11 @@ def _attempt(
     symbolic = [i for i, x in enumerate(reals) if id(x) in tracer.shapes.axes]
     names = [labels.get(id(x), "a tensor") for x in reals]
     name = getattr(fn, "__name__", type(fn).__name__)
+    function = Function(params, ops, outputs.values, _identifier(name))
+    if symbolic:
+        size_equations.reconcile(tracer.sizes, function)
     return Captured(
-        Function(params, ops, outputs.values, _identifier(name)),
+        function,
         reals,
         tracer.seed is not None,
         _device(

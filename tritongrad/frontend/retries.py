@@ -9,6 +9,7 @@ from tritongrad import blame, source
 from tritongrad.errors import CaptureError, InternalError
 from tritongrad.frontend.decisions import Decisions, MustTrack, Site, SizeDecision, Symbols
 from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.frontend.size_equations import NeedsConstantSizes
 from tritongrad.frontend.sizes import StartOver
 from tritongrad.frontend.tracer import Tracer
 
@@ -66,6 +67,8 @@ def until_captured(
 def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
     """What to give up, if that could help."""
     decisions = tracer.decisions
+    if isinstance(error, NeedsConstantSizes):
+        return decisions.with_fewer_symbols(None, str(error))
     if blame.is_ours(error):
         return None
     if suspects := _suspects(tracer, error) - decisions.unrolled.keys():

@@ -18,6 +18,7 @@ from torch import Tensor
 from tritongrad.frontend.agreement import outline
 from tritongrad.frontend.containers import EMPTY, PLAIN, same_value
 from tritongrad.frontend.memory import Scope
+from tritongrad.frontend.size_equations import equate
 from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.staging import copies, numbers
 from tritongrad.frontend.staging.numbers import Number, class_of
@@ -169,6 +170,8 @@ def _common_slot(a: Slot, b: Slot) -> Slot:
             return a
     elif a.type == b.type and (a.device == b.device or not a.type.rank):
         return a if b.device == _CPU else b
+    else:
+        equate(active().sizes, a.type.shape, b.type.shape)
     raise Conflict
 
 
