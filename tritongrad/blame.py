@@ -26,6 +26,7 @@ _ACT_FOR_THE_PROGRAM = (
         f"tritongrad.frontend.staging.{name}"
         for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
     ),
+    *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "natives")),
 )
 _CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace"  # functions of other modules
 
@@ -40,8 +41,12 @@ def is_ours(error: BaseException) -> bool:
         return False
     if own[-1] is frames[-1] and isinstance(error, AssertionError):
         return True
-    is_deputy = _module(own[-1]) in _ACT_FOR_THE_PROGRAM
-    return not is_deputy and own[-1].f_code.co_qualname not in _CALL_THE_PROGRAM
+    return not acts_for_the_program(own[-1]) and own[-1].f_code.co_qualname not in _CALL_THE_PROGRAM
+
+
+def acts_for_the_program(frame: FrameType) -> bool:
+    """Whether this frame of tritongrad's makes calls that the program would have made itself."""
+    return _module(frame) in _ACT_FOR_THE_PROGRAM
 
 
 def _module(frame: FrameType) -> str:

@@ -264,6 +264,9 @@ class Tracer:
         source.histories.append(storage)
         self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, alias.base, alias.view)
 
+    def is_traced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._aliases
+
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
 

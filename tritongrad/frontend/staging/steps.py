@@ -48,6 +48,28 @@ class Steps:
         return self.native()[index]
 
 
+class Range(Steps):
+    """A `range` whose bounds are known only at run time. Any use but a loop needs their values."""
+
+    @staticmethod
+    def of(*bounds: Any) -> Range:
+        return Range(**vars(of_range(*bounds)))
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(range, name):
+            raise AttributeError(f"'range' object has no attribute {name!r}")
+        return getattr(self.native(), name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.native() == (other.native() if isinstance(other, Range) else other))
+
+    def __hash__(self) -> int:
+        return hash(self.native())
+
+    def __repr__(self) -> str:
+        return repr(self.native())
+
+
 @dataclass(frozen=True)
 class Unnamed:
     """An iterator that a loop's header made from collections. Nothing else sees it advance."""

@@ -1,0 +1,53 @@
+"""Calls to code that is not rewritten: C functions, libraries, and functions with no source.
+
+Such code reads a list's storage as it is, and would take the `Run` in it for one item. So a list
+with runs is passed only to functions that are known to take it. Any other call unrolls the loops
+that filled the list.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+from tritongrad.frontend.staging import builtins, lists
+from tritongrad.frontend.tracer import active
+from tritongrad.torch_internals import pytree
+
+_CALL_THEIR_FIRST = map, filter, functools.reduce, itertools.starmap
+_CALL_THEIR_KEY = sorted, min, max, list.sort
+
+
+def unbind(function: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A method of a list or a tensor as a function, and the arguments that it was bound to."""
+    owner = getattr(function, "__self__", None)
+    for cls in (list, Tensor):
+        if isinstance(owner, cls):
+            return getattr(cls, function.__name__, function), (owner,)
+    return function, ()
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracer = active()
+    unbound, bound = unbind(function)
+    twin = builtins.twin_of(function)
+    if any(function is x for x in _CALL_THEIR_FIRST) and args and args[0] is not None:
+        args = tracer.callee(args[0]), *args[1:]
+    if any(unbound is x for x in _CALL_THEIR_KEY) and kwargs.get("key"):
+        kwargs["key"] = tracer.callee(kwargs["key"])
+    if not tracer.staging.has_runs:
+        return twin(*args, **kwargs)
+    given = [*bound, *args, *kwargs.values()]
+    found = [x for x in pytree.tree_leaves(given, lists.has_runs) if lists.has_runs(x)]
+    if not found or function in (dict, isinstance) or hasattr(function, "_fields"):
+        return twin(*args, **kwargs)
+    if unbound in (list.append, list.extend):
+        return function(*args)
+    if unbound in lists.FUNCTIONS and found[0] is given[0]:
+        return lists.FUNCTIONS[unbound](*bound, *args, **kwargs)
+    if function is len:
+        return twin(*args)
+    return lists.refuse([entry for entries in found for entry in entries])
