@@ -107,12 +107,16 @@ def _len(x: Any, /) -> Any:
     return x.shape[0] if isinstance(x, Tensor) and x.ndim else len(x)
 
 
+def _flatten(iterables: Any, /) -> Any:
+    return itertools.chain.from_iterable(map(lists.whole, iterables))
+
+
 def _range(*bounds: Any) -> Any:
     is_staged = any(isinstance(x, Number | Tensor | torch.SymInt) for x in bounds)
     return steps.Range.of(*bounds) if is_staged else range(*bounds)
 
 
-TWINS: dict[Any, Callable[..., Any]] = {
+_TWINS: dict[Any, Callable[..., Any]] = {
     **{cls: functools.partial(_convert, cls) for cls in (int, float)},
     **{getattr(math, name): functools.partial(_math, name) for name in _MATH},
     bool: lambda x=False, /: truth(x),
@@ -125,7 +129,10 @@ TWINS: dict[Any, Callable[..., Any]] = {
     len: _len,
     range: _range,
     np.prod: _product,
-    itertools.chain.from_iterable: lambda xs, /: itertools.chain.from_iterable(
-        map(lists.whole, xs)
-    ),
+    itertools.chain.from_iterable: _flatten,
 }
+_KINDS = {type(function) for function in _TWINS}  # other callables may have no hash
+
+
+def twin_of(function: Any) -> Any:
+    return _TWINS.get(function, function) if type(function) in _KINDS else function
