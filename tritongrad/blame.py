@@ -20,7 +20,7 @@ _ACT_FOR_THE_PROGRAM = (
     *("tritongrad.recurrence", "tritongrad.tensor_array", "tritongrad.torch_internals"),
     *(
         f"tritongrad.frontend.{name}"
-        for name in ("custom_function", "dispatch", "interception", "recurrent_layers", "stand_ins")
+        for name in ("dispatch", "interception", "recurrent_layers", "stand_ins")
     ),
     *(
         f"tritongrad.frontend.staging.{name}"
