@@ -164,9 +164,10 @@ def fence(x: Value, against: str) -> Value:
     return one("fence", [x], x.type, against=against)
 
 
-def check(condition: Value, error: type[Exception], message: str) -> None:
+def check(condition: Value, error: type[Exception], message: str) -> Op:
     """Raise `error` unless every element of `condition` is true."""
     emit("check", [condition], [], {"error": error.__name__, "message": message})
+    return _block.get()[-1]
 
 
 def check_index(index: Value, size: Dim, error: type[Exception] = IndexError) -> Value:

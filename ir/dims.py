@@ -11,7 +11,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 if TYPE_CHECKING:
     from tritongrad.ir.nodes import Value
@@ -21,6 +21,14 @@ Monomial: TypeAlias = "tuple[Value, ...]"
 # What cost models assume of a size that is known only at run time, and has no example.
 TYPICAL_SIZE = 64
 _SERIAL = operator.attrgetter("serial")
+
+
+class NotConstant(TypeError):
+    """Python needs the value of a size or a number that is known only at run time."""
+
+
+def not_constant(x: object, *_: object) -> NoReturn:
+    raise NotConstant(f"the value of {x} is not known while compiling")
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,11 @@ class Size:
         return self * -1 + other
 
     __radd__, __rmul__ = __add__, __mul__
+
+    if not TYPE_CHECKING:  # to a type checker, these stay errors
+        __index__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = not_constant
+        __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = not_constant
+        __mod__ = __rmod__ = __divmod__ = __rdivmod__ = __pow__ = __rpow__ = not_constant
 
 
 Dim: TypeAlias = int | Size

@@ -9,15 +9,15 @@ class TapeLimitError(TritongradError, RuntimeError):
     """A `while` loop would save more for backward than one loop may."""
 
 
-class NumberLimitError(TritongradError, OverflowError):
+class NumberLimitError(OverflowError):
     """A Python number in compiled code has left the range of int64 and float64."""
 
 
-class OutOfRangeError(TritongradError, IndexError, RuntimeError):
+class OutOfRangeError(IndexError, RuntimeError):
     """An index is out of range, in an operator for which torch raises a RuntimeError."""
 
 
-class UnsetVariableError(TritongradError, UnboundLocalError, IndexError):
+class UnsetVariableError(UnboundLocalError, IndexError):
     """A variable is read on a path that has not set it."""
 
 

@@ -19,6 +19,10 @@ _DEVICE = Symbol("device")
 _borrowing = threading.Lock()
 
 
+class ArgumentError(TypeError):
+    """An operator's argument has no spelling in the IR."""
+
+
 class Pullback(NamedTuple):
     """The gradient of one result of an opaque op.
 
@@ -57,7 +61,7 @@ def emit(
                 return (Symbol("complex"), arg.real, arg.imag)
             case None | bool() | int() | float() | str():
                 return arg
-        raise TypeError(f"{target} takes a {type(arg).__name__}, which the IR cannot hold")
+        raise ArgumentError(f"{target} takes a {type(arg).__name__}, which the IR cannot hold")
 
     attrs = {"target": target, "args": encode(args)}
     if kwargs:
@@ -100,7 +104,7 @@ def draw(
     seed: int, device: torch.device, target: Any, /, *args: Any, **kwargs: Any
 ) -> list[torch.Tensor]:
     """Invoke a random operator as a function of `seed`, and leave torch's generator as it was."""
-    if overloads := _taking_generator(target):
+    if overloads := taking_generator(target):
         own = torch.Generator(device).manual_seed(seed)
         return invoke(overloads, *args, **kwargs | {"generator": own})
     generator = torch.default_generator
@@ -116,7 +120,7 @@ def draw(
 
 
 @functools.cache
-def _taking_generator(target: Any) -> Any:
+def taking_generator(target: Any) -> Any:
     """The operator or its family, if that can do without the generator that all threads share."""
     for candidate in (target, target.overloadpacket):
         if any("generator" in x.parameters for x in get_signature_for_torch_op(candidate) or ()):

@@ -103,7 +103,6 @@ def test_the_catalogue_uses_every_primitive_that_capture_can_emit():
         "linear_call",
         "extern",
         "size",
-        "check",
         "copy",
         "fence",
         "gradients",

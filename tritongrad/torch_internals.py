@@ -295,6 +295,17 @@ WITHOUT_SHORTCUTS: dict[Any, Callable[..., Any]] = {
 }
 
 
+CHECKS: dict[Any, type[Exception]] = {  # each takes a condition and a message
+    torch._check: RuntimeError,
+    torch._check_index: IndexError,
+    torch._check_value: ValueError,
+    torch._check_type: TypeError,
+    torch._check_not_implemented: NotImplementedError,
+}
+check_tensor_all: Callable[..., None] = torch._check_tensor_all
+assert_true: Callable[..., None] = torch._assert
+
+
 def default_device() -> torch.device:
     """`torch.get_default_device` takes microseconds, and only a function mode can change it."""
     return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import missing_gpu, size_equations
+from tritongrad.frontend import final_checks, missing_gpu, size_equations
 from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
@@ -46,6 +46,7 @@ class Captured:
     unrolled: Sequence[tuple[Location, str]]  # Python's loops that are no loops of the IR, and why
     downgrades: Sequence[tuple[Location | None, str]]  # what else is compiled below its best
     sizes: SizeDecision
+    handlers: Sequence[final_checks.Handler]  # of the errors that `function` may raise
 
 
 def capture(
@@ -106,6 +107,12 @@ def _attempt(
             tracer.name_variables()
             with torch.enable_grad(), torch_internals.plain_calls():
                 outputs = Outputs(tracer, result, state)
+            device = _device(
+                [x.real.device for x in tracer.inputs.values()]
+                + [x.device for x in outputs.leaves if isinstance(x, Returned)]
+            )
+            if not tracer.refusal:
+                body, handlers = final_checks.settle(ops, outputs.values, device)
             if not tracer.shapes.is_forced:
                 tracer.sizes.keep_widths(ops)
         if tracer.refusal:
@@ -133,17 +140,14 @@ def _attempt(
     symbolic = [i for i, x in enumerate(reals) if id(x) in tracer.shapes.axes]
     names = [labels.get(id(x), "a tensor") for x in reals]
     name = getattr(fn, "__name__", type(fn).__name__)
-    function = Function(params, ops, outputs.values, _identifier(name))
+    function = Function(params, body.ops, body.results, _identifier(name))
     if symbolic:
         size_equations.reconcile(tracer.sizes, function)
     return Captured(
         function,
         reals,
         tracer.seed is not None,
-        _device(
-            [x.real.device for x in inputs]
-            + [x.device for x in outputs.leaves if isinstance(x, Returned)]
-        ),
+        device,
         outputs.leaves,
         outputs.structure,
         outputs.objects,
@@ -157,6 +161,7 @@ def _attempt(
         list(tracer.staging.unrolled.items()),
         list(tracer.staging.downgrades),
         tracer.decisions.sizes,
+        handlers,
     )
 
 

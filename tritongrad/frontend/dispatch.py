@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,16 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
+from tritongrad.frontend import checks, preconditions, rehearsal, size_arithmetic
 from tritongrad.frontend.global_state import TORCH_GENERATOR
 from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.lowering.table import Rule, takes
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Size, TensorType, Value, build, extern
+from tritongrad.ir.dims import NotConstant
+from tritongrad.ir.errors import TritongradError
+from tritongrad.ir.types import PREDICATE
 from tritongrad.torch_internals import (
     FakeTensor,
     OpOverload,
@@ -52,6 +57,8 @@ class DispatchCapture(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
+        # Eager code would not make the calls of a decomposition, nor those of a pass.
+        self.is_users_call = tracer.global_state is not None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self.tracer, kwargs or {}
@@ -81,7 +88,8 @@ class DispatchCapture(TorchDispatchMode):
             with torch_internals.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()
         if composite := REPLACEMENTS.get(str(func)) or torch_internals.composite_kernel(func):
-            with self:  # these arrive whole under inference_mode, and from decompositions
+            # These arrive whole under inference_mode, and from decompositions.
+            with self.substituting() if str(func) in REPLACEMENTS else self:
                 return composite(*args, **kwargs)
         if schema(func).is_mutable and not decomposition_for(func):
             return self.mutation(func, args, kwargs)
@@ -92,7 +100,11 @@ class DispatchCapture(TorchDispatchMode):
         outputs = extern.tensors(result)
         if result is not None and not isinstance(result, Tensor) and not outputs:
             return result  # a fact about shapes or types
-        for tensor, value in zip(outputs, self.lower(func, args, kwargs, outputs), strict=False):
+        if self.is_rejected(func, args, kwargs, result):
+            values: Sequence[Value | None] = [None] * len(outputs)
+        else:
+            values = self.lower(func, args, kwargs, outputs)
+        for tensor, value in zip(outputs, values, strict=False):
             value = value or build.zeros(type_of(tensor))
             assert value.type == type_of(tensor), f"{func}: {value.type} != {type_of(tensor)}"
             if args and isinstance(args[0], Tensor) and storage_id(args[0]) == storage_id(tensor):
@@ -100,6 +112,31 @@ class DispatchCapture(TorchDispatchMode):
             else:
                 self.tracer.bind(tensor, value)
         return result
+
+    @contextlib.contextmanager
+    def substituting(self) -> Iterator[None]:
+        """Record the calls that stand in for one of the user's."""
+        was, self.is_users_call = self.is_users_call, False
+        try:
+            with self:
+                yield
+        finally:
+            self.is_users_call = was
+
+    def is_rejected(self, func: OpOverload, args: Any, kwargs: Any, result: Any) -> bool:
+        """If torch's kernel would raise, do so: now, or in a loop or branch if that is reached."""
+        tracer, sizes = self.tracer, self.tracer.sizes
+        if not self.is_users_call or not (_name(func) in RULES or decomposition_for(func)):
+            return False
+        if not (error := rehearsal.real_error(func, args, kwargs, result, sizes)):
+            return False
+        shapes = [n for x in extern.tensors([*args, *kwargs.values(), result]) for n in x.shape]
+        pytree.tree_map_only(SYMBOLIC, _guarded, (args, kwargs, shapes))  # other sizes may do
+        sizes.check()
+        if tracer.scope is tracer.root:
+            raise error
+        checks.require(build.constant(False, PREDICATE), type(error), str(error), frozenset())
+        return True
 
     def run_fake(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         sizes = self.tracer.sizes
@@ -115,13 +152,18 @@ class DispatchCapture(TorchDispatchMode):
             raise CaptureError(
                 cause, "Register a fake kernel for it, or call it outside."
             ) from None
-        except RuntimeError:
+        except Exception as error:
+            if isinstance(error, TritongradError | torch_internals.UNDECIDABLE):
+                raise
             devices = {
                 str(x.device): x for x in extern.tensors([*args, *kwargs.values()]) if x.ndim
             }
-            if len(devices) > 1:
+            if len(devices) > 1 and isinstance(error, RuntimeError):
                 cause = f"{_name(func)} got tensors on both {' and '.join(devices)}"
                 raise InputError(cause, "Move them to one device with .to().") from None
+            real = self.is_users_call and rehearsal.real_error(func, args, kwargs, None, sizes)
+            if real and not isinstance(error, type(real)):
+                raise real from None
             raise
 
     def lower(
@@ -137,15 +179,14 @@ class DispatchCapture(TorchDispatchMode):
             raise CaptureError(cause, "Seed outside the function.")
         is_real = not any(x.is_complex() for x in extern.tensors([args, outputs]))
         values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, (args, kwargs))
-        values, keywords = pytree.tree_map_only(
-            SYMBOLIC, self.tracer.sizes.argument, (values, keywords)
-        )
+        values, keywords = pytree.tree_map_only(SYMBOLIC, self.symbolic, (values, keywords))
         name = _name(func)
         # A `_copy` op differs from its view only in memory, which rules know nothing of.
         rule = RULES.get(name) or (
             torch.Tag.view_copy in func.tags and RULES.get(name.removesuffix("_copy"))
         )
         if rule and (is_real or func in (aten.clone.default, aten.alias.default)):
+            preconditions.check(name, outputs[0], values, keywords)
             results = self.apply_rule(rule, type_of(outputs[0]), values, keywords)
             if results is not NotImplemented:
                 given = [x for x in pytree.tree_leaves(values) if isinstance(x, Value)]
@@ -166,9 +207,17 @@ class DispatchCapture(TorchDispatchMode):
             self.tracer.sizes.check()
             values, keywords = pytree.tree_map_only(Tensor, self.tracer.read, constants)
         try:
-            return extern.emit(str(func), values, keywords, [*map(type_of, outputs)], seed)
-        except TypeError as error:
+            with build.block() as ops:
+                results = extern.emit(str(func), values, keywords, [*map(type_of, outputs)], seed)
+        except extern.ArgumentError as error:
             raise CaptureError(str(error), "Call it outside the function.") from None
+        build.insert(*ops)
+        checks.note_extern(*ops)
+        return list(results)
+
+    def symbolic(self, number: Any) -> Any:
+        size_arithmetic.check(number)
+        return self.tracer.sizes.argument(number)
 
     def extern_seed(self) -> Value:
         return self.tracer.random_bits()
@@ -176,17 +225,20 @@ class DispatchCapture(TorchDispatchMode):
     def apply_rule(self, rule: Rule, out: TensorType, values: Any, keywords: Any) -> Any:
         """A rule that does more with a symbolic size than add and multiply gets a constant."""
         try:
-            return rule(out, *values, **keywords)
-        except TypeError:
-            if not takes(rule, values, keywords):
-                return NotImplemented
+            with build.block() as ops:
+                results = rule(out, *values, **keywords)
+        except NotConstant:
             leaves = pytree.tree_leaves((values, keywords))
             shapes = [size for x in leaves if isinstance(x, Value) for size in x.shape]
             for sizes in ([x for x in leaves if isinstance(x, Size)], shapes):
-                self.tracer.sizes.specialize(sizes)
-            if any(isinstance(x, Size) for x in (*leaves, *shapes)):
-                return NotImplemented
-            raise
+                self.tracer.sizes.specialize(sizes, "an operator here needs its value")
+            return NotImplemented  # the data decides it
+        except TypeError:
+            if takes(rule, values, keywords):
+                raise
+            return NotImplemented  # an overload with more arguments than the rule knows
+        build.insert(*ops)
+        return results
 
     def decompose(
         self, func: OpOverload, args: Any, kwargs: Any, outputs: list[Tensor]
@@ -195,7 +247,7 @@ class DispatchCapture(TorchDispatchMode):
         if decomposition is None:
             return []
         try:
-            with self:
+            with self.substituting():
                 results = decomposition(*args, **kwargs)
         except _NoLowering:
             return []

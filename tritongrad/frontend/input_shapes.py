@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
+from tritongrad.ir import Location
 
 # From a call's inputs to some sizes, or to the guard that their shapes fail.
 Measure: TypeAlias = Callable[[Sequence[Tensor]], list[int] | str]
@@ -30,6 +31,7 @@ class InputShapes:
         """
         self.divides, self.is_forced = divides, is_forced
         self.axes, self.env = axes or {}, torch_internals.shape_environment()
+        self.downgrades: dict[tuple[Location | None, str], None] = {}  # why sizes became constant
         self._layouts: dict[int, tuple[list[Any], list[Any]]] = {}
         self._origins: dict[str, tuple[int, str]] = {}  # of each symbol: a tensor's id, and a path
 

@@ -55,7 +55,8 @@ def select(x: Tensor, axis: int, position: Tensor | Number) -> Tensor:
     with tracer.paused():
         view = x.select(axis, 0)
     index = position.value if isinstance(position, Number) else tracer.read(position)
-    tracer.bind_view(view, x, take(tracer.read(x), axis, index, wrap=True).read())
+    sites = position.sites if isinstance(position, Number) else frozenset()
+    tracer.bind_view(view, x, take(tracer.read(x), axis, index, wrap=True, sites=sites).read())
     return view
 
 

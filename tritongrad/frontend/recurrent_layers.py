@@ -11,13 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritongrad import torch_internals
-from tritongrad.frontend import loops
+from tritongrad.frontend import checks, loops
 from tritongrad.frontend.lowering import cells
 from tritongrad.frontend.tracer import active
+from tritongrad.ir import build
 from tritongrad.torch_internals import pytree
 
 # (the input's projection, the state's, the state) -> the next state, whose first part is the output
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
+
+_NO_STEPS = "Expected sequence length to be larger than 0 in RNN"
 
 
 def _direction(
@@ -81,6 +84,8 @@ def _layers(
     directions = 1 + is_bidirectional
     count = len(weights) // (depth * directions)
     xs, finals = xs.transpose(0, 1) if batch_first else xs, []
+    has_steps = build.size(active().sizes.dim(xs.shape[0])) > 0
+    checks.require(has_steps, RuntimeError, _NO_STEPS, frozenset())
     for layer in range(depth):
         outputs = []
         for i in range(layer * directions, (layer + 1) * directions):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tritongrad import torch_internals
+from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Scope
@@ -47,6 +47,7 @@ class Sizes:
     def __init__(self, shapes: InputShapes, scope: Callable[[], Scope]) -> None:
         """`scope` gives the region being traced."""
         self.env, self.divides, self.scope = shapes.env, shapes.divides, scope
+        self._downgrades = shapes.downgrades
         self.params: dict[Any, Value] = {}  # by sympy expression
         self._locals: dict[Any, Value] = {}
         self._homes: dict[Value, Scope] = {}
@@ -124,10 +125,15 @@ class Sizes:
                 self._locals[size.node.expr], self._homes[value] = value, self.scope()
         return dims.evaluate(dim, self._symbolic.__getitem__)  # type: ignore[arg-type]
 
-    def specialize(self, sizes: Iterable[Dim]) -> None:
-        """Start over with constants for the symbols in `sizes`, if any follow from the inputs."""
+    def specialize(self, sizes: Iterable[Dim], cause: str = "") -> None:
+        """Start over with constants for the symbols in `sizes`, if any follow from the inputs.
+
+        `explain` shows the `cause`.
+        """
         for value in dims.symbols(*sizes):
             if self.is_known(size := self.size(Size.of(value))):
+                if cause:
+                    self._downgrades[source.caller(), f"a size is constant, as {cause}"] = None
                 self._specialize(size.node.expr)
 
     def _specialize(self, expression: Any) -> None:
@@ -145,7 +151,7 @@ class Sizes:
             )
 
     def constant(self, size: Dim) -> int:
-        self.specialize([size])
+        self.specialize([size], "an operator here needs its value")
         if isinstance(size, Size):
             raise depends_on_data("a size that must be constant here")
         return size

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import positions
+from tritongrad.frontend import checks, positions
 from tritongrad.frontend.recurrent_layers import LAYERS
-from tritongrad.frontend.staging.numbers import Number
+from tritongrad.frontend.staging.numbers import Number, value_of
+from tritongrad.frontend.tracer import active
+from tritongrad.ir.types import compute_dtype
 
 
 def _truth(x: Tensor) -> Any:
@@ -62,6 +65,38 @@ def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
     return input.split([0], dim) if is_empty and is_even else NotImplemented
 
 
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    """On fake tensors, torch compares each label with each class, and checks nothing."""
+    if input.dtype == torch.int64 and not isinstance(num_classes, Number) and num_classes > 0:
+        labels = active().read(input)
+        is_class = (labels >= 0) & (labels < value_of(num_classes, labels.type))
+        checks.require(is_class, RuntimeError, "Class values must be in [0, num_classes)")
+    return NotImplemented
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """With `momentum=None`, a layer passes one over its count of batches, a run-time number."""
+    if not isinstance(momentum, Number):
+        return NotImplemented
+    running = running_mean, running_var
+    latest = [torch.zeros_like(x) if training and x is not None else x for x in running]
+    result = F.batch_norm(input, latest[0], latest[1], weight, bias, training, 1.0, eps)
+    for old, new in zip(running, latest, strict=True):
+        if old is not None and new is not None and training:
+            share = momentum.tensor(compute_dtype(old.dtype))
+            old.detach().copy_(share * new + (1 - share) * old)
+    return result
+
+
 _FUNCTIONS_AND_METHODS: dict[str, Callable[..., Any]] = {
     "allclose": _all_close,
     "equal": _equal,
@@ -73,6 +108,8 @@ _FUNCTIONS_AND_METHODS: dict[str, Callable[..., Any]] = {
 STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _truth,
     Tensor.item: _item,
+    F.one_hot: _one_hot,
+    F.batch_norm: _batch_norm,
     **{getattr(x, name): f for name, f in _FUNCTIONS_AND_METHODS.items() for x in (torch, Tensor)},
     **LAYERS,
 }

@@ -81,7 +81,7 @@ class Staging:
     copies: dict[int, Watched] = field(default_factory=dict)  # by id; see staging/copies.py
     managers: list[Any] = field(default_factory=list)  # of the open `with`s; see handlers.py
     integers: dict[Value, frozenset[Site]] = field(default_factory=dict)  # Python's, so unbounded
-    scalars: dict[Value, Value] = field(default_factory=dict)  # the number behind a 0-d operand
+    handled: list[Any] = field(default_factory=list)  # checks inside a `try`; see checks.py
     given: Snapshot | None = None  # what the call can reach
     caller: FrameType | None = None  # the user's frame that made the call
     depth: int = 0  # of staged statements around this point

@@ -24,6 +24,7 @@ from tritongrad.frontend.capture import capture
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.ir.errors import TritongradError
 from tritongrad.options import Options
+from tritongrad.runtime import failed_calls
 from tritongrad.runtime.dump import Dump
 from tritongrad.runtime.dynamic import ShapeHistory
 from tritongrad.runtime.executable import Compiler, compiling
@@ -114,7 +115,12 @@ class CompiledFunction:
         except CaptureError as error:
             fallback = self._fall_back(error)
         else:
-            return graph(inputs)
+            try:
+                return graph(inputs)
+            except Exception as error:
+                if not (refusal := failed_calls.refusal(graph.captured, error, self.options)):
+                    raise
+                fallback = _Fallback(str(refusal), is_certain=False)
         return self._run_eagerly(fallback, args, kwargs)
 
     def _run_eagerly(self, why: _Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

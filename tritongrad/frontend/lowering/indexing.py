@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from tritongrad.frontend import checks
 from tritongrad.frontend.lowering.table import axis_of, conform, lowers
+from tritongrad.frontend.tracer import Site
 from tritongrad.ir import Dim, Shape, TensorType, Value, build
+from tritongrad.ir.errors import OutOfRangeError
 from tritongrad.ir.nodes import Operand, Scalar
 from tritongrad.ir.ops import without
 from tritongrad.ir.types import INDEX
@@ -18,11 +21,19 @@ from tritongrad.ir.types import INDEX
 _MASKS = (torch.bool, torch.uint8)
 
 
-def checked(index: Value, size: Dim, *, wrap: bool = False) -> Value:
+def checked(
+    index: Value,
+    size: Dim,
+    *,
+    wrap: bool = False,
+    error: type[Exception] = IndexError,
+    sites: frozenset[Site] | None = None,
+) -> Value:
+    """`sites` are as for `checks.require`."""
     index = build.cast(index, torch.int64)
     if wrap:
         index = build.select(index < 0, index + conform(size, index.type), index)
-    return build.check_index(index, size)
+    return checks.index(index, size, error, sites)
 
 
 def _broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
@@ -61,8 +72,9 @@ class Positions:
         )
 
 
-def take(x: Value, axis: int, index: Value, *, wrap: bool = False) -> Positions:
-    return Positions(x, {axis: checked(index, x.shape[axis], wrap=wrap)})
+def take(x: Value, axis: int, index: Value, **options: Any) -> Positions:
+    """The `options` are those of `checked`."""
+    return Positions(x, {axis: checked(index, x.shape[axis], **options)})
 
 
 def at_least_1d(x: Value) -> Value:
@@ -103,7 +115,7 @@ def _index_put(
 
 
 def _along(x: Value, dim: int, index: Value) -> Positions:
-    return take(at_least_1d(x), axis_of(x, dim), at_least_1d(index))
+    return take(at_least_1d(x), axis_of(x, dim), at_least_1d(index), error=OutOfRangeError)
 
 
 @lowers("index_select")
@@ -183,7 +195,8 @@ def _gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool
     if sparse_grad or 0 in index.shape:
         return NotImplemented
     x, axis = at_least_1d(x), axis_of(x, dim)
-    return build.reshape(take_along(x, axis, checked(at_least_1d(index), x.shape[axis])), out.shape)
+    index = checked(at_least_1d(index), x.shape[axis], error=OutOfRangeError)
+    return build.reshape(take_along(x, axis, index), out.shape)
 
 
 def _scatter(
@@ -202,7 +215,9 @@ def _scatter(
         rows = at_least_1d(rows)
         for other, size in enumerate(index.shape):
             rows = build.narrow(rows, other, 0, size)
-    positions = _elementwise_positions(x, axis, checked(index, x.shape[axis]))
+    positions = _elementwise_positions(
+        x, axis, checked(index, x.shape[axis], error=OutOfRangeError)
+    )
     return build.reshape(positions.write(mode, rows), out.shape)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tritongrad.errors import InputError
 from tritongrad.frontend.lowering.indexing import take_along
 from tritongrad.frontend.lowering.table import (
     RULES,
@@ -210,9 +211,8 @@ def _matmul(out: TensorType, a: Value, b: Value) -> Value:
     a = build.reshape(a, (1, *a.shape)) if a.rank == 1 else a
     b = build.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
     if a.dtype != b.dtype:
-        raise RuntimeError(
-            f"expected both matrices to have one dtype, but got {a.dtype} and {b.dtype}"
-        )
+        cause = f"expected both matrices to have one dtype, but got {a.dtype} and {b.dtype}"
+        raise InputError(cause, "Convert one of them with .to().")
     return build.reshape(build.dot(a, b), out.shape)
 
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.frontend.sizes import SYMBOLIC
-from tritongrad.frontend.staging import lists, numbers, steps
+from tritongrad.frontend.staging import assertions, lists, numbers, steps
 from tritongrad.frontend.staging.expressions import choose, truth
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
@@ -71,7 +71,12 @@ def _math(name: str, /, *args: Any) -> Any:
     if not any(map(_is_staged, args)) or len(args) != 1 + (name == "pow"):
         return getattr(math, name)(*args)
     operands = (Number.of(x) if isinstance(x, Tensor) else x for x in args)
-    return numbers.apply(name, *operands, least=float, result=bool if name == "isnan" else None)
+    return numbers.apply(
+        "math.pow" if name == "pow" else name,
+        *operands,
+        least=float,
+        result=bool if name == "isnan" else None,
+    )
 
 
 def eager_type(x: Any) -> type:
@@ -129,6 +134,7 @@ _TWINS: dict[Any, Callable[..., Any]] = {
     len: _len,
     range: _range,
     np.prod: _product,
+    **assertions.TWINS,
     itertools.chain.from_iterable: _flatten,
 }
 _KINDS = {type(function) for function in _TWINS}  # other callables may have no hash

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tritongrad.frontend import agreement
+from tritongrad.frontend import agreement, checks
 from tritongrad.frontend.staging import forms, lists, numbers, steps
 from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
-from tritongrad.ir import build
+from tritongrad.ir.errors import UnsetVariableError
 from tritongrad.torch_internals import pytree
 
 
@@ -91,15 +90,6 @@ def read(x: Any, name: str) -> Any:
         cause = f"`{name}` is set only if a tensor says so"
         numbers.refuse(cause, "Set it before the loop or branch too.", x.is_assigned.sites)
     with active().at_user_line():
-        missing = build.cast(~x.is_assigned.value, torch.int64)
         message = f"`{name}` is read before it is set"
-        check = build.one("check_index", [missing], missing.type, size=1, message=message)
-    zero = Number(check, x.is_assigned.sites)
-
-    def checked(leaf: Any) -> Any:
-        """A view of `leaf` that cannot be had without the check."""
-        if isinstance(leaf, Tensor):
-            return leaf[None][zero]
-        return numbers.select(zero == 0, leaf, False)
-
-    return pytree.tree_map(checked, x.value)
+        checks.require(x.is_assigned.value, UnsetVariableError, message, x.is_assigned.sites)
+    return x.value

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from tritongrad.frontend import checks, preconditions
 from tritongrad.frontend.branches import may_alias
 from tritongrad.frontend.staging import copies, forms, numbers
 from tritongrad.frontend.staging.forms import ANY, Conflict, Slot
@@ -184,7 +185,16 @@ def _tensors(entries: Sequence[Any]) -> Tensor:
     return run.rows[0]
 
 
+def _require_items(entries: Sequence[Any], join: Callable[..., Any]) -> None:
+    if all(type(entry) is Run for entry in entries):
+        with active().at_user_line():
+            has_items = Number.held(length(entries)).value > 0
+            sites = frozenset(site for run in entries for site in run.sites)
+            checks.require(has_items, *preconditions.error_for_no_tensors(join), sites)
+
+
 def _stack(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    _require_items(tensors, torch.stack)
     rows = _tensors(tensors).movedim(0, dim if axis is None else axis)
     return rows.clone(memory_format=torch.contiguous_format)
 
@@ -195,6 +205,7 @@ def _cat(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor
         along = (dim if axis is None else axis) % (rows.ndim - 1)
         return rows.movedim(0, along).flatten(along, along + 1)
 
+    _require_items(tensors, torch.cat)
     return torch.cat([joined(x) if type(x) is Run else x for x in tensors], axis or dim)
 
 

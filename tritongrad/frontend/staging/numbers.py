@@ -15,22 +15,16 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.lowering import RULES
+from tritongrad.frontend import size_arithmetic
+from tritongrad.frontend.checks import refuse as refuse
+from tritongrad.frontend.staging.arithmetic import Arithmetic, is_too_wide, operand_class
 from tritongrad.frontend.tracer import Site, active
-from tritongrad.ir import Location, TensorType, Value, build
+from tritongrad.ir import TensorType, Value, build
 from tritongrad.ir.ops import kind
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _CLASSES = {"b": bool, "i": int, "f": float}
-
-
-def refuse(cause: str, remedy: str, sites: Iterable[Site], at: Location | None = None) -> NoReturn:
-    """Python needs a value that it would have if the loops at `sites` were unrolled."""
-    error = CaptureError(cause, remedy, at)
-    active().staging.blamed[error] = frozenset(sites)
-    with active().at_user_line():
-        raise error
 
 
 def class_of(x: Any) -> type | None:
@@ -46,6 +40,10 @@ def widest(*numbers: Any) -> type:
 
 def value_of(x: Any, type: TensorType) -> Value:
     """Any sort of number, in every element."""
+    if x.__class__ in SYMBOLIC:
+        size_arithmetic.check(x)
+    elif is_too_wide(x) and kind(type.dtype) == "i":
+        refuse("a Python integer does not fit in 64 bits", "Make it a float.", ())
     value = x.value if isinstance(x, Number) else active().sizes.scalar(x)
     if isinstance(value, Value):
         return build.broadcast(build.cast(value, type.dtype), type.shape, ())
@@ -56,11 +54,12 @@ def apply(operator: str, *operands: Any, least: type = int, result: type | None 
     """An ATen operator on numbers, computed in their widest class, or else in `least`."""
     if not all(map(class_of, operands)):
         return NotImplemented
-    wide = widest(least(), *operands)
-    with active().at_user_line():
-        values = [value_of(x, TensorType(DTYPES[wide])) for x in operands]
-        value = RULES[f"aten.{operator}"](TensorType(DTYPES[result or wide]), *values)
     sites = frozenset(site for x in operands if isinstance(x, Number) for site in x.sites)
+    with active().at_user_line():
+        given = [x.value if isinstance(x, Number) else x for x in operands]
+        wide = operand_class(operator, widest(least(), *operands), given)
+        values = [value_of(x, TensorType(DTYPES[wide])) for x in operands]
+        value = Arithmetic(sites).compute(operator, TensorType(DTYPES[result or wide]), values)
     if value is NotImplemented:
         Number(values[0], sites).needed()
     return Number(value, sites)
@@ -94,7 +93,10 @@ class Number:
                 with torch_internals.without_modes(), torch_internals.plain_calls():
                     return cls(torch.tensor(value.constant, dtype=value.dtype, device="cpu").item())
             value = build.stop_gradient(build.reshape(value, ()))
-            return Number(build.cast(value, DTYPES[cls]), getattr(x, "sites", frozenset()))
+            sites: frozenset[Site] = getattr(x, "sites", frozenset())
+            if cls is int and value.dtype.is_floating_point:
+                value = Arithmetic(sites).to_integer(value)
+            return Number(build.cast(value, DTYPES[cls]), sites)
 
     @staticmethod
     def held(x: Any) -> Number:

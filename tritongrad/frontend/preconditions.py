@@ -1,0 +1,87 @@
+"""What torch's kernels require of their operands' values, for the operators that capture replaces.
+
+    a // b          on the CPU, no integer in b is zero
+    x.max()         x has elements, where the data or the call decides its size
+
+`rehearsal.py` finds the errors that depend on neither.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tritongrad import torch_internals
+from tritongrad.frontend import checks
+from tritongrad.frontend.lowering.table import arithmetic_dtype
+from tritongrad.ir import Size, Value, build
+from tritongrad.ir.ops import kind
+
+
+def check(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """The arguments are as a lowering rule gets them."""
+    if precondition := _PRECONDITIONS.get(name):
+        precondition(result, *args, **kwargs)
+
+
+@functools.cache
+def error_for_no_tensors(join: Callable[..., Any]) -> tuple[type[Exception], str]:
+    """What `torch.stack` or `torch.cat` raises for an empty list, which varies with the version."""
+    try:
+        with torch_internals.without_modes(), torch_internals.plain_calls():
+            join([])
+    except (RuntimeError, ValueError) as error:
+        return type(error), str(error)
+    raise AssertionError(f"{join} takes an empty list")
+
+
+def _division(result: Tensor, _: Any, divisor: Any, **__: Any) -> None:
+    """A GPU does not raise."""
+    if kind(result.dtype) == "i" and result.is_cpu and isinstance(divisor, Value | Size):
+        divisor = build.size(divisor) if isinstance(divisor, Size) else divisor
+        is_valid = build.apply("ne", build.cast(divisor, result.dtype), 0)
+        if not torch_internals.is_known_true(result.numel() == 0):
+            checks.require(is_valid, RuntimeError, "ZeroDivisionError")
+
+
+def _require_probability(p: Any, message: str) -> None:
+    if isinstance(p, Value):
+        p = build.cast(build.stop_gradient(p), arithmetic_dtype(p.dtype))
+        checks.require((p >= 0) & (p <= 1), RuntimeError, message)
+
+
+def _bernoulli(_: Tensor, x: Value, p: Any = None, **__: Any) -> None:
+    _require_probability(x if p is None else p, "a probability must be between 0 and 1")
+
+
+def _binary_cross_entropy(_: Tensor, p: Value, target: Value, *__: Any) -> None:
+    _require_probability(p, "all elements of input should be between 0 and 1")
+    _require_probability(target, "all elements of target should be between 0 and 1")
+
+
+def _extreme(error: type[Exception]) -> Callable[..., None]:
+    """`error` is that of a reduction over all axes. One over some of them raises IndexError."""
+
+    def precondition(_: Tensor, x: Value, dim: Any = None, *__: Any, **___: Any) -> None:
+        axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
+        for size in (x.shape[axis] for axis in axes if x.rank):
+            if isinstance(size, Size):
+                raised = error if dim in (None, []) else IndexError
+                message = "an empty tensor has no greatest or least element"
+                checks.require(build.size(size) > 0, raised, message, frozenset())
+
+    return precondition
+
+
+_PRECONDITIONS: dict[str, Callable[..., None]] = {
+    **{f"aten.{name}": _division for name in ("div", "floor_divide", "remainder", "fmod")},
+    **{
+        f"aten.{name}": _extreme(RuntimeError) for name in ("max", "min", "amax", "amin", "aminmax")
+    },
+    **{f"aten.{name}": _extreme(IndexError) for name in ("argmax", "argmin")},
+    "aten.bernoulli": _bernoulli,
+    "aten.binary_cross_entropy": _binary_cross_entropy,
+}
