@@ -99,6 +99,7 @@ def test_programs_that_compute_with_sizes(target, compiles, name):
 RELATED_SIZES = {
     "reshape": (lambda x, y: x.flatten().reshape(y.shape) + y, 1),
     "flatten": (lambda x, y: x.flatten() @ y.flatten(), 1),
+    "index_add": (lambda x, y: x.index_add(0, torch.arange(len(y)) % 2, y), 1),
     "branch": (lambda x, y: x + 1 if x.sum() > 0 else y * 2, 1),
     "cond": (lambda x, y: tritongrad.cond(x.sum() > 0, x.sin, y.cos), 1),
     "scan": (lambda x, y: tritongrad.scan(lambda h, row: (row.sin(), h), x[0], y), 1),

@@ -372,13 +372,6 @@ def size_guards(env: Any) -> list[Any]:
     return [*guards, *(guard.expr for guard in env.guards)]
 
 
-def unsolved_equations(env: Any) -> list[Any]:
-    """Sizes that are guarded to be zero, and that torch's replacements do not make zero."""
-    equations = (guard.expr for guard in env.guards if isinstance(guard.expr, sympy.Eq))
-    differences = (sympy.expand(env.replace(x.lhs - x.rhs)) for x in equations)
-    return [symbolic_int(env, x) for x in differences if x.is_integer and x != 0]
-
-
 def spell_size(size: Any) -> str:
     """A symbolic number or a guard as Python, which may call the `SIZE_FUNCTIONS`."""
     expression = size.node.expr if hasattr(size, "node") else size

@@ -1,13 +1,15 @@
 """Sizes that torch takes to be equal, though the IR sees different polynomials.
 
 Where torch can solve an equation for one symbol, it replaces that symbol, and capture starts over.
-Otherwise it only adds a guard. `x.flatten() + y.flatten()` guards `a*b == c*d`, and `x.view(-1, 3)`
-guards that 3 divides `a*b`. The IR's types cannot express either, so its verifier would object:
+Otherwise it only adds a guard: `x.flatten() + y.flatten()` guards `a*b == c*d`, and `x.view(-1, 3)`
+guards that 3 divides `a*b`. Some operators, such as `index_add`, do not compare their sizes at all.
+The IR's verifier objects to each of these, so symbols that are equal in this call become one:
 
     before: add f32[a*b], f32[c*d]
-    after:  add f32[a*b], f32[a*b]    under the guards a == c and b == d, if they hold in this call
+    after:  add f32[a*b], f32[a*b]    under the guards a == c and b == d
 
-If no such pairing helps, some sizes have to be constants.
+If that does not help, some sizes have to be constants, and `explain` says so. An error that is not
+due to the symbols shows again with constants, and is then reported as a bug.
 """
 
 from __future__ import annotations
@@ -15,14 +17,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tritongrad import torch_internals
 from tritongrad.frontend.sizes import Sizes
 from tritongrad.ir import Dim, Function, Size, verify
 from tritongrad.ir.errors import VerifyError
 
 
 class NeedsConstantSizes(Exception):
-    """The function's types agree only by the guards on its sizes."""
+    """The function's types agree for the sizes of this call, but not for all."""
 
 
 def equate(sizes: Sizes, first: Sequence[Dim], second: Sequence[Dim]) -> None:
@@ -37,18 +38,12 @@ def equate(sizes: Sizes, first: Sequence[Dim], second: Sequence[Dim]) -> None:
 
 
 def reconcile(sizes: Sizes, function: Function) -> None:
-    """Start over, or raise, if `function` relies on an equation that only torch knows."""
+    """Start over, or raise, if the types of `function` agree only for some sizes."""
     sizes.check()
-    env = sizes.env
-    equations = list(filter(sizes.is_known, torch_internals.unsolved_equations(env)))
-    if not equations and all(size.is_Symbol for size in sizes.params):
-        return
     try:
         verify(function)
     except VerifyError as error:
-        for equation in equations:
-            symbols = sorted(equation.node.expr.free_symbols, key=str)
-            inputs = [torch_internals.symbolic_int(env, symbol) for symbol in symbols]
-            for a, b in itertools.combinations(inputs, 2):
-                equate(sizes, [sizes.dim(a)], [sizes.dim(b)])
+        symbols = [Size.of(value) for size, value in sizes.params.items() if size.is_Symbol]
+        for a, b in itertools.combinations(symbols, 2):
+            equate(sizes, [a], [b])
         raise NeedsConstantSizes("the shapes fit only for some of their values") from error
