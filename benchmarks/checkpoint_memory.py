@@ -40,6 +40,10 @@ class CountSteps(TorchDispatchMode):
 
     steps = 0
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or else the original function would run
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.steps += func is torch.ops.aten.sin.default
         return func(*args, **(kwargs or {}))

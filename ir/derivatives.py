@@ -25,6 +25,14 @@ def gradient_edges(op: Op, forward_mode: bool = False) -> Iterator[tuple[Value, 
     return ((source, target) for source, target in edges if is_differentiable(target.dtype))
 
 
+def sent_edges(op: Op) -> Iterator[tuple[Value, Value]]:
+    """The `gradient_edges`, without the inputs for which a custom backward returns None."""
+    if "ignored" not in op.attrs:
+        return gradient_edges(op)
+    inputs = [x for i, x in enumerate(custom_parts(op)[1]) if i not in op.attrs["ignored"]]
+    return ((source, target) for source, target in gradient_edges(op) if source in inputs)
+
+
 class Request(NamedTuple):
     """The gradient of `ys`, weighted by `seeds`, by each of `wrt`. None flows through `stops`."""
 

@@ -36,8 +36,11 @@ class PassManager:
         self.observe(name, function)
         return function
 
-    def prepare(self, function: Function) -> Function:
+    def prepare(self, function: Function, connected: Function | None = None) -> Function:
+        """`connected` is what `Connections` has made of `function`."""
         function = self.after("capture", function)
+        if connected and connected is not function:
+            function = self.after("connections", connected)
         has_requests = any(op.name == "gradients" for op in walk(function.ops))
         if any("policy" in op.attrs for op in walk(function.ops)):
             if not has_requests:  # segments should scan their inputs too

@@ -107,7 +107,7 @@ def test_a_loop_of_no_trips_is_the_identity(target):
         return while_loop(lambda y: y < 0, lambda y: y * 3 * w.log(), (x,))[0]
 
     x, w = leaf(2.0), leaf(0.0)
-    assert torch.autograd.grad(target.compile(fn)(x, w), (x, w)) == (1, 0)
+    assert torch.autograd.grad(target.compile(fn)(x, w), (x, w), allow_unused=True) == (1, None)
 
 
 def test_a_tape_outgrows_its_first_capacity(target):
@@ -131,14 +131,14 @@ def test_an_untaken_branch_leaks_no_nan(target):
     )
 
 
-def test_a_branch_gives_zeros_to_what_it_does_not_use(target):
+def test_a_branch_gives_no_gradient_to_what_it_does_not_use(target):
     def fn(p, a, b):
         return cond(p, lambda: a.sin(), lambda: torch.ones_like(b) * b.sum())
 
     for p in (True, False):
         a, b = rand(3), rand(3)
-        gradients = torch.autograd.grad(target.compile(fn)(torch.tensor(p), a, b).sum(), (a, b))
-        assert gradients[p].eq(0).all() and gradients[not p].ne(0).all()
+        target.compile(fn)(torch.tensor(p), a, b).sum().backward()
+        assert (a, b)[p].grad is None and (b, a)[p].grad.ne(0).all()
 
 
 def test_an_untaken_branch_does_not_fault(target):

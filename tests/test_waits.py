@@ -130,6 +130,10 @@ class Copies(TorchDispatchMode):
 
     count = 0
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or else the original function would run
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.aten._to_copy.default:

@@ -25,7 +25,12 @@ from torch.autograd.function import _SingleLevelFunction as FunctionBase
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -227,6 +232,78 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def backward_retains_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def backward_pass() -> int:
+    """A number for the call of backward that this thread is serving, or -1 if there is none."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_backward_work(tensor: torch.Tensor) -> bool:
+    """Whether backward would do anything on reaching `tensor`, even with no gradient for it."""
+    return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def native_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the microseconds that it spends on looking for `torch.func`."""
+    return cast(Callable[..., Any], vars(torch._C._FunctionBase)["apply"].__get__(None, function))
+
+
+has_storage = torch._C._has_storage
+unwrapped_if_dead = torch._C._functorch.unwrap_if_dead  # for one that has outlived its transform
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+is_jit_tracing = torch._C._is_tracing
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
+
+
+def legacy_batch(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The level and size of the innermost batch that `is_grads_batched=True` has hidden in it."""
+    found, level = None, 0
+    while is_legacy_batched(tensor):
+        tensor = without_legacy_batch(tensor, level := level + 1, 1)
+        found = level, len(tensor)
+    return found
+
+
+def without_legacy_batch(tensor: torch.Tensor, level: int, size: int) -> torch.Tensor:
+    """The batch becomes the first axis. A tensor that lacks it is repeated `size` times."""
+    return torch._remove_batch_dim(tensor, level, size, 0)
+
+
+def with_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def dispatch_modes_need_every_op() -> bool:
+    """A mode can do without, by `ignore_compile_internals`.
+
+    Those of selective checkpointing say so, but would keep buffers that kernels write to later.
+    """
+    return any(
+        mode.is_infra_mode()
+        or not mode.ignore_compile_internals()
+        or type(mode).__module__ == torch.utils.checkpoint.__name__
+        for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def has_function_modes() -> bool:
+    """Other than that of `with torch.device(...)`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    is_enabled = torch._C._is_torch_function_mode_enabled()
+    return is_enabled and any(type(mode) is not DeviceContext for mode in modes)
+
+
+def is_functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is among the transforms in effect."""
+    functorch = torch._C._functorch
+    kinds = (interpreter.key() for interpreter in functorch.get_interpreter_stack() or ())
+    return functorch.TransformType.Functionalize in kinds
 
 
 def under_functorch() -> bool:

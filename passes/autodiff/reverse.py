@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tritongrad.ir import Function, Size, Value, build, dims
+from tritongrad.ir import Function, Size, Value, build, dims, flow
+from tritongrad.ir.nodes import sizes_of
+from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import INDEX
 from tritongrad.passes.autodiff.accumulators import insert_accumulators
@@ -23,6 +25,23 @@ class Linearized:
     @property
     def residuals(self) -> Sequence[Value]:
         return self.forward.results[self.result_count :]
+
+    def spared(self, given: Sequence[bool]) -> list[int] | None:
+        """The residuals of the results whose gradients share no op with those of the `given`.
+
+        It is None if there are no such results. Views and casts do not count, as they save nothing.
+        """
+        linear, count = self.linear, len(self.residuals)
+        tangents = dict(zip(self.active, linear.results, strict=True))
+        if all(given[i] for i in tangents):
+            return None
+        live = flow.live(linear.ops, [x for i, x in tangents.items() if given[i]])
+        passed = flow.dependents(linear.ops, linear.params[count:]) & live
+        work = [x for x in passed if x.op and x.op.name not in (*VIEWS, "cast")]
+        shared = flow.dependents(linear.ops, work)
+        others = [x for i, x in tangents.items() if not given[i] and x not in shared]
+        needed = flow.live(linear.ops, others) | {*sizes_of(linear.params)}
+        return [k for k, x in enumerate(linear.params[:count]) if x in needed] if others else None
 
     def open_axes(self, backward: Function) -> list[tuple[int, int]]:
         """Each (cotangent, axis) whose size the data decides."""

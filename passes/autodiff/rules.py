@@ -56,7 +56,9 @@ def _winner(t: Value, loses: Value, tied: Value) -> Value:
 
 
 def _pow_base(t: Value, a: Value, b: Value, y: Value) -> Value:
-    return t * select(build.equal(b, 0), 0, b * apply("pow", a, b - 1))
+    """The inner `select` keeps 0 ** -1, whose slope is infinite, out of the second derivative."""
+    is_flat = build.equal(b, 0)
+    return t * select(is_flat, 0, b * apply("pow", a, select(is_flat, 0, b - 1)))
 
 
 def _pow_exponent(t: Value, a: Value, b: Value, y: Value) -> Value:

@@ -83,7 +83,10 @@ class _Legalizer(Rewriter):
         if op.name == "add":
             return extern.emit("aten.add.Tensor", self.values(op.operands), {}, [self.type(type)])
         options = {"dtype": type.dtype, "device": torch.device("cpu")}
-        return extern.emit("aten.full.default", [type.shape, op.attrs["value"]], options, [type])
+        # An extern's arguments cannot hold a symbolic size.
+        args = [(), op.attrs["value"]]
+        (scalar,) = extern.emit("aten.full.default", args, options, [type.with_shape(())])
+        return [build.broadcast(scalar, self.type(type).shape, ())]
 
     def scatter(
         self, mode: str, in_place: bool, table: Value, rows: Value, *indices: Value

@@ -63,7 +63,7 @@ class Compilation:
         self.kinds, self.sizes, self.notes = kinds, sizes, notes
         self.executables = {"forward": differentiable.forward}
         if differentiable.linearized:
-            backward = differentiable.backward(tuple(differentiable.tracked))
+            backward = differentiable.backward()
             self.executables["backward"] = backward.executable
         self.programs = self._plan() if self.compiler.architecture else {}
 

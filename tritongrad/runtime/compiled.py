@@ -24,7 +24,7 @@ from tritongrad.frontend.capture import capture
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.ir.errors import TritongradError
 from tritongrad.options import Options
-from tritongrad.runtime import failed_calls
+from tritongrad.runtime import failed_calls, observers
 from tritongrad.runtime.dump import Dump
 from tritongrad.runtime.dynamic import ShapeHistory
 from tritongrad.runtime.executable import Compiler, compiling
@@ -107,6 +107,8 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if outer := tracer.current():  # another compiled function takes this one in
             return outer.callee(self.__wrapped__)(*args, **kwargs)
+        if observers.needs_original():
+            return self.__wrapped__(*args, **kwargs)
         graph, inputs = self._select(args, kwargs)
         if isinstance(graph, _Fallback):
             return self._run_eagerly(graph, args, kwargs)

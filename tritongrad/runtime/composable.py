@@ -6,14 +6,17 @@ advance, and nothing is saved but the inputs: each derivative is a new function 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad.ir import Function
-from tritongrad.runtime.differentiable import measured, owned, plain
+from tritongrad.ir import Function, flow
+from tritongrad.ir.derivatives import gradient_edges
+from tritongrad.runtime import batches
+from tritongrad.runtime.arguments import measured
 from tritongrad.runtime.executable import Compiler, Executable, compiled_once
 
 
@@ -22,12 +25,18 @@ class Composable:
         self.compiler, self.captured = compiler, function
         self.function = compiler.passes.prepare(function)
         self.executable = Executable(self.function, compiler)
+        edges = functools.partial(gradient_edges, forward_mode=True)
+        reached = flow.sources(function.ops, function.results, edges)
+        self.is_reached = [x in reached for x in function.params]
         self.reverse_mode = compiled_once(self._reverse_mode)
         self.forward_mode = compiled_once(self._forward_mode)
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = _ComposableFunction.apply(self, *inputs)
-        return outputs
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if batches.is_among(inputs):
+            return batches.one_by_one(self, inputs)
+        pairs = zip(inputs, self.is_reached, strict=True)
+        edges = (x.detach() if x.requires_grad and not reached else x for x, reached in pairs)
+        return [*_ComposableFunction.apply(self, *edges)]
 
     def _reverse_mode(
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
@@ -47,7 +56,8 @@ class Composable:
 class _ComposableFunction(torch.autograd.Function):
     @staticmethod
     def forward(owner: Composable, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(owned(owner.executable([*map(plain, inputs)]), inputs))
+        args = owner.executable.parameters.conformed(inputs)  # a hook may have changed them
+        return tuple(owner.executable(args, owned=len(owner.function.results)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

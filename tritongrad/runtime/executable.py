@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.codegen.c.module import Module
@@ -29,9 +28,11 @@ from tritongrad.passes.lower.cpu_matmul import own_matmuls
 from tritongrad.passes.lower.plan import ArgumentKind, plan
 from tritongrad.passes.optimize.sparse import split_rows
 from tritongrad.passes.pipeline import PassManager
-from tritongrad.runtime import native, toolchain
+from tritongrad.runtime import arguments, native, toolchain
+from tritongrad.runtime.arguments import Parameters
 from tritongrad.runtime.devices import gpu_architecture
 from tritongrad.runtime.dump import Dump
+from tritongrad.runtime.observers import is_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -137,12 +138,6 @@ class Compiler:
             self.dump.add(f"{name}.ir", to_text(function))
 
 
-def argument_kind(x: Tensor | int) -> ArgumentKind:
-    if isinstance(x, int):
-        return "int"
-    return "dense" if x.is_contiguous() else x.stride()
-
-
 class Executable:
     def __init__(
         self, function: Function, compiler: Compiler, sparse: Collection[int] = ()
@@ -153,6 +148,7 @@ class Executable:
         if self.split:
             compiler.passes.after(f"{function.name}.split_rows", self.function)
         self.load = compiled_once(self._load)
+        self.parameters = Parameters(self.function, compiler.device)
 
     def plan(self, kinds: Sequence[ArgumentKind], sizes: Sizes = ()) -> host.Program:
         """The kernels and host code for arguments with these strides, and about these sizes."""
@@ -172,8 +168,21 @@ class Executable:
             compiler.dump.add(f"{self.function.name}.host.py", host_source)
         return program
 
-    def __call__(self, args: Sequence[Tensor | int]) -> list[Any]:
-        return self.load(*map(argument_kind, args))(*args)
+    def __call__(self, args: Sequence[Any], owned: int = 0) -> list[Any]:
+        """Run it, with gradients off. The caller may write to the first `owned` results.
+
+        The arguments must have their parameters' types: see `Parameters.conformed`.
+        """
+        found = None if is_traced() else arguments.survey(args)
+        if found is None:
+            args = self.parameters.resolved(args)
+            found = None if is_traced() else arguments.survey(args)
+        if found is None:  # a tracer must see each op, and a fake tensor has no memory
+            with torch_internals.without_autocast():
+                results = interpret(self.function, args, self.compiler.device)
+            return [*map(arguments.dense_copy, results[:owned]), *results[owned:]]
+        kinds, storages = found
+        return arguments.separated(self.load(*kinds)(*args), owned, storages)
 
     def _load(self, *kinds: ArgumentKind, sizes: Sizes = ()) -> Callable[..., list[Any]]:
         """Calls to torch run without autocast: its casts are in the IR already."""

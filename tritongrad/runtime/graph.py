@@ -9,17 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.ir.nodes import walk
 from tritongrad.passes.lower.plan import ArgumentKind
 from tritongrad.runtime import transfers
+from tritongrad.runtime.arguments import argument_kind
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
-from tritongrad.runtime.executable import Compiler, argument_kind
+from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
 from tritongrad.runtime.results import Results
+
+
+def _volatile(captured: Captured) -> list[int]:
+    """The arguments that the caller may write to before backward. An optimizer steps later."""
+    private = {*captured.literals, *captured.written}
+    return [
+        captured.size_count + i
+        for i, x in enumerate(captured.inputs)
+        if i not in private and not (x.requires_grad and x.is_leaf)
+    ]
 
 
 class Graph:
@@ -30,7 +40,7 @@ class Graph:
         if captured.is_transformed:
             self.compiled = Composable(captured.function, compiler)
         else:
-            self.compiled = Differentiable(captured.function, wrt, compiler)
+            self.compiled = Differentiable(captured.function, wrt, compiler, _volatile(captured))
         self.count = len(captured.inputs)  # of the tensors, which its `objects` follow
         # Kernels are made for their arguments' strides, so those must not vary with the sizes.
         self.packed = [i for i in captured.symbolic if not captured.inputs[i].is_contiguous()]
@@ -69,11 +79,10 @@ class Graph:
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
         """The measured sizes, and all of the function's arguments but its seed."""
-        captured, args = self.captured, []
-        for i, x in enumerate(inputs):
-            # Backward may need the value that is about to be overwritten.
-            is_overwritten = i in captured.written and torch.is_grad_enabled()
-            args.append(x.clone() if is_overwritten or torch_internals.is_lazy(x) else x)
+        captured, args = self.captured, list(inputs)
+        for i in captured.written:
+            if torch.is_grad_enabled():  # backward may need the value that is about to go
+                args[i] = args[i].clone()
         for i in self.packed:
             args[i] = args[i].contiguous()
         sizes: Any = captured.measure(inputs) if captured.measure else ()
@@ -91,7 +100,7 @@ class Graph:
         if captured.is_random:
             draw = transfers.seed_on_host if self.seeds_on_host else transfers.seed_on_device
             args.append(draw(captured.device))
-        results = list(self.compiled(args))
+        results = self.compiled(args)
         for position, i in enumerate(captured.written, -len(captured.written)):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):

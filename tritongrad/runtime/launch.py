@@ -67,7 +67,7 @@ class Launcher:
         return functools.partial(self._launch, programs)
 
     def _launch(self, programs: int, *args: Any) -> None:
-        if not programs:
+        if not programs or self.device.type == "meta":
             return
         if self.device.type == "cpu":
             self.interpret(programs, args)
