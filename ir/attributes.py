@@ -57,7 +57,7 @@ _ATTRIBUTES: dict[str, dict[str, _Values]] = {
     "partial": {"kind": _STRING, "axes": _AXES},
     "gather": {"sparse": _INTEGER.optional(), "overlaps": _MARK},
     "scatter": {"mode": _one_of("add", "set")},
-    "fence": {"against": _one_of("fusion", "sinking")},
+    "fence": {"against": _one_of("fusion", "sinking", "zeros")},
     "extern": {
         "target": _STRING,
         "args": _of_type("a list", tuple),
@@ -71,10 +71,12 @@ _ATTRIBUTES: dict[str, dict[str, _Values]] = {
         **dict.fromkeys(("ys", "seeds", "wrt", "stops"), _SLOTS),
         "group": _POSITIVE,
         "weights_first": _BOOL,
+        "masks_zeros": _MARK,
     },
     "custom_gradient": {
         "function": _STRING.optional(),
         "refuse": _STRING.optional(),
+        "ignored": _list_of("a list of positions", _INTEGER).optional(),
         "reverse_only": _MARK,
     },
 }

@@ -160,7 +160,7 @@ def identity(x: Value) -> Value:
 
 
 def fence(x: Value, against: str) -> Value:
-    """`x`, hidden from "sinking" or from "fusion"."""
+    """`x`, hidden from "sinking" or "fusion". Against "zeros", not all of its rows may be used."""
     return one("fence", [x], x.type, against=against)
 
 

@@ -41,13 +41,17 @@ class Request(NamedTuple):
     wrt: Sequence[Value]
     stops: Sequence[Value] = ()
 
-    def emit(self, group: int = DEFAULT_GROUP, weights_first: bool = True) -> Sequence[Value]:
+    def emit(
+        self, group: int = DEFAULT_GROUP, weights_first: bool = True, masks_zeros: bool = False
+    ) -> Sequence[Value]:
+        """With `masks_zeros`, a zero in a seed may stand for no gradient."""
         operands = list(dict.fromkeys(x for values in self for x in values))
         slots = {
             name: tuple(Slot(operands.index(x)) for x in values)
             for name, values in self._asdict().items()
         }
         attrs = {**slots, "group": group, "weights_first": weights_first}
+        attrs |= {"masks_zeros": True} if masks_zeros else {}
         return build.emit("gradients", operands, [x.type for x in self.wrt], attrs)
 
     @staticmethod

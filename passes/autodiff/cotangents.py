@@ -19,6 +19,7 @@ class Cotangent(NamedTuple):
 
     value: Value
     arrives: Value | bool = True
+    has_gaps: bool = False  # whether only some of its rows may have been used; see `masking.py`
 
     def flag(self) -> Value:
         arrives = self.arrives
@@ -49,6 +50,8 @@ class Cotangents:
         self._group = group
         self._sums: dict[Value, Value] = {}
         self._arrivals: dict[Value, Value | bool] = {}
+        self._whole: set[Value] = set()  # those of which every row surely gets a gradient
+        self._picked: set[Value] = set()
         self._waiting: dict[Value, list[Value]] = defaultdict(list)
         # Gradients of slices wait here, so that those of a `chunk` become one `concat`.
         self._slices: dict[Value, dict[tuple[int, Dim], dict[tuple[int, int], Value]]]
@@ -56,6 +59,10 @@ class Cotangents:
 
     def _note(self, value: Value, gradient: Cotangent) -> Value:
         self._arrivals[value] = either(self._arrivals.get(value, False), gradient.arrives)
+        if gradient.has_gaps:
+            self._picked.add(value)
+        elif gradient.arrives is True:
+            self._whole.add(value)
         return gradient.value
 
     def add(self, value: Value, gradient: Cotangent) -> None:
@@ -112,4 +119,5 @@ class Cotangents:
         gradient = build.cast(total, value.dtype)
         if gradient.constant is None:
             gradient.name = gradient.name or value.name
-        return Cotangent(gradient, self._arrivals.pop(value))
+        has_gaps = value in self._picked and value not in self._whole
+        return Cotangent(gradient, self._arrivals.pop(value), has_gaps)

@@ -44,6 +44,7 @@ class _Expander(Rewriter):
             [True] * len(seeds),
             group=op.attrs["group"],
             weights_first=op.attrs["weights_first"],
+            masks_zeros=op.attrs.get("masks_zeros", False),
         )
         residuals = Rewriter().inline(linearized.forward, known)
         found = Rewriter().inline(backward, [*residuals, *seeds])

@@ -203,7 +203,8 @@ def _backward(loop: Loop, trips: Value, saved: _Slots, cotangents: Values) -> Va
         state, xs = rest[:size], items(target)
         nexts, ys = run_body(loop, back.index, state, xs)
         wrt = [*floats(state), *floats(xs), *captured]
-        gradients = Request(floats([*nexts, *ys]), seeds, wrt, stops=wrt).emit()
+        # A carry or an output that nothing uses has zeros for its seed.
+        gradients = Request(floats([*nexts, *ys]), seeds, wrt, stops=wrt).emit(masks_zeros=True)
         scanned = len(wrt) - len(captured)
         # The fence keeps these sums in the loop: sunk, they would stack every trip's operands.
         terms = [build.fence(g, "sinking") for g in gradients[scanned:]]

@@ -18,9 +18,12 @@ from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import VIEWS
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import PREDICATE, compute_dtype
+from tritongrad.passes.autodiff import masking
 from tritongrad.passes.autodiff.cotangents import Cotangent, Cotangents, either
 from tritongrad.passes.autodiff.transpose_rules import backwards, pull_back
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
+
+_KEEP_ROWS = ("slice", "gather", "concat", "flip", "reshape", "cast")
 
 
 def transpose(
@@ -30,12 +33,17 @@ def transpose(
     *,
     group: int = DEFAULT_GROUP,
     weights_first: bool = True,
+    masks_zeros: bool = False,
 ) -> tuple[Function, list[int]]:
-    """`given` says which results have a cotangent. Also returns which tangents get a gradient."""
+    """`given` says which results have a cotangent. Also returns which tangents get a gradient.
+
+    With `masks_zeros`, a zero in any cotangent may stand for no gradient.
+    """
     results = [result for result, has in zip(function.results, given, strict=True) if has]
     function = eliminate_dead_code(Function(function.params, function.ops, results))
     tangents = function.params[residual_count:]
     transposer = _Transposer(flow.dependents(function.ops, tangents), group, weights_first)
+    transposer.masks_zeros = masks_zeros
     params = transposer.parameters(function.params[:residual_count])
     seeds = [Value(transposer.type(result.type), result.name or "d_out") for result in results]
     with build.block() as ops:
@@ -54,6 +62,7 @@ class _Transposer(Rewriter):
         super().__init__()
         self.linear, self.group, self.weights_first = linear, group, weights_first
         self.per_trip: set[Value] = set()  # the values of the loop bodies entered so far
+        self.masks_zeros = False  # in the ops at hand; see `masking.py`
 
     def block(self, ops: Sequence[Op], seeds: Contributions) -> Cotangents:
         self.run(op for op in ops if self.linear.isdisjoint(op.results))
@@ -88,6 +97,11 @@ class _Transposer(Rewriter):
 
     def primitive(self, op: Op, g: Cotangent, sums: Cotangents) -> None:
         x, attrs = op.operands[0], self.attrs(op)
+        picks_rows = op.name == "gather" or (op.name == "slice" and attrs["axis"] == 0)
+        if picks_rows or attrs.get("against") == "zeros":
+            g = g._replace(has_gaps=True)
+        elif op.name not in _KEEP_ROWS:
+            g = g._replace(has_gaps=False)
         if op.name == "slice":
             axis = attrs["axis"]
             sums.add_slice(x, g, axis, attrs["start"], attrs["step"], self.dim(x.shape[axis]))
@@ -112,10 +126,18 @@ class _Transposer(Rewriter):
         factor = op.operands[1 - position] if op.name in ("mul", "div", "dot") else None
         if op.name == "dot" and factor in self.per_trip:  # a masked result could not be sunk
             masked = g._replace(value=self[factor]).masked().value
+            if self.masks_zeros:
+                masked = masking.of_factor(masked, g.value, position == 1)
             return g._replace(value=pull_back(op, position, g.value, Rewriter({factor: masked})))
         gradient = g._replace(value=pull_back(op, position, g.value, self))
         is_safe = not factor or (factor.constant and math.isfinite(factor.constant))
-        return gradient if is_safe else gradient.masked()
+        if is_safe:
+            return gradient
+        if self.masks_zeros and op.name != "dot":
+            return g._replace(value=masking.of_product(gradient.value, g.value))
+        if self.masks_zeros and not self.per_trip:  # in a loop, this factor would be a weight
+            return g._replace(value=masking.of_matmul(gradient.value, g.value, position == 1))
+        return gradient.masked()
 
     def structured(
         self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
@@ -123,15 +145,22 @@ class _Transposer(Rewriter):
         if isinstance(op, Loop):
             finals = {c: cotangents.get(c.final) for c in op.carries}
             doubtful = {c for c, g in finals.items() if not g or g.arrives is not True}
+            stacks = filter(None, (cotangents.get(y.whole) for y in op.ys))
+            before = self.masks_zeros
+            self.masks_zeros |= any(g.has_gaps for g in stacks)
             while (gradients := self.scan(op, cotangents, doubtful)) is None:
                 pass
+            self.masks_zeros = before
             return gradients
         if op.name != "linear_call":
             return self.branches(op, cotangents, outer)
         arguments = [self.dense(x, cotangents.get(x)).value for x in op.results]
         arrives = functools.reduce(either, (g.arrives for g in cotangents.values()))
         found = zip(op.operands, self.inline(op.regions[0], arguments), strict=True)
-        return [(x, Cotangent(g, arrives).masked()) for x, g in found if g.constant != 0]
+        gradients = [(x, g) for x, g in found if g.constant != 0]
+        if self.masks_zeros:
+            gradients = [(x, masking.of_call(g, arguments)) for x, g in gradients]
+        return [(x, Cotangent(g, arrives).masked()) for x, g in gradients]
 
     def branches(
         self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
@@ -158,7 +187,10 @@ class _Transposer(Rewriter):
         types = [x.type for x in regions[0].results]
         results = build.emit(op.name, self.values(op.operands), types, op.attrs, regions)
         flags = dict(zip(doubtful, results[len(inputs) :], strict=True))
-        return [(x, Cotangent(results[i], flags.get(i, True))) for i, x in enumerate(inputs)]
+        return [
+            (x, Cotangent(results[i], flags.get(i, True), any(gs[i].has_gaps for gs in found)))
+            for i, x in enumerate(inputs)
+        ]
 
     def scan(
         self, old: Loop, cotangents: dict[Value, Cotangent], doubtful: set[Carry]
@@ -190,14 +222,16 @@ class _Transposer(Rewriter):
                 doubtful |= more
                 return None
             for carry, g in previous.items():
-                current, flag = state[carry]
+                current, flag, _ = state[carry]
                 flag = loop.advance(flag, g.flag()) if isinstance(flag, Value) else flag
                 gradients.append((carry.init, Cotangent(loop.advance(current, g.value), flag)))
             for x in old.xs:
                 if g := sums.pop(x.item):
                     items[x.whole, loop.stack(g.value, x.whole.name)] = g
             terms = {x: g for x in self.captured(old) if (g := sums.pop(x))}
-        gradients += [(x, Cotangent(rows, _ever(loop, g))) for (x, rows), g in items.items()]
+        for (whole, rows), g in items.items():
+            has_gaps = self.masks_zeros or g.has_gaps or g.arrives is not True
+            gradients.append((whole, Cotangent(rows, _ever(loop, g), has_gaps)))
         gradients += [(x, _summed(loop, x.name, g, old.always_runs)) for x, g in terms.items()]
         loop.finish()
         return [(x, g._replace(value=build.cast(g.value, x.dtype))) for x, g in gradients]
@@ -209,7 +243,7 @@ def _summed(loop: build.LoopBuilder, name: str, term: Cotangent, always_runs: bo
     total = loop.carry(build.zeros(term.value.type.with_dtype(wide)), name)
     with build.block(loop.ops):
         final = loop.advance(total, total + build.cast(term.value, wide))
-    return Cotangent(final, _ever(loop, term, always_runs))
+    return Cotangent(final, _ever(loop, term, always_runs), term.has_gaps)
 
 
 def _ever(loop: build.LoopBuilder, term: Cotangent, always_runs: bool = True) -> Value | bool:

@@ -14,7 +14,7 @@ def strip_markers(function: Function) -> Function:
 
 class _Stripper(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name in ("stop_gradient", "custom_gradient"):
+        if op.name in ("stop_gradient", "custom_gradient") or op.attrs.get("against") == "zeros":
             return self.values(op.operands[: len(op.results)])
         if op.name != "recompute":
             return self.copy(op)

@@ -91,7 +91,8 @@ class Module:
                 (i, forward_ad.unpack_dual(y).tangent) for i, y in _pulled(self.compiled(*args))
             ]
         left = [(_noise(y, i).double() * y) for i, y in results if y is not None]
-        right = [gradients[f"gradient {i}"].double() * v for i, v in enumerate(tangents)]
+        pairs = ((gradients[f"gradient {i}"], v) for i, v in enumerate(tangents))
+        right = [g.double() * v for g, v in pairs if g is not None]
         gap = abs(sum(x.sum() for x in left) - sum(x.sum() for x in right))
         if not gap <= self.tolerance * (1 + sum(x.abs().sum() for x in left + right)):
             raise Mismatch(f"forward and reverse mode differ by {gap}")
@@ -141,8 +142,11 @@ def _first_order(fn, args):
 
 
 def _second_order(fn, args):
+    """Whether a flat derivative is zeros or None varies among torch's own formulas."""
     gradients = _pull(_pulled(fn(*args)), args, create_graph=True)
-    seconds = _pull(list(enumerate(gradients)), args)
+    seconds = _pull([(i, g) for i, g in enumerate(gradients) if g is not None], args)
+    pairs = zip(seconds, (x for x in args if x.requires_grad), strict=True)
+    seconds = [torch.zeros_like(x) if g is None else g for g, x in pairs]
     return {f"second derivative {i}": g for i, g in enumerate(seconds)}
 
 
@@ -155,10 +159,9 @@ def _pulled(results):
 def _pull(results, args, create_graph=False):
     xs, live = [x for x in args if x.requires_grad], [(i, y) for i, y in results if y.requires_grad]
     if not live:
-        return [torch.zeros_like(x) for x in xs]
+        return [None] * len(xs)
     ys, cotangents = [y for _, y in live], [_noise(y, i) for i, y in live]
-    found = torch.autograd.grad(ys, xs, cotangents, create_graph=create_graph, allow_unused=True)
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, found, strict=True)]
+    return torch.autograd.grad(ys, xs, cotangents, create_graph=create_graph, allow_unused=True)
 
 
 def _noise(like, seed):
@@ -173,12 +176,14 @@ def _laid_out(x, layout):
 
 
 def _size(x):
-    x = torch.as_tensor(x).detach().double()
+    x = torch.as_tensor(0 if x is None else x).detach().double()
     return float(x.abs().max()) if x.numel() else 0.0
 
 
 def _distance(x, y):
-    """Infinite where they differ in type."""
+    """Infinite where they differ in type, as None and zeros do."""
+    if y is None:
+        return 0.0 if x is None else float("inf")
     if not torch.is_tensor(y):
         return abs(x - y) if type(x) is type(y) else float("inf")
     if not torch.is_tensor(x) or (x.shape, x.dtype) != (y.shape, y.dtype):

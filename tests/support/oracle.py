@@ -36,7 +36,8 @@ def agree(
 def assert_same(actual: Any, expected: Any, what: str, tol: float | None = None) -> None:
     """Compare shape, dtype and values; the tolerance scales with the largest finite value."""
     if not isinstance(expected, torch.Tensor):
-        assert actual == expected, f"{what}: {actual!r} != {expected!r}"
+        is_equal = actual is None if expected is None else actual == expected
+        assert is_equal, f"{what}: {actual!r} != {expected!r}"
         return
     assert isinstance(actual, torch.Tensor), f"{what}: expected a tensor, got {type(actual)}"
     actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
@@ -66,15 +67,17 @@ def _observe(
     seen |= {f"{name} afterwards": x.detach().clone() for name, x in inputs.items()}
     for n in range(1, order + 1 if wrt else 0):
         level = _gradients(level, list(wrt.values()), again=n < order)
+        if n > 1:  # whether a flat derivative is zeros or None varies among torch's own formulas
+            level = [*map(_or_zeros, level, wrt.values())]
         seen |= {f"order-{n} gradient of {name}": g for name, g in zip(wrt, level, strict=True)}
     return seen
 
 
-def _gradients(ys: list[Any], xs: list[torch.Tensor], again: bool) -> list[torch.Tensor]:
-    """Pull a fixed random cotangent back from `ys`; no gradient counts as zeros."""
+def _gradients(ys: list[Any], xs: list[torch.Tensor], again: bool) -> list[Any]:
+    """Pull a fixed random cotangent back from `ys`. What it does not reach gets None."""
     live = [(i, y) for i, y in enumerate(ys) if isinstance(y, torch.Tensor) and y.requires_grad]
     if not live:
-        return [torch.zeros_like(x) for x in xs]
+        return [None] * len(xs)
     cotangents = [
         torch.randn(y.shape, generator=torch.Generator().manual_seed(i), device="cpu").to(y)
         for i, y in live
@@ -82,4 +85,8 @@ def _gradients(ys: list[Any], xs: list[torch.Tensor], again: bool) -> list[torch
     grads = torch.autograd.grad(
         [y for _, y in live], xs, cotangents, create_graph=again, allow_unused=True
     )
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, grads, strict=True)]
+    return list(grads)
+
+
+def _or_zeros(gradient: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(x) if gradient is None else gradient

@@ -17,7 +17,7 @@ from tritongrad.frontend.containers import PLAIN
 from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import SYMBOLIC
-from tritongrad.frontend.staging import lists
+from tritongrad.frontend.staging import forms, lists
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
@@ -121,9 +121,11 @@ class Outputs:
         if not lists.has_runs(leaf):
             return leaf
         run = lists.dense(leaf)
-        return Unwrapped(
-            [*map(self.laid_out, run.rows)], partial(lists.unpack, type(leaf), run.form)
-        )
+        parts = [*map(self.laid_out, run.rows)]
+        for part in parts:  # the caller may use only some of the items
+            if (rows := self.values[part.position]).dtype.is_floating_point:
+                self.values[part.position] = build.fence(rows, "zeros")
+        return Unwrapped(parts, partial(_listed, type(leaf), run.form))
 
     def add(self, value: Value) -> int:
         self.values.append(value)
@@ -164,6 +166,20 @@ class Outputs:
         by_stride = sorted(order, key=lambda axis: -strides[axis])
         position = self.add(build.transpose(value, by_stride))
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)
+
+
+def _listed(cls: type, form: Any, *rows: Tensor) -> Any:
+    """A list that a loop has built, once the function has run."""
+    items = zip(*map(_items, rows), strict=True)
+    return cls(forms.rebuild(form, iter(tensors), None) for tensors in items)
+
+
+def _items(rows: Tensor) -> Sequence[Tensor]:
+    """Unlike the views that `unbind` gives, each of them can be written in place."""
+    if rows.ndim == 1 or not rows.numel():
+        return torch.unbind_copy(rows)
+    # Autograd cannot see a write to one of these, so they must not lie in a tape.
+    return (rows.clone() if rows.requires_grad else rows).flatten(0, 1).unsafe_split(rows.shape[1])
 
 
 def _may_overlap_itself(x: Tensor) -> bool:

@@ -47,6 +47,11 @@ def besides_reads(compilation: Compilation) -> Iterator[Wait]:
             # Ctrl-C can stop a kernel only while the host watches it.
             if isinstance(s, host.Launch) and s.kernel.stop_flag:
                 yield Wait("the end of the while", _while_in(s.kernel), in_loop, direction)
+    differentiable, results = compilation.differentiable, compilation.programs["forward"].results
+    if any(
+        isinstance(x, Layout) for x in results[differentiable.count : len(differentiable.tracked)]
+    ):
+        yield Wait("which inputs get a gradient", None, False, "forward")
     yield from compilation.notes.waits
     if "backward" in compilation.programs and compilation.differentiable.sparse:
         yield Wait("the rows of a sparse gradient", None, False, "backward")
