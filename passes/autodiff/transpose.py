@@ -157,10 +157,10 @@ class _Transposer(Rewriter):
         arguments = [self.dense(x, cotangents.get(x)).value for x in op.results]
         arrives = functools.reduce(either, (g.arrives for g in cotangents.values()))
         found = zip(op.operands, self.inline(op.regions[0], arguments), strict=True)
-        gradients = [(x, g) for x, g in found if g.constant != 0]
+        sent = [(x, g) for x, g in found if g.constant != 0]
         if self.masks_zeros:
-            gradients = [(x, masking.of_call(g, arguments)) for x, g in gradients]
-        return [(x, Cotangent(g, arrives).masked()) for x, g in gradients]
+            sent = [(x, masking.of_call(g, arguments)) for x, g in sent]
+        return [(x, Cotangent(g, arrives).masked()) for x, g in sent]
 
     def branches(
         self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents

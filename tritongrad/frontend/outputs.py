@@ -177,7 +177,7 @@ def _listed(cls: type, form: Any, *rows: Tensor) -> Any:
 def _items(rows: Tensor) -> Sequence[Tensor]:
     """Unlike the views that `unbind` gives, each of them can be written in place."""
     if rows.ndim == 1 or not rows.numel():
-        return torch.unbind_copy(rows)
+        return [item.clone() for item in rows.unbind()]
     # Autograd cannot see a write to one of these, so they must not lie in a tape.
     return (rows.clone() if rows.requires_grad else rows).flatten(0, 1).unsafe_split(rows.shape[1])
 
