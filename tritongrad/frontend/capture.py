@@ -132,6 +132,8 @@ def _attempt(
 
     refuse_across_trips(ops)
     inputs = list(tracer.inputs.values())
+    leaves = [x.param for x in inputs if x.fake.requires_grad]
+    tracer.saved.refuse_overwritten(ops, outputs.values, leaves)
     labels = {id(fact.expected): fact.label for fact in state.facts if fact.test == "tensor"}
     for real, _, param in inputs:
         param.name = _identifier(labels[id(real)]) if id(real) in labels else param.name

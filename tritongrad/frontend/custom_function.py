@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritongrad.frontend.custom_backward import PROBE, Application, Context, call_program
 from tritongrad.frontend.tracer import Tracer, current
-from tritongrad.ir import build
+from tritongrad.ir import Value, build
 from tritongrad.ir.types import is_differentiable
 from tritongrad.torch_internals import NODE_CLASS_ATTRIBUTE, FunctionBase, FunctionMeta
 
@@ -93,4 +93,16 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
             tracer.write(outputs[i], result)
         else:
             outputs[i] = tracer.wrap(result, outputs[i].device)
+    _note_reads(applied, outputs, results)
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def _note_reads(applied: Application, outputs: Sequence[Any], results: Sequence[Value]) -> None:
+    """Backward has been traced with the values of now, so a later write must not reach them."""
+    tracer = applied.tracer
+    saved = {tracer.storage(x) for x in applied.ctx.to_save if x is not None}
+    renamed = {
+        tracer.storage(applied.outputs[i]): tracer.storage(outputs[i]) for i in applied.tracked
+    }
+    for storage in saved | applied.read:
+        tracer.saved.note_read(renamed.get(storage, storage), results, storage in saved)

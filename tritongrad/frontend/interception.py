@@ -49,7 +49,7 @@ def recording(tracer: Tracer) -> Iterator[None]:
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        stack.enter_context(torch_internals.own_autograd(pack=id))  # no backward runs on it
+        stack.enter_context(torch_internals.own_autograd(pack=_pack))
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
         stack.enter_context(torch_internals.checkpoint_diverted(_checkpoint))
@@ -57,6 +57,13 @@ def recording(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(DispatchCapture(tracer))
         stack.enter_context(_FunctionCapture(tracer))
         yield
+
+
+def _pack(tensor: Tensor) -> None:
+    """Autograd is saving `tensor`. It keeps this hook, which so must not hold the tracer."""
+    if (tracer := current()) and tracer.is_recording and tracer.is_visible(tensor):
+        with torch_internals.plain_calls():
+            tracer.saved.note_saved(tensor, tracer.alias(tensor))
 
 
 def _checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
@@ -84,12 +91,10 @@ class _FunctionCapture(TorchFunctionMode):
                 return result
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*positions.apply(*fake_args[:2]), *fake_args[2:])
-            if func == _TENSOR.data.__get__:
-                func = Tensor.detach
             if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
                 self.note_leaf(*fake_args, **fake_kwargs)
             try:
-                result = arguments.call(func, fake_args, fake_kwargs)
+                result = self.call(func, fake_args, fake_kwargs)
             except CaptureError as error:
                 error.args = (f"{error}\nThis was inside `{getattr(func, '__name__', func)}`.",)
                 raise
@@ -103,6 +108,20 @@ class _FunctionCapture(TorchFunctionMode):
             self.tracer.new_leaves.append(result)
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
         return args[0] if is_self and func is not Tensor.__getitem__ else result
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call torch, and note whose gradient needs what it saves. See saved_values.py."""
+        tracer, is_data = self.tracer, func == _TENSOR.data.__get__
+        with tracer.saved.call(func, args, kwargs) as results:
+            result = arguments.call(Tensor.detach if is_data else func, args, kwargs)
+        made = args[:1] if result is None else result if isinstance(result, tuple) else [result]
+        storages = [tracer.storage(x) for x in made if tracer.is_traced(x)]
+        results += (storage.value for storage in storages)
+        if is_data or (
+            func is Tensor.detach and tracer.storage(args[0]) in tracer.saved.through_data
+        ):
+            tracer.saved.through_data.update(storages)
+        return result
 
     def note_leaf(self, x: Tensor, requires_grad: bool = True) -> None:
         if x.requires_grad and not requires_grad:

@@ -22,6 +22,7 @@ from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, unrecorded_write
 from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.saved_values import SavedValues
 from tritongrad.frontend.sizes import Sizes
 from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
@@ -115,6 +116,7 @@ class Tracer:
         self.pinned_location: Location | None = None
         self.applying: tuple[type, bool] | None = None  # an autograd.Function, and grad mode
         self.custom_functions: set[type] = set()
+        self.saved = SavedValues()
         self.new_leaves: list[Tensor] = []  # what the function called requires_grad_() on
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._without_history: set[Value] = set()
@@ -305,10 +307,10 @@ class Tracer:
             value = unrecorded_write(alias.read(), value, reverse_only=True)
         value = alias.updated(value)
         for storage in alias.storage.histories or [alias.storage]:
-            if storage is alias.storage:
-                self.assign(storage, value)
-            elif storage.scope.is_open:
-                self.assign(storage, unrecorded_write(storage.value, value))
+            if storage.scope.is_open or storage is alias.storage:
+                new = value if storage is alias.storage else unrecorded_write(storage.value, value)
+                is_local = storage.scope is self.scope
+                self.assign(storage, self.saved.overwrite(storage, new, tensor, alias, is_local))
 
     def assign(self, storage: Storage, value: Value) -> None:
         if storage.scope is not self.scope:
