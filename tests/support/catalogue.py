@@ -141,6 +141,7 @@ REDUCTIONS = {
     "batch_norm_train": (lambda x, w, b: batch_norm(x, w, b, True), CUBE, ROW, ROW),
     "batch_norm_eval": (lambda x, w, b: batch_norm(x, w, b, False), CUBE, ROW, ROW),
     "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), M, (2, 1)),
+    "weight_norm of a vector": (lambda v, g: v + torch._weight_norm(v, g, 0), (3,), (3,)),
 }
 
 MATMULS = {

@@ -23,7 +23,6 @@ _DECOMPOSED = {
     *("addcmul", "addcdiv", "lerp", "frac", "isinf", "isposinf", "isneginf", "nan_to_num"),
     *("leaky_relu", "threshold", "gelu", "silu", "mish", "glu", "hardshrink", "softshrink"),
     *("_prelu_kernel", "native_dropout", "logit", "deg2rad", "rad2deg"),
-    "_weight_norm_interface",
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
     *("tril", "triu", "linspace", "trace", "nansum", "count_nonzero", "addr"),
@@ -114,6 +113,14 @@ def _distances(x: Tensor, y: Tensor, order: float, _: int | None) -> Any:
     return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """A vector has a norm for each entry, where torch's decomposition takes one of them all."""
+    decomposition = decomposition_table[torch.ops.aten._weight_norm_interface.default]
+    if v.ndim != 1:
+        return decomposition(v, g, dim)
+    return [x[:, 0] for x in decomposition(v[:, None], g.reshape(-1, 1), 0)]
+
+
 def _copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
     return source.to(target.dtype).expand(target.shape)
 
@@ -122,6 +129,7 @@ def _copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
 _OURS: dict[str, Callable[..., Any]] = {
     "aten.native_group_norm.default": _group_norm,
     "aten.as_strided.default": _as_strided,
+    "aten._weight_norm_interface.default": _weight_norm,
     "aten.addbmm.default": _addbmm,
     "aten._trilinear.default": _bilinear,
     "aten._cdist_forward.default": _distances,
