@@ -311,3 +311,22 @@ def test_the_callers_autograd_settings_stay_out_of_compilation(target):
 def test_recurrent_layers_leave_vendor_libraries_on(layer):
     Target("reference").agree(layer(3, 4), (torch.randn(2, 2, 3),))
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_code_never_loses_its_gradient():
+    def fn(xs, cell):
+        h = xs[0]
+        for x in xs:
+            h = cell(h + x)
+        return h
+
+    plain, xs = nn.Sequential(nn.Sigmoid(), nn.Tanh()), rand(4, 3)
+    scripted, compile = torch.jit.script(plain), Target("reference").compile
+    actual, expected = (
+        torch.autograd.grad(y.sum(), xs) for y in (compile(fn)(xs, scripted), fn(xs, plain))
+    )
+    torch.testing.assert_close(actual, expected)
+    fn(xs, scripted := torch.jit.script(nn.Sequential(nn.Tanh(), nn.Sigmoid())))  # optimizes it
+    with pytest.raises(tritongrad.CaptureError, match="TorchScript"):
+        compile(fn)(xs, scripted)

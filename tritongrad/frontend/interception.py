@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import branches, custom_function, positions
+from tritongrad.frontend import branches, custom_function, positions, torchscript
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.staging import arguments, calls, steps
 from tritongrad.frontend.stand_ins import STAND_INS
@@ -53,6 +53,7 @@ def recording(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(custom_function.intercepted())
         stack.enter_context(torch_internals.checkpoint_diverted(_checkpoint))
+        stack.enter_context(torchscript.unoptimized(tracer))
         stack.enter_context(tracer.activate())
         stack.enter_context(DispatchCapture(tracer))
         stack.enter_context(_FunctionCapture(tracer))

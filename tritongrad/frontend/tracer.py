@@ -266,6 +266,9 @@ class Tracer:
         source.histories.append(storage)
         self._aliases[id(tensor)] = tensor, Alias(storage, self.scope, alias.base, alias.view)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._aliases.values()]
+
     def is_traced(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
 
