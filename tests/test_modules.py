@@ -3,6 +3,7 @@
 import abc
 import copy
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,21 @@ def test_the_type_of_a_compiled_module_makes_compiled_modules(graphs):
     assert by_hand.negative_slope == 0.7 and len(graphs) == 2
 
 
+def test_an_initialiser_sees_the_class_that_was_compiled():
+    compiled = compile(nn.Linear(3, 3, bias=False))
+    assert compiled.apply(lambda m: type(m) is nn.Linear and nn.init.eye_(m.weight)) is compiled
+    assert_same(compiled(XS), XS, "output")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_module_may_be_scripted_before_or_after_it_is_compiled():
+    plain = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    compiled = compile(torch.jit.script(plain))
+    actual, expected = (torch.autograd.grad(f(XS).sum(), plain[0].bias) for f in (compiled, plain))
+    assert_same(actual[0], expected[0], "scripted first")
+    assert_same(torch.jit.script(compile(plain))(XS), plain(XS), "compiled first")
+
+
 def test_a_compiled_sequential_is_sliced_and_extended():
     model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 1))
     compiled = compile(model)
@@ -160,6 +176,15 @@ def test_a_cc_that_cannot_compile_is_named(command, fault, monkeypatch):
     toolchain._find.cache_clear()
     with pytest.warns(tritongrad.FallbackWarning, match=rf"\$CC.*{fault}"):
         assert_same(tritongrad.compile(torch.sin)(XS), XS.sin(), "output")
+
+
+@pytest.mark.parametrize("command", ["{home}/my tools/cc", "~/'my tools'/cc -O1"])
+def test_a_cc_may_have_a_space_or_a_tilde_in_its_path(command, tmp_path, monkeypatch):
+    (folder := tmp_path / "my tools").mkdir()
+    (folder / "cc").symlink_to(shutil.which(toolchain.find().name))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("CC", command.format(home=tmp_path))
+    assert toolchain.find().name == str(folder / "cc")
 
 
 def test_triton_is_not_given_a_misquoted_cc(monkeypatch):

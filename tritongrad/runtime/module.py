@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,9 @@ class CompiledModule:
     def _get_name(self) -> str:
         return f"Compiled{self.__class__.__name__}"
 
+    def __prepare_scriptable__(self) -> Any:
+        return _original(self)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return compile_module, (_original(self), self._tritongrad_options)
 
@@ -100,6 +104,12 @@ def _replicate(twin: CompiledModule) -> Any:
     return compiled
 
 
+def _apply(twin: CompiledModule, fn: Callable[..., Any]) -> Any:
+    """`fn` gets the original, since an initialiser often tests `type(module)`."""
+    _original(twin).apply(fn)
+    return twin
+
+
 def _original(twin: CompiledModule) -> Any:
     return twin._tritongrad_call.__wrapped__
 
@@ -123,9 +133,11 @@ def _compiled_class(base: Any, options: Options) -> type:
         "__module__": base.__module__,
         "_tritongrad_base": base,
         "_tritongrad_options": options,
-        "forward": functools.wraps(base.forward)(forward),
+        "forward": functools.wraps(inspect.getattr_static(base, "forward"))(forward),
         torch_internals.REPLICATE_METHOD: _replicate,
     }
+    if base.apply is torch.nn.Module.apply:
+        members["apply"] = _apply
     # A metaclass may keep a registry too, so only Python's own part of it runs.
     make: Callable[..., type] = (abc.ABCMeta if isinstance(base, abc.ABCMeta) else type).__new__
     return make(type(base), base.__name__, (CompiledModule, base), members)

@@ -64,7 +64,7 @@ def find() -> Toolchain | None:
 
 def _split(command: str) -> tuple[list[str], list[str]]:
     """The words up to the compiler, as in `ccache gcc`, and then its flags."""
-    words = shlex.split(command)
+    words = [command] if shutil.which(command) else [*map(os.path.expanduser, shlex.split(command))]
     end = 1 + max((i for i, word in enumerate(words) if shutil.which(word)), default=0)
     return words[:end], words[end:]
 
