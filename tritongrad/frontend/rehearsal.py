@@ -45,6 +45,8 @@ def real_error(
     counts = [sizes.example(x.numel()) for x in tensors]
     if is_confirmed := sum(counts) <= _MOST_ELEMENTS:
         error = _try(func, named, sizes.example)
+    if str(error).startswith("Could not run"):  # only other devices have this operator
+        return None
     if "without overflow" in str(error):  # a number does not fit the dtype, on any device
         return error
     is_about_dtypes = "not implemented for" in str(error)
