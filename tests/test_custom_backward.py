@@ -159,6 +159,12 @@ def test_a_side_effect_of_backward_is_refused(cause):
     assert refusal.value.location.file == __file__ and not NOTES and not TOTAL.any()
 
 
+@pytest.mark.parametrize("nothing", [lambda g: None, torch.zeros_like])
+def test_a_gradient_of_none_stays_none(nothing):
+    apply = with_backward(lambda ctx, g: (g, nothing(g)), lambda ctx, x, w: x + w)
+    REFERENCE.agree(lambda xs, w: in_a_loop(lambda h: apply(h, w))(xs), (rand(4, 3), rand(3)))
+
+
 class Pair(Function):
     @staticmethod
     def forward(ctx, x):

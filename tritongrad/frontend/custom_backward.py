@@ -88,6 +88,12 @@ class Application:
     def result_types(self) -> list[TensorType]:
         return [type_of(self.outputs[i]) for i in self.tracked] + [PROBE] * self.probe_count
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Of the op, once `backward` has been traced."""
+        ignored = tuple(n for n, i in enumerate(self.inputs) if i not in self.given_gradient)
+        return {"function": self.cls.__name__} | ({"ignored": ignored} if ignored else {})
+
     def differentiable_outputs(self, results: Sequence[Value]) -> dict[int, Value]:
         """By position, from the results of the op."""
         values, probes = results[: len(self.tracked)], results[len(self.tracked) :]

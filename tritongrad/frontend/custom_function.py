@@ -86,8 +86,8 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
     regions = [applied.backward()]
     if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
         regions.append(applied.jvp(args))
-    operands, attrs = [*values, *inputs.values()], {"function": cls.__name__}
-    results = build.emit("custom_gradient", operands, applied.result_types, attrs, regions)
+    operands = [*values, *inputs.values()]
+    results = build.emit("custom_gradient", operands, applied.result_types, applied.attrs, regions)
     for i, result in applied.differentiable_outputs(results).items():
         if _among(outputs[i], ctx.dirty_tensors):
             tracer.write(outputs[i], result)
