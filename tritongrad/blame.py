@@ -27,6 +27,10 @@ _ACT_FOR_THE_PROGRAM = (
         for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
     ),
     *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "natives")),
+    *(
+        f"tritongrad.frontend.staging.{name}"
+        for name in ("attributes", "known_calls", "operators", "unseen")
+    ),
 )
 _CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace"  # functions of other modules
 

@@ -69,7 +69,8 @@ def cond(
     if (tracer := current()) and isinstance(pred, Tensor):
         with tracer.at_user_line():
             return branches.cond(tracer, pred, true_fn, false_fn, operands)
-    return true_fn(*operands) if pred else false_fn(*operands)
+    taken = true_fn if pred else false_fn
+    return (tracer.callee(taken) if tracer else taken)(*operands)
 
 
 @combinator

@@ -43,6 +43,18 @@ def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def acting_frame() -> FrameType:
+    """The innermost running frame that is not capture's own. It may be a library's."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("tritongrad.frontend."):
+        frame = frame.f_back
+    return frame
+
+
+def acting_module() -> str | None:
+    return acting_frame().f_globals.get("__name__")
+
+
 def location_of(frame: FrameType) -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno)
 

@@ -359,6 +359,15 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 
 
+# The objects of these modules are operators and their like, and have no state that a call reads.
+OPERATOR_MODULES = "torch._ops", "torch._VF", "torch._C", "torch._library", "torch.utils._pytree"
+# These are constant during capture, or are among the `Settings` that every guard compares.
+NEED_NO_GUARD = {
+    *("_get_tracing_state", "is_scripting", "is_tracing", "is_compiling", "is_dynamo_compiling"),
+    *("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_default_dtype"),
+}
+
+
 def awaits_first_call(module: Any) -> bool:
     """Whether `module` is a lazy one, which its first call will initialise."""
     return "_initialize_hook" in vars(module)

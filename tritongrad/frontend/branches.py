@@ -14,7 +14,7 @@ from tritongrad.frontend import agreement
 from tritongrad.frontend.agreement import BRANCHES, NUMBER
 from tritongrad.frontend.containers import same_value
 from tritongrad.frontend.memory import Scope, Storage
-from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.python_state import Snapshot, read_tree
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.torch_internals import pytree
@@ -25,11 +25,13 @@ def call_body(tracer: Tracer, what: str, fn: Callable[..., Any], *args: Any, **k
     before = Snapshot([(what, fn)])
     args, kwargs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))  # its own lists and dicts
     try:
-        result = tracer.callee(fn)(*args, **kwargs)
+        with before.recording():
+            result = tracer.callee(fn)(*args, **kwargs)
     except BaseException:
         before.undo_changes()
         raise
     before.refuse_changes(what)
+    read_tree(result)
     return tracer.fakes(result)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,6 @@ from tritongrad.frontend.sizes import depends_on_data
 from tritongrad.frontend.staging import copies
 from tritongrad.frontend.tracer import Staging, Tracer
 from tritongrad.ir import Function, Location, build
-from tritongrad.torch_internals import pytree
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,7 @@ def capture(
     varying: Varying | None = None,
 ) -> Captured:
     """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
-    if state.hidden_state:
-        cause = (
-            f"`{state.hidden_state}` is an iterator or a random generator, whose state is hidden"
-        )
-        raise CaptureError(cause, "Draw from it outside the function, and pass the result in.")
     global_state = GlobalState()
-    tensors = [fact.expected for fact in state.facts if fact.test == "tensor"]
 
     def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
         tracer = Tracer(checkpoint, is_transformed, shapes, global_state, decisions)
@@ -73,8 +67,8 @@ def capture(
         return tracer
 
     def attempt(tracer: Tracer) -> Captured:
-        with global_state.kept(), missing_gpu.imitated(tensors):
-            return _attempt(tracer, fn, args, kwargs, state)
+        with global_state.kept(), missing_gpu.imitated(state):
+            return contextvars.copy_context().run(_attempt, tracer, fn, args, kwargs, state)
 
     return until_captured(new_tracer, attempt, varying or Varying({}))
 
@@ -95,11 +89,12 @@ def _attempt(
             build.block() as ops,
             recording(tracer),
         ):
-            for leaf in pytree.tree_leaves((args, kwargs)):
-                if isinstance(leaf, Tensor):
-                    tracer.fake(leaf)
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, Tensor):
+                    tracer.fake(argument)
             modes = _modes()
-            result = call_program(tracer, fn, args, kwargs)
+            with state.recording():
+                result = call_program(tracer, fn, args, kwargs)
             copies.refuse_changes()
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
@@ -134,13 +129,12 @@ def _attempt(
     inputs = list(tracer.inputs.values())
     leaves = [x.param for x in inputs if x.fake.requires_grad]
     tracer.saved.refuse_overwritten(ops, outputs.values, leaves)
-    labels = {id(fact.expected): fact.label for fact in state.facts if fact.test == "tensor"}
     for real, _, param in inputs:
-        param.name = _identifier(labels[id(real)]) if id(real) in labels else param.name
+        param.name = _identifier(label) if (label := state.label_of(real)) else param.name
     sizes, reals = tracer.sizes.params, [x.real for x in inputs]
     params = [*sizes.values(), *(x.param for x in inputs), *filter(None, [tracer.seed])]
     symbolic = [i for i, x in enumerate(reals) if id(x) in tracer.shapes.axes]
-    names = [labels.get(id(x), "a tensor") for x in reals]
+    names = [state.label_of(x) or "a tensor" for x in reals]
     name = getattr(fn, "__name__", type(fn).__name__)
     function = Function(params, body.ops, body.results, _identifier(name))
     if symbolic:

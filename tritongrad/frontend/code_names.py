@@ -6,6 +6,30 @@ import dis
 import functools
 import itertools
 import types
+from typing import NamedTuple
+
+HOOKS = "@hooks"  # the free variable through which rewritten code reports to capture
+
+
+class Stores(NamedTuple):
+    variables: frozenset[str]  # those that closures share
+    globals: frozenset[str]
+
+
+def is_rewritten(code: types.CodeType) -> bool:
+    return HOOKS in code.co_freevars or code.co_name.startswith("@")
+
+
+@functools.lru_cache(maxsize=4096)
+def stored_by(code: types.CodeType) -> Stores:
+    """What `code`, or a function that it defines, assigns or deletes."""
+    steps = [x for x in dis.get_instructions(code) if x.opname.startswith(("STORE", "DELETE"))]
+    inner = [stored_by(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    variables = frozenset(x.argval for x in steps if x.opname.endswith("DEREF"))
+    names = frozenset(x.argval for x in steps if x.opname.endswith("GLOBAL"))
+    return Stores(
+        variables.union(*(x.variables for x in inner)), names.union(*(x.globals for x in inner))
+    )
 
 
 @functools.lru_cache(maxsize=4096)

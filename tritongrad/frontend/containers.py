@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ def same_value(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, np.ndarray):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+    if type(a) is tuple:
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same_value, a, b)))
     return repr(a) == repr(b) if isinstance(a, float | complex | np.generic) else bool(a == b)
 
 

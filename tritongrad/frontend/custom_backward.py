@@ -216,7 +216,8 @@ class Application:
         rule = backward_of(self.cls)
         before = Snapshot([("", rule), *vars(ctx).items()])
         try:
-            returned = call_program(self.tracer, rule, ctx, *incoming)
+            with before.recording():
+                returned = call_program(self.tracer, rule, ctx, *incoming)
         except Exception as error:
             before.undo_changes()
             if isinstance(error, CaptureError) or blame.is_ours(error):

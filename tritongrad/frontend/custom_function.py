@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.frontend.custom_backward import PROBE, Application, Context, call_program
+from tritongrad.frontend.staging import attributes
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.ir import Value, build
 from tritongrad.ir.types import is_differentiable
@@ -47,6 +48,8 @@ def _lookup(cls: Any, name: str) -> Any:
 def _forward(tracer: Tracer, cls: Any, is_grad_enabled: bool, *args: Any) -> Any:
     """Stands in for `cls.forward`. What it returns carries the custom gradient already."""
     tracer.custom_functions.add(cls)
+    for name in ("forward", "setup_context", "backward", "vjp", "jvp"):
+        attributes.lookup(cls, name)  # for the guards
     takes_context = cls.setup_context is FunctionBase.setup_context
     ctx = Context()
     with tracer.at_user_line(), torch.set_grad_enabled(is_grad_enabled):

@@ -77,6 +77,8 @@ class DispatchCapture(TorchDispatchMode):
                 number = real.item()
             self.tracer.bind(tensor, build.constant(number, type_of(real)))
         else:
+            with torch_internals.without_modes():
+                real = real.clone()  # it may lie in the memory of an array, which can change
             self.tracer.bind(tensor, self.tracer.read(real))
             self.tracer.literals.add(id(real))
         return tensor

@@ -55,7 +55,7 @@ class _Watched:
         self.manager, self.location = manager, source.caller()
 
     def __enter__(self) -> Any:
-        entered = type(self.manager).__enter__(self.manager)
+        entered = self._method("__enter__")()
         active().staging.managers.append(self)
         return entered
 
@@ -63,7 +63,11 @@ class _Watched:
         tracer = current()  # a generator may be closed after the capture
         if tracer and self in tracer.staging.managers:
             tracer.staging.managers.remove(self)
-        return type(self.manager).__exit__(self.manager, *raised)
+        return self._method("__exit__")(*raised)
+
+    def _method(self, name: str) -> Any:
+        callee = tracer.callee if (tracer := current()) else lambda function: function
+        return functools.partial(callee(callee(getattr)(type(self.manager), name)), self.manager)
 
 
 def _swallows(manager: Any, error: Error) -> bool:

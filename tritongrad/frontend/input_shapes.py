@@ -30,7 +30,8 @@ class InputShapes:
         none is made constant for the sake of speed.
         """
         self.divides, self.is_forced = divides, is_forced
-        self.axes, self.env = axes or {}, torch_internals.shape_environment()
+        self.axes = {} if axes is None else axes  # it grows as the call reads more tensors
+        self.env = torch_internals.shape_environment()
         self.downgrades: dict[tuple[Location | None, str], None] = {}  # why sizes became constant
         self._layouts: dict[int, tuple[list[Any], list[Any]]] = {}
         self._origins: dict[str, tuple[int, str]] = {}  # of each symbol: a tensor's id, and a path

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,18 +12,32 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.frontend.lowering.attention import is_long
+from tritongrad.frontend.paths import Path
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.tracer import current
+from tritongrad.frontend.value_kinds import is_a
 
 aten = torch.ops.aten
 
 _WIDEST_FLASH = 256
 
 
-def imitated(inputs: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
-    """If the `inputs` are on a GPU that is not there, have torch decide as if it were."""
-    if not any(x.is_cuda for x in inputs) or torch.cuda.is_available():
-        return contextlib.nullcontext()
-    return torch_internals.diverted_on_cuda(aten.scaled_dot_product_attention.default, _attention)
+@contextlib.contextmanager
+def imitated(state: Snapshot) -> Iterator[None]:
+    """Once the call reads a tensor on a GPU that is not there, have torch decide as if it were."""
+    op = aten.scaled_dot_product_attention.default
+    waiting = [torch_internals.diverted_on_cuda(op, _attention)]
+
+    def note(path: Path) -> None:
+        with torch_internals.plain_calls():
+            is_cuda = is_a(path.value, Tensor) and path.value.is_cuda
+        if is_cuda and waiting and not torch.cuda.is_available():
+            stack.enter_context(waiting.pop())
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(waiting.clear)
+        state.observe(note)
+        yield
 
 
 def _attention(

@@ -30,7 +30,7 @@ def compile_call(
 
     with compiling():
         state = take_snapshot(fn, args, kwargs)
-        varying = ShapeHistory(options.dynamic).varying(state.facts)
+        varying = ShapeHistory(options.dynamic).varying(state)
         captured = capture(fn, args, kwargs, state, options.checkpoint, varying=varying)
         dump = Dump.from_environment(captured.function.name) or Dump()
         graph = Graph(captured, Compiler(captured.function, options.target, captured.device, dump))

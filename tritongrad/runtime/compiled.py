@@ -21,6 +21,7 @@ from tritongrad import blame, source, torch_internals
 from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
 from tritongrad.frontend import tracer
 from tritongrad.frontend.capture import capture
+from tritongrad.frontend.paths import Path
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.ir.errors import TritongradError
 from tritongrad.options import Options
@@ -72,10 +73,8 @@ def _roots(
     return fn, len(args), tuple(kwargs), *args, *kwargs.values()
 
 
-def _lazy_modules(state: Snapshot) -> list[Any]:
-    facts = enumerate(state.facts)
-    found = (i for i, x in facts if x.test == "type" and issubclass(x.expected, LazyModuleMixin))
-    return list(filter(torch_internals.awaits_first_call, map(state.value_at, found)))
+class _NeedsEagerCall(BaseException):
+    """Capture has come to a lazy module, whose parameters only an eager call can make."""
 
 
 class CompiledFunction:
@@ -163,22 +162,21 @@ class CompiledFunction:
     ) -> _Selected:
         fn = self.__wrapped__
         state = take_snapshot(fn, args, kwargs)
-        if waiting := [x for x in _lazy_modules(state) if x not in self._lazy_modules]:
-            self._lazy_modules.update(waiting)
-            return _Fallback(""), ()  # only an eager call can make their parameters
-        shaped = [fact for fact in state.facts if not is_lazy(fact.expected)]
         # A transform's inputs are all tensors, so it has no place for sizes.
-        varying = self.shapes.varying(() if settings.is_transformed else shaped)
+        varying = None if settings.is_transformed else self.shapes.varying(state)
         try:
+            state.observe(self._stop_at_lazy_module)
             policy = self.options.checkpoint
             captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, varying)
             assert not captured.measure or not isinstance(captured.measure(captured.inputs), str)
             dump = Dump.from_environment(captured.function.name)
             compiler = Compiler(captured.function, self.options.target, captured.device, dump)
             (graph := Graph(captured, compiler)).load(captured.inputs)
+        except _NeedsEagerCall:
+            return _Fallback(""), ()
         except Exception as error:
             fallback = self._fall_back(error)
-            tensors = [fact.expected for fact in shaped if fact.test == "tensor"]
+            tensors = [x for x in state.tensors if not is_lazy(x)]
             self._remember(_Entry(Guard(state.facts, tensors, settings), fallback))
             self._failures[changed] += 1
             return fallback, ()
@@ -192,6 +190,13 @@ class CompiledFunction:
             remedy = "Pass numbers that vary as tensors, and pad such sizes to a few lengths."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
+
+    def _stop_at_lazy_module(self, path: Path) -> None:
+        module = path.value
+        is_lazy = issubclass(type(module), LazyModuleMixin) and module not in self._lazy_modules
+        if is_lazy and torch_internals.awaits_first_call(module):
+            self._lazy_modules.add(module)
+            raise _NeedsEagerCall
 
     def _fall_back(self, error: Exception) -> _Fallback:
         """Or raise `error`, if running eagerly is no answer to it."""

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from tritongrad import torch_internals
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.decisions import SizeDecision
+from tritongrad.frontend.paths import Path
+from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.retries import Varying
-from tritongrad.frontend.state_walk import Fact
+from tritongrad.frontend.value_kinds import is_a
 
 
 class ShapeHistory:
@@ -24,22 +28,29 @@ class ShapeHistory:
         """Say beforehand which of a tensor's sizes vary, with None for each."""
         self._seen[label, len(shape)] = list(shape)
 
-    def varying(self, facts: Sequence[Fact]) -> Varying:
-        """Note this call's shapes. Returns the axes to make symbolic."""
-        found = {}
-        for fact in facts if self.dynamic is not False else ():
-            x = fact.expected
-            if fact.test != "tensor" or isinstance(x, torch.nn.Parameter) or x.is_nested:
-                continue
-            seen = self._seen.setdefault((fact.label, x.ndim), list(x.shape))
-            is_forced = self.dynamic and not fact.label.startswith("self")
-            seen[:] = (
-                n if n == old and not is_forced else None
-                for n, old in zip(x.shape, seen, strict=True)
-            )
-            if axes := [axis for axis, size in enumerate(seen) if size is None]:
-                found[id(x)] = axes
+    def varying(self, state: Snapshot) -> Varying:
+        """The axes to make symbolic, which are added as the call reads each tensor."""
+        found: dict[int, list[int]] = {}
+
+        def note(path: Path) -> None:
+            if is_a(path.value, torch.Tensor) and not is_a(path.value, torch.nn.Parameter):
+                with torch_internals.plain_calls():
+                    if axes := self._varying_axes(path.label, path.value):
+                        found[id(path.value)] = axes
+
+        if self.dynamic is not False:
+            state.observe(note)
         return Varying(found, bool(self.dynamic), self._decision)
+
+    def _varying_axes(self, label: str, x: torch.Tensor) -> list[int]:
+        if is_lazy(x) or x.is_nested:
+            return []
+        seen = self._seen.setdefault((label, x.ndim), list(x.shape))
+        is_forced = self.dynamic and not label.startswith("self")
+        seen[:] = (
+            n if n == old and not is_forced else None for n, old in zip(x.shape, seen, strict=True)
+        )
+        return [axis for axis, size in enumerate(seen) if size is None]
 
     def learn(self, captured: Captured) -> None:
         """What could not be symbolic in this call is not tried again in the next."""

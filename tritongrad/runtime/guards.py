@@ -10,21 +10,8 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.frontend.capture import Captured
-from tritongrad.frontend.containers import cell_contents, same_value
-from tritongrad.frontend.state_walk import Fact
-
-# When a fact no longer holds of `{value}`. `{expected}` is what the snapshot noted.
-_FAILS = {
-    "is": "{value} is not {expected}",
-    "equal": "{value} is not {expected} and not same_value({value}, {expected})",
-    "type": "type({value}) is not {expected}",
-    "length": "(type({value}), len({value})) != {expected}",
-    "keys": "(type({value}), list({value})) != {expected}",
-    "names": "{value}.keys() & {expected}[0] != {expected}[1]",
-    "input": "signature({value}) != {expected}",
-    "symbolic": "outline({value}) != {expected}",
-    "tensor": "not isinstance({value}, Tensor)",
-}
+from tritongrad.frontend.paths import Path
+from tritongrad.runtime.guard_source import GuardSource
 
 
 def signature(x: Tensor) -> tuple[Any, ...]:
@@ -64,7 +51,7 @@ class Guard:
 
     def __init__(
         self,
-        facts: Sequence[Fact],
+        facts: Sequence[Path],
         inputs: Sequence[Tensor],
         settings: Settings,
         captured: Captured | None = None,
@@ -72,47 +59,12 @@ class Guard:
         """It fetches the `inputs`, and then the values of the facts at `captured.objects`."""
         self._settings, self._measure = settings, captured and captured.measure
         symbolic = {id(inputs[i]) for i in captured.symbolic} if captured else ()
-        scope: dict[str, Any] = {
-            "cell_contents": cell_contents,
-            "same_value": same_value,
-            "signature": signature,
-            "outline": outline,
-            "Tensor": Tensor,
-        }
-
-        def constant(value: Any) -> str:
-            scope[name := f"c{len(scope)}"] = value
-            return name
-
-        lines, found = [], {}
-        used = set(map(id, inputs))
-        for i, (parent, access, key, label, test, expected) in enumerate(facts):
-            source = "roots" if parent < 0 else f"v{parent}"
-            lines.append(f"v{i} = {access.format(parent=source, key=constant(key))}")
-            if test == "tensor" and id(expected) in used:
-                found[id(expected)], varies = f"v{i}", id(expected) in symbolic
-                test, expected = (
-                    ("symbolic", outline(expected)) if varies else ("input", signature(expected))
-                )
-            if test == "alias":
-                fails = f"v{i} is not v{expected}"
-            else:
-                fails = _FAILS[test].format(
-                    value=f"v{i}", expected=constant(None if test == "tensor" else expected)
-                )
-            lines.append(f"if {fails}: return {constant(label)}")
-        for x in inputs:  # those that no path leads to, such as torch.tensor([...]), are kept
-            if id(x) not in found:
-                found[id(x)] = constant(x)
-                lines.append(
-                    f"if signature({found[id(x)]}) != {constant(signature(x))}: return 'a tensor'"
-                )
-        fetched = [found[id(x)] for x in inputs] + [
-            f"v{i}" for i in (captured.objects if captured else ())
-        ]
-        lines.append(f"return [{', '.join(fetched)}]")
-        exec("def check(roots):\n    " + "\n    ".join(lines), scope)
-        self._check: Callable[[Sequence[Any]], list[Tensor] | str] = scope["check"]
+        source = GuardSource(facts)
+        for x in inputs:
+            source.require(x, outline if id(x) in symbolic else signature)
+        objects = [facts[i].value for i in (captured.objects if captured else ())]
+        self._check: Callable[[Sequence[Any]], list[Tensor] | str]
+        self._check = source.function([*inputs, *objects])
 
     def __call__(self, roots: Sequence[Any], settings: Settings) -> list[Tensor] | str:
         """The graph's inputs for this call, or the name of something that differs."""
@@ -120,12 +72,16 @@ class Guard:
             return "grad mode, autocast or another setting of torch"
         try:
             inputs = self._check(roots)
-        except (AttributeError, LookupError, TypeError):  # a path no longer leads anywhere
+        except (
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            OSError,
+        ):  # a path no longer leads anywhere
             return "the structure of an argument or attribute"
         if isinstance(inputs, str):
             return inputs
-        if len(set(map(id, inputs))) != len(inputs):
-            return "which tensors are one and the same"
         if self._measure and isinstance(failed := self._measure(inputs), str):
             return failed
         return inputs

@@ -4,19 +4,30 @@ path. That cannot be noticed while the original has no other name, or while neit
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import types
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritongrad import source
 from tritongrad.frontend import watches
 from tritongrad.frontend.containers import PLAIN, cell_contents
-from tritongrad.frontend.readable import is_opaque
 from tritongrad.frontend.staging import numbers
 from tritongrad.frontend.tracer import Site, active
+from tritongrad.torch_internals import pytree
+
+_BAGS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap
+
+
+def is_opaque(x: Any) -> bool:
+    """Whether `x` is a library's object, and more than a bag of attributes."""
+    is_bag = isinstance(x, _BAGS) or type(x) in pytree.SUPPORTED_NODES
+    return source.is_library(type(x).__module__) and not is_bag
 
 
 def is_mutable(x: Any) -> bool:
@@ -28,7 +39,7 @@ def is_mutable(x: Any) -> bool:
 def has_a_name(x: Any) -> bool:
     """Whether the call was given `x`, or a variable of a running function leads to it."""
     staging = active().staging
-    if id(x) in staging.copies or (staging.given and staging.given.position_of(x) is not None):
+    if id(x) in staging.copies or (staging.given and staging.given.label_of(x) is not None):
         return True
     pending = [v for frame in source.user_frames(staging.caller) for v in frame.f_locals.values()]
     seen = set()

@@ -1,47 +1,201 @@
-"""Calls that act on the world, or read it. Compiled code would make them once, while compiling."""
+"""Calls that act on the world, or read it. Compiled code would make them once, while compiling.
+
+A native function is taken to be pure only if it is from one of the modules that are listed here.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import datetime
 import io
-import logging
 import os
 import queue
+import random
 import sys
-import time
-import warnings
-from typing import Any
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.tracer import active
+from tritongrad.frontend import value_kinds as kinds
+from tritongrad.frontend.containers import EMPTY
+from tritongrad.frontend.python_state import read, recording_snapshots
+from tritongrad.frontend.reads import Reads
+from tritongrad.frontend.tracer import current
+from tritongrad.frontend.value_kinds import is_a
+from tritongrad.ir import Location
 
-_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
-_FUNCTIONS = {
-    *(print, input, breakpoint, open, time.sleep, os.system, os.remove, os.mkdir, os.makedirs),
-    *(getattr(time, name + unit) for name in _CLOCKS for unit in ("", "_ns")),
+# Library code that reads the user's objects. Its calls and reads are rewritten, and its control
+# flow is not. Other library code goes through `unseen.py`, which guards more than it must.
+_SEEN_INTO = (
+    *("torch.nn.modules.", "torch.nn.utils.parametrize.", "torch.optim.", "torch.backends."),
+    *("tritongrad.recurrence.", "tritongrad.runtime.module."),
+    *("collections.", "contextlib.", "functools.", "os.", "threading.", "weakref."),
+)
+_PURE_PACKAGES = {
+    *("torch", "numpy", "optree", "triton", "tritongrad"),
+    *("builtins", "abc", "types", "typing", "sys", "gc", "weakref", "contextvars", "thread"),
+    *("operator", "itertools", "functools", "collections", "heapq", "bisect", "array", "copyreg"),
+    *("math", "cmath", "decimal", "statistics", "random", "datetime", "struct", "stat", "ast"),
+    *("re", "sre", "string", "codecs", "unicodedata", "json", "pickle", "binascii", "zlib"),
+    *("hashlib", "md5", "sha1", "sha2", "sha256", "sha512", "sha3", "blake2", "opcode", "io"),
+}
+_HARMLESS = {os.fspath, os.getpid, os.getcwd, os.cpu_count, os.uname}
+_EFFECTS = {
+    *(print, input, breakpoint, open, sys.exit),
+    *(torch.load, torch.save, np.load, np.save, np.loadtxt, np.fromfile),
 }
 _METHODS = (
     (io.IOBase, {"write", "writelines", "read", "readline", "readlines"}),
     (queue.Queue | queue.SimpleQueue, {"put", "put_nowait", "get", "get_nowait"}),
     (os.PathLike, {"open", "write_text", "write_bytes", "read_text", "read_bytes", "touch"}),
+    (type, {"now", "utcnow", "today"}),
 )
-_LEVELS = {name.lower(): level for name, level in logging.getLevelNamesMapping().items()}
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+_SEEDED = (*_GENERATORS, np.random.SeedSequence)
+# `global_state.py` looks after these.
+_GLOBAL_GENERATORS = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 
 
-def refuse_if_effect(function: Any) -> None:
+def is_seen_into(module: str) -> bool:
+    return f"{module}.".startswith(_SEEN_INTO)
+
+
+def home_of(function: Any) -> str:
+    """The module that a native callable is from."""
+    owner: Any = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if is_a(owner, types.ModuleType):
+        return str(owner.__name__)
+    if owner is not None and is_a(function, kinds.NATIVE_FUNCTIONS):
+        classes = (owner if is_a(owner, type) else type(owner)).__mro__
+        name = function.__name__
+        definers = (x for x in classes if is_a(vars(x).get(name), kinds.NATIVE_FUNCTIONS))
+        return next(definers, classes[0]).__module__
+    is_function = hasattr(function, "__code__") or is_a(function, kinds.NATIVE_FUNCTIONS)
+    return str((is_function and function.__module__) or type(function).__module__)
+
+
+def is_pure(function: Any) -> bool:
+    """Whether a native callable depends on its arguments alone, and changes nothing but them."""
+    package = home_of(function).partition(".")[0].lstrip("_")
+    if is_a(function, kinds.NATIVE_FUNCTIONS) and function.__name__.startswith("start_"):
+        return package != "thread"
+    return package in _PURE_PACKAGES or any(function is other for other in _HARMLESS)
+
+
+def refuse_if_effect(function: Any, args: Sequence[Any] = (), kwargs: Any = None) -> None:
+    """Of any callable. A method may be bound, or have its object first among the `args`."""
+    is_function = is_a(function, (types.FunctionType, *kinds.NATIVE_FUNCTIONS))
+    name = function.__name__ if is_function or is_a(function, type) else ""
+    owner: Any = getattr(function, "__self__", None) if is_function else None
+    if owner is None and args and "." in getattr(function, "__qualname__", ""):
+        owner = args[0]
+    if is_a(owner, io.IOBase):
+        refuse_if_hidden_state(owner)
+    if name in ("now", "utcnow", "today"):
+        if is_a(owner, type) and issubclass(owner, datetime.date):
+            _refuse(name)
+    elif is_function and (
+        function in _EFFECTS or any(name in names and is_a(owner, cls) for cls, names in _METHODS)
+    ):
+        refuse_unless_installed(name)
+    is_seeded = (
+        issubclass(function, _SEEDED) if is_a(function, type) else function is np.random.default_rng
+    )
+    if is_seeded and all(x is None for x in (*args, *(kwargs or {}).values())):
+        _refuse(function.__name__, "Draw with torch.rand and its kin, or pass the draws in.")
+
+
+def refuse_if_impure(function: Any) -> None:
+    """Of a native function whose call the guard will not make again."""
+    refuse_if_effect(function)
+    if not is_pure(function):
+        name = getattr(function, "__name__", type(function).__name__)
+        is_random = name in ("urandom", "getrandom")
+        varies = is_random or (home_of(function) == "time" and name != "sleep")
+        _refuse(name) if varies else refuse_unless_installed(name)
+
+
+def refuse_unless_installed(name: str) -> None:
     """An installed package may log and set itself up, but not where a tensor decides if it does."""
-    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
-    if getattr(function, "__module__", None) == "logging" and name in _LEVELS:
-        is_effect = (owner or logging.root).isEnabledFor(_LEVELS[name])
-    else:
-        is_effect = function in _FUNCTIONS or any(
-            isinstance(owner, cls) and name in names for cls, names in _METHODS
-        )
-    if not is_effect and function is not warnings.warn:
-        return
-    tracer = active()
     caller = next(source.user_frames(), sys._getframe()).f_globals.get("__name__")
-    if tracer.staging.depth or (is_effect and not source.is_installed(caller)):
-        with tracer.at_user_line():
-            cause = f"compiled code would call `{name}` only once, while compiling"
-            raise CaptureError(cause, "Call it outside the function.")
+    if not source.is_installed(caller):
+        _refuse(name)
+    refuse_in_region(name)
+
+
+def refuse_in_region(name: str) -> None:
+    if (tracer := current()) and tracer.staging.depth:
+        _refuse(name)
+
+
+def _refuse(name: str, remedy: str = "Call it outside the function.") -> NoReturn:
+    refuse(f"compiled code would call `{name}` only once, while compiling", remedy)
+
+
+def refuse(cause: str, remedy: str, location: Location | None = None) -> NoReturn:
+    error = CaptureError(cause, remedy, location)
+    if tracer := current():
+        tracer.refusal = tracer.refusal or error
+    raise error
+
+
+def refuse_if_existing(x: Any, name: str) -> None:
+    """Its attribute `name`, which native code keeps, is about to be assigned."""
+    for snapshot in recording_snapshots():
+        if (label := snapshot.label_of(x)) is not None:
+            cause = f"the function changes `{label}.{name}`, which compiled code would do only once"
+            refuse(cause, "Set it outside the function.")
+
+
+def has_hidden_state(x: Any) -> bool:
+    """Whether any use of `x` may change it unseen. A log file does not count."""
+    if is_a(x, io.IOBase):
+        return not x.closed and x.readable() and not x.writable()
+    is_iterator = is_a(getattr(type(x), "__next__", None), types.WrapperDescriptorType)
+    return is_iterator or (is_a(x, _GENERATORS) and not any(x is y for y in _GLOBAL_GENERATORS))
+
+
+def refuse_if_hidden_state(x: Any) -> None:
+    """`x` is about to be used. A library may number things with an iterator of its own."""
+    for snapshot in recording_snapshots() if has_hidden_state(x) else ():
+        path = snapshot.reads.path_of(x)
+        if path and (not path.is_internal or is_a(x, _GENERATORS)):
+            cause = f"`{path.label}` is an iterator or a random generator, whose state is hidden"
+            if snapshot is recording_snapshots()[0]:
+                refuse(cause, "Draw from it outside the function, and pass the result in.")
+            cause += ", and this loop or branch advances it"
+            refuse(cause, "Index a tensor instead.", snapshot.location)
+
+
+def native_state(x: Any) -> list[Any] | None:
+    """Report what native code keeps in `x`, and return it, or None if there is no such thing."""
+    if is_a(x, (weakref.ref, contextvars.ContextVar)):
+        getter, given = (type(x).__call__, ()) if is_a(x, weakref.ref) else (_context_value, ())
+        label = next(filter(None, (s.label_of(x) for s in recording_snapshots())), "")
+        if label:
+            read(Reads.call, getter, (x, *given), getter(x), f"{label}()")
+        return [getter(x)]
+    if not _has_native_state(type(x)):
+        return None
+    read(Reads.pin, x)
+    return []
+
+
+def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
+    return variable.get(EMPTY)
+
+
+@kinds.by_class
+def _has_native_state(cls: type) -> bool:
+    if issubclass(cls, (type, types.ModuleType, types.SimpleNamespace, torch.Tensor)):
+        return False
+    return any(
+        is_a(vars(x).get("__new__"), types.BuiltinFunctionType) or not kinds.can_change(x)
+        for x in cls.__mro__[:-1]
+    )

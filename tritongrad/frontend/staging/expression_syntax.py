@@ -106,11 +106,6 @@ class Expressions(ast.NodeTransformer):
         is_merged = node.id in self.merged and isinstance(node.ctx, ast.Load)
         return hook("read", node, ast.Constant(node.id)) if is_merged else node
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        node.value = hook("indexed", node.value)
-        return node
-
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tritongrad.frontend import agreement, checks
-from tritongrad.frontend.staging import forms, lists, numbers, steps
+from tritongrad.frontend.staging import attributes, forms, lists, numbers, steps
 from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
@@ -19,6 +19,7 @@ from tritongrad.torch_internals import pytree
 
 def truth(x: Any) -> Any:
     """`bool(x)`, or a Number if only the device knows."""
+    x = attributes.tested(x)
     if isinstance(x, Tensor):
         agreement.check_predicate(x, "an `if`, a `while` or a `bool`")
     elif lists.has_runs(x):

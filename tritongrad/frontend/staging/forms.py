@@ -18,6 +18,7 @@ from torch import Tensor
 from tritongrad.frontend.agreement import outline
 from tritongrad.frontend.containers import EMPTY, PLAIN, same_value
 from tritongrad.frontend.memory import Scope
+from tritongrad.frontend.python_state import read_parts
 from tritongrad.frontend.size_equations import equate
 from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.staging import copies, numbers
@@ -71,6 +72,7 @@ class _Node:
 def _open(x: Any) -> _Node | None:
     if isinstance(x, (_Node, Slot, Lost, Opaque, Tensor, Number, torch.nn.Module, type)):
         return x if isinstance(x, _Node) else None
+    read_parts(x)
     if type(x) is dict:  # in any order
         keys = sorted(x, key=repr)
         return _Node(keys, [x[k] for k in keys], lambda new: x | dict(zip(keys, new, strict=True)))

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tritongrad.frontend.staging import syntax, trees
+from tritongrad.frontend.staging import read_syntax, syntax, trees
 
 # How a call is compiled depends on what the rest of the file imports.
 _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
@@ -29,8 +29,11 @@ class _Definition(NamedTuple):
 def converted(function: types.FunctionType, hooks: Any, calls_only: bool) -> types.FunctionType:
     """`function` itself, if it has no source."""
     original = function.__code__
-    linecache.lazycache(original.co_filename, function.__globals__)
-    code = _converted_code(original, original.co_filename, calls_only)
+    file = original.co_filename
+    if file.startswith("<frozen "):  # as parts of the standard library are
+        file = function.__globals__.get("__file__", file)
+    linecache.lazycache(file, function.__globals__)
+    code = _converted_code(original, file, calls_only)
     if code is None:
         return function
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
@@ -55,7 +58,9 @@ def _converted_code(code: types.CodeType, file: str, calls_only: bool) -> types.
             if isinstance(node, ast.Lambda):
                 body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node)]
                 node = ast.copy_location(trees.define(code.co_name, node.args, body), node)
+            nested = read_syntax.nested_scopes(node)
             syntax.rewrite(node, code, calls_only)
+            read_syntax.rewrite(node, code, nested)
             return _compile(node, owner, code).replace(co_qualname=code.co_qualname)
     return None
 

@@ -1,35 +1,70 @@
 """Everything that rewritten code calls."""
 
 from tritongrad.frontend.handlers import managed
+from tritongrad.frontend.staging.attributes import attributes, noted, tested, variable
 from tritongrad.frontend.staging.calls import callee, header
 from tritongrad.frontend.staging.expressions import (
     both,
     choose,
     either,
     identical,
-    indexed,
     read,
     subject,
     truth,
 )
 from tritongrad.frontend.staging.lists import whole
 from tritongrad.frontend.staging.numbers import negate
+from tritongrad.frontend.staging.operators import (
+    binary,
+    class_body,
+    contains,
+    each_unpacked,
+    entered,
+    escaped,
+    formatted,
+    hashed,
+    imported,
+    items,
+    iterated,
+    mapping,
+    matched,
+    unary,
+    unpacked,
+)
 from tritongrad.frontend.staging.statements import Flow, collect
 
 __all__ = [
     "Flow",
+    "attributes",
+    "binary",
     "both",
     "callee",
     "choose",
+    "class_body",
     "collect",
+    "contains",
+    "each_unpacked",
     "either",
+    "entered",
+    "escaped",
+    "formatted",
+    "hashed",
     "header",
     "identical",
-    "indexed",
+    "imported",
+    "items",
+    "iterated",
     "managed",
+    "mapping",
+    "matched",
     "negate",
+    "noted",
     "read",
     "subject",
+    "tested",
     "truth",
+    "unary",
+    "unpacked",
+    "variable",
     "whole",
 ]

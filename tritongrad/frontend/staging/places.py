@@ -16,7 +16,7 @@ from torch import Tensor
 from tritongrad import blame
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.containers import EMPTY, Container
-from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.python_state import Snapshot, read_tree
 from tritongrad.frontend.staging import copies, forms
 from tritongrad.frontend.tracer import Site, active
 from tritongrad.ir import Location
@@ -94,9 +94,9 @@ class Places:
         """`what` is the statement, for messages. Its bodies are among the `roots`."""
         self.tracer, self.what = active(), what
         self.snapshot = Snapshot([("", root) for root in roots])
-        if name := self.snapshot.hidden_state:
-            cause = f"{what} may advance `{name}`, an iterator, whose state is hidden"
-            raise CaptureError(cause, "Index a tensor instead.")
+        for root in roots:
+            if isinstance(root, dict):
+                self.snapshot.watch(root)
 
     def trace(self, body: Callable[[], Any]) -> tuple[Any, Changes]:
         """Run `body`, and undo what it changes."""
@@ -104,7 +104,8 @@ class Places:
         outer, tracer.refusal = tracer.refusal, None
         tracer.staging.depth += 1
         try:
-            result = body()
+            with self.snapshot.recording():
+                result = body()
             tracer.name_variables()
             if tracer.refusal:  # the body caught it
                 raise tracer.refusal
@@ -135,7 +136,6 @@ class Places:
             if container.is_reordered(now):
                 raise self._unsupported(container)
             if isinstance(owner, list) and added and added == keys:
-                self._refuse_implicit_readers(container)
                 changes.appended[container] = [now[key] for key in sorted(added)]
             elif container.before.keys() <= now.keys() and (container.is_keyed or not keys):
                 if added and not isinstance(owner, dict | types.NoneType):
@@ -143,14 +143,9 @@ class Places:
                 changes.assigned.update({Place(container, key): now[key] for key in keys})
             else:
                 raise self._unsupported(container)
+        # The next trace may find the objects in these under a rebuilt list or dict.
+        read_tree([place.before for place in changes.assigned], [self.snapshot])
         return changes
-
-    def _refuse_implicit_readers(self, items: Container) -> None:
-        """Python calls them as they are, so they would take a loop's items for one."""
-        given, (_, dot, name) = self.tracer.staging.given, items.label.rpartition(".")
-        if dot and given and name in given.names_read_implicitly:
-            cause = f"{self.what} appends to `{items.label}`, which a property or operator reads"
-            raise CaptureError(cause, "Append to a list of the function's own.")
 
     def _unsupported(self, container: Container) -> CaptureError:
         cause = f"{self.what} changes `{container.label}` in a way that cannot be compiled"

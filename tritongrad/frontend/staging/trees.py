@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-HOOKS = "@hooks"
+from tritongrad.frontend.code_names import HOOKS as HOOKS
+
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
 

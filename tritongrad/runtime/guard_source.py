@@ -1,0 +1,139 @@
+"""Writes the paths that a call has read as one straight-line Python function.
+
+def check(roots):
+    v3 = roots[3]
+    if type(v3) is not c0: return 'layer'
+    v4 = v3.__dict__
+    v5 = v4.get('scale', c1)
+    if v5 is not c2 and not same_value(v5, c2): return 'layer.scale'
+    ...
+    return [v7, v9]
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tritongrad.frontend.containers import EMPTY, cell_contents, same_value
+from tritongrad.frontend.paths import ARGUMENTS, Path, Test
+from tritongrad.frontend.reads import cell_of
+from tritongrad.frontend.value_kinds import COLLECTIONS, is_a
+from tritongrad.torch_internals import MODULE_HOOKS, MODULE_MEMBERS
+
+# Python's own syntax for a getter is faster than calling it.
+_SYNTAX: dict[Any, str] = {
+    operator.getitem: "{}[{}]",
+    vars: "{}.__dict__",
+    cell_of: "{}.__closure__[{}]",
+    bool: "(not not {})",
+}
+_METHOD_SYNTAX = {
+    "__getitem__": "{0}[{1}]",
+    "__contains__": "({1} in {0})",
+    "__len__": "len({0})",
+    "get": "{0}.get({1}, {2})",
+}
+_MODULE_PARTS = *MODULE_MEMBERS, *MODULE_HOOKS
+
+
+class GuardSource:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._scope: dict[str, Any] = {"same_value": same_value}
+        self._lines: list[str] = []
+        self._names: dict[Path, str] = {ARGUMENTS: "roots"}
+        self._first: dict[int, Path] = {}  # by the id of an object
+        self._needed = {
+            x for path in paths for x in (*path.operands, path.same_as) if isinstance(x, Path)
+        }
+        for path in paths:
+            self._add(path)
+        self._require_distinct()
+
+    def _constant(self, value: Any) -> str:
+        if type(value) in (str, bool, type(None)) and len(repr(value)) < 100:
+            return repr(value)
+        self._scope[name := f"c{len(self._scope)}"] = value
+        return name
+
+    def _fail_if(self, condition: str, label: str) -> None:
+        self._lines.append(f"if {condition}: return {label!r}")
+
+    def _expression(self, path: Path) -> str:
+        getter: Any = path.getter
+        operands = [
+            self._names[x] if isinstance(x, Path) else self._constant(x) for x in path.operands
+        ]
+        has_class = path.parent and type(path.parent.value) is getattr(getter, "__objclass__", None)
+        if has_class and getter.__objclass__ in COLLECTIONS and getter.__name__ in _METHOD_SYNTAX:
+            return _METHOD_SYNTAX[getter.__name__].format(*operands)
+        if getter is cell_contents and path.value is not EMPTY:
+            return f"{operands[0]}.cell_contents"
+        if getter is getattr and path.value is not EMPTY and path.operands[1].isidentifier():
+            return f"{operands[0]}.{path.operands[1]}"
+        call = f"{self._constant(getter)}({', '.join(['{}'] * len(operands))})"
+        return next((text for x, text in _SYNTAX.items() if x is getter), call).format(*operands)
+
+    def _add(self, path: Path) -> None:
+        value, test = path.value, path.test
+        if test in (Test.SAME, Test.TYPE):
+            self._first.setdefault(id(value), path)
+        if not path.getter:
+            self._names[path] = self._constant(value)
+            return
+        if test is Test.NONE and path not in self._needed:
+            return
+        name = self._names[path] = f"v{len(self._names)}"
+        self._lines.append(f"{name} = {self._expression(path)}")
+        if test is Test.SETTING:
+            value, test = path.getter(*path.operands), Test.EQUAL
+        if test is Test.SAME or (test is Test.EQUAL and type(value) in (bool, type(None))):
+            self._scope[expected := f"c{len(self._scope)}"] = value
+            self._fail_if(f"{name} is not {expected}", path.label)
+        elif test is Test.EQUAL:
+            self._scope[expected := f"c{len(self._scope)}"] = value
+            differs = f"{name} is not {expected} and not same_value({name}, {expected})"
+            self._fail_if(differs, path.label)
+        elif test is Test.TYPE:
+            self._fail_if(f"type({name}) is not {self._constant(type(value))}", path.label)
+        elif test is Test.ALIAS and path.same_as:
+            self._fail_if(f"{name} is not {self._names[path.same_as]}", path.label)
+
+    def _require_distinct(self) -> None:
+        """Two objects must not become one: the call may have compared them, or written to one."""
+        paths = [x for x in self._first.values() if not is_a(x.value, tuple) and not _is_part(x)]
+        varying = {type(x.value) for x in paths if x.test is Test.TYPE}
+        counts = Counter(type(x.value) for x in paths)
+        kept = [x for x in paths if type(x.value) in varying and counts[type(x.value)] > 1]
+        if kept:
+            ids = (
+                f"id({self._names[x]})" if x.test is Test.TYPE else str(id(x.value)) for x in kept
+            )
+            self._fail_if(
+                f"len({{{', '.join(ids)}}}) != {len(kept)}", "which objects are one and the same"
+            )
+
+    def _name_of(self, value: Any) -> str:
+        """A value that no path leads to, such as `torch.tensor([...])`, is kept."""
+        path = self._first.get(id(value))
+        return self._names[path] if path else self._constant(value)
+
+    def require(self, value: Any, measure: Callable[[Any], Any]) -> None:
+        """What takes the place of `value` must measure the same."""
+        label = path.label if (path := self._first.get(id(value))) else "a tensor"
+        found = f"{self._constant(measure)}({self._name_of(value)})"
+        self._fail_if(f"{found} != {self._constant(measure(value))}", label)
+
+    def function(self, values: Sequence[Any]) -> Any:
+        """It returns what takes the place of each of the `values`, or the label of a failure."""
+        lines = [*self._lines, f"return [{', '.join(map(self._name_of, values))}]"]
+        exec("def check(roots):\n    " + "\n    ".join(lines), self._scope)
+        return self._scope["check"]
+
+
+def _is_part(path: Path) -> bool:
+    """Whether it leads to a dict that belongs to one object, and so is as distinct as that is."""
+    name = path.operands[1] if len(path.operands) > 1 else None
+    return path.owner is not None or (type(name) is str and name in _MODULE_PARTS)
