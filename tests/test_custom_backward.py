@@ -9,6 +9,7 @@ from support.oracle import assert_same
 from support.targets import Target, rand
 from tritongrad import CaptureError
 from tritongrad.frontend import custom_backward
+from tritongrad.runtime import graph
 
 REFERENCE = Target("reference")
 
@@ -113,6 +114,13 @@ class Reverse(Function):
 
 def test_a_backward_may_apply_its_own_function():
     REFERENCE.agree(lambda x: Reverse.apply(x).sin(), (rand(3),), order=3)
+
+
+def test_a_function_that_is_named_is_compiled_once(monkeypatch):
+    graphs, make = [], graph.Graph.__init__
+    monkeypatch.setattr(graph.Graph, "__init__", lambda *args: graphs.append(make(*args)))
+    REFERENCE.agree(lambda x: Reverse.apply(x), (rand(3),), (rand(3),))
+    assert len(graphs) == 1
 
 
 def test_a_backward_may_drop_what_the_context_holds():

@@ -25,7 +25,7 @@ from tritongrad.frontend.reads import Reads
 from tritongrad.frontend.staging import effects, unseen
 from tritongrad.frontend.tracer import current
 from tritongrad.frontend.value_kinds import is_a, is_data
-from tritongrad.torch_internals import FakeTensor
+from tritongrad.torch_internals import FakeTensor, FunctionMeta
 
 _SLOT = types.MemberDescriptorType
 
@@ -39,6 +39,8 @@ def lookup(cls: type, name: str, after: type | None = None) -> Any:
     """The member of `cls`, or of the first of its bases that has one, or EMPTY."""
     classes = cls.__mro__
     for base in classes[classes.index(after) + 1 :] if after else classes:
+        if base is FunctionMeta and name == "__getattribute__":
+            continue  # custom_function.py puts one there during capture, and no guard would find it
         member = vars(base).get(name, EMPTY)
         if kinds.can_change(base):
             read(Reads.class_member, base, name, member is not EMPTY)
