@@ -13,6 +13,7 @@ from torch import Tensor
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import final_checks, missing_gpu, size_equations
+from tritongrad.frontend.backward_reads import BackwardReads, Recorder
 from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
@@ -47,6 +48,7 @@ class Captured:
     downgrades: Sequence[tuple[Location | None, str]]  # what else is compiled below its best
     sizes: SizeDecision
     handlers: Sequence[final_checks.Handler]  # of the errors that `function` may raise
+    backward_reads: BackwardReads | None  # of its custom backwards, if it has any
 
 
 def capture(
@@ -81,6 +83,7 @@ def _attempt(
     state: Snapshot,
 ) -> Captured:
     is_grad_enabled = torch.is_grad_enabled()
+    tracer.backward_reads = backward_reads = Recorder()
     try:
         with (
             torch_internals.without_modes(),
@@ -96,6 +99,7 @@ def _attempt(
             with state.recording():
                 result = call_program(tracer, fn, args, kwargs)
             copies.refuse_changes()
+            backward_reads.refuse_changes(ops)
             if _modes() != modes:
                 cause = "the function leaves grad mode or autocast switched"
                 raise CaptureError(cause, "Switch it in a `with` block.")
@@ -107,7 +111,7 @@ def _attempt(
                 + [x.device for x in outputs.leaves if isinstance(x, Returned)]
             )
             if not tracer.refusal:
-                body, handlers = final_checks.settle(ops, outputs.values, device)
+                body, handlers, renamed = final_checks.settle(ops, outputs.values, device)
             if not tracer.shapes.is_forced:
                 tracer.sizes.keep_widths(ops)
         if tracer.refusal:
@@ -139,6 +143,7 @@ def _attempt(
     function = Function(params, body.ops, body.results, _identifier(name))
     if symbolic:
         size_equations.reconcile(tracer.sizes, function)
+    late_reads = backward_reads.summary(tracer, outputs.objects, renamed)
     return Captured(
         function,
         reals,
@@ -158,6 +163,7 @@ def _attempt(
         list(tracer.staging.downgrades),
         tracer.decisions.sizes,
         handlers,
+        late_reads,
     )
 
 

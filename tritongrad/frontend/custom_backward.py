@@ -29,7 +29,7 @@ from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, TensorType, Value, build
 from tritongrad.ir.checks import ERRORS
 from tritongrad.ir.nodes import walk
-from tritongrad.torch_internals import FunctionBase, without_autocast
+from tritongrad.torch_internals import without_autocast
 
 PROBE = TensorType(torch.float32)
 _MOST_PROBES = 4  # backward is traced for each set of outputs that may have a gradient
@@ -57,10 +57,6 @@ def call_program(tracer: Tracer, fn: Callable[..., Any], *args: Any) -> Any:
     return tracer.callee(fn)(*args)
 
 
-def backward_of(cls: Any) -> Any:
-    return cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
-
-
 def probed(y: Value, probe: Value) -> Value:
     region = build.region(lambda _, g: [g, build.constant(1.0, PROBE)], [y.type] * 2)
     return build.emit("custom_gradient", [y, y, probe], [y.type], regions=[region])[0]
@@ -71,13 +67,15 @@ class Application:
     """One `apply`, whose forward has run."""
 
     tracer: Tracer
-    cls: Any
+    name: str  # of the class
+    rule: Callable[..., Any]  # its backward
     ctx: Context
     inputs: Mapping[int, Value]  # those that need a gradient, by position
     outputs: Sequence[Any]
     tracked: Sequence[int]  # the outputs that are differentiable
     # What tracing `backward` has shown:
     read: set[Storage] = field(default_factory=set)  # from outside it
+    snapshots: list[Snapshot] = field(default_factory=list)  # of Python's state
     given_gradient: set[int] = field(default_factory=set)  # the inputs, by position
 
     @property
@@ -89,10 +87,15 @@ class Application:
         return [type_of(self.outputs[i]) for i in self.tracked] + [PROBE] * self.probe_count
 
     @property
+    def saved(self) -> set[Storage]:
+        """The memory whose version autograd checks."""
+        return {self.tracer.storage(x) for x in self.ctx.to_save if x is not None}
+
+    @property
     def attrs(self) -> dict[str, Any]:
         """Of the op, once `backward` has been traced."""
         ignored = tuple(n for n, i in enumerate(self.inputs) if i not in self.given_gradient)
-        return {"function": self.cls.__name__} | ({"ignored": ignored} if ignored else {})
+        return {"function": self.name} | ({"ignored": ignored} if ignored else {})
 
     def differentiable_outputs(self, results: Sequence[Value]) -> dict[int, Value]:
         """By position, from the results of the op."""
@@ -116,7 +119,7 @@ class Application:
         with without_autocast():
             return build.region(body, self.result_types * 2)
 
-    def jvp(self, args: Sequence[Any]) -> Region:
+    def jvp(self, rule: Callable[..., Any], args: Sequence[Any]) -> Region:
         tracer, ops = self.tracer, list[Op]()
         results = [*map(Value, self.result_types)]
         tangents = {i: Value(x.type) for i, x in self.inputs.items()}
@@ -126,7 +129,7 @@ class Application:
                 tracer.wrap(tangents[i], x.device) if i in tangents else None
                 for i, x in enumerate(args)
             ]
-            returned = call_program(tracer, self.cls.jvp, ctx, *incoming)
+            returned = call_program(tracer, rule, ctx, *incoming)
             returned = returned if isinstance(returned, tuple) else (returned,)
             picked = [returned[i] for i in self.tracked] + [None] * self.probe_count
             types = self.result_types
@@ -135,7 +138,7 @@ class Application:
 
     @property
     def _name(self) -> str:
-        return f"{self.cls.__name__}.backward"
+        return f"{self.name}.backward"
 
     def _for_those_given(
         self, results: dict[int, Value], cotangents: dict[int, Value], probes: dict[int, Value]
@@ -168,7 +171,7 @@ class Application:
             plain = self._trace(results, cotangents)
         if not (recorded := self._trace_recorded(results, cotangents)):
             build.insert(*plain.ops)
-            reason = f"the backward of {self.cls.__name__} cannot be differentiated again"
+            reason = f"the backward of {self.name} cannot be differentiated again"
             sources = [*cotangents.values(), *self.inputs.values()]
             return [g and _refusing(g, sources, reason) for g in plain.gradients]
         build.insert(*recorded.ops)
@@ -183,7 +186,7 @@ class Application:
     ) -> _Trace | None:
         """As under `create_graph=True`, where autograd forbids `out=`, say."""
         tracer, refusal = self.tracer, self.tracer.refusal
-        if _is_once_differentiable(backward_of(self.cls)) or _nesting() > _MOST_NESTED:
+        if _is_once_differentiable(self.rule) or nesting() > _MOST_NESTED:
             return None
         try:
             with torch.enable_grad():
@@ -213,11 +216,11 @@ class Application:
         return _Trace(ops, gradients)
 
     def _call(self, ctx: Context, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
-        rule = backward_of(self.cls)
-        before = Snapshot([("", rule), *vars(ctx).items()])
+        held = ((f"ctx.{name}", value) for name, value in vars(ctx).items())
+        self.snapshots.append(before := Snapshot([("", self.rule), *held]))
         try:
             with before.recording():
-                returned = call_program(self.tracer, rule, ctx, *incoming)
+                returned = call_program(self.tracer, self.rule, ctx, *incoming)
         except Exception as error:
             before.undo_changes()
             if isinstance(error, CaptureError) or blame.is_ours(error):
@@ -291,7 +294,7 @@ def _is_once_differentiable(rule: Any) -> bool:
     return is_its_wrapper(inspect.unwrap(rule, stop=is_its_wrapper))
 
 
-def _nesting() -> int:
+def nesting() -> int:
     """How many backwards are being traced, each inside the last."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return sum(frame.f_code is Application.backward.__code__ for frame in frames)

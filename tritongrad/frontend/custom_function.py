@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.frontend.custom_backward import PROBE, Application, Context, call_program
+from tritongrad.frontend.custom_backward import PROBE, Application, Context, call_program, nesting
 from tritongrad.frontend.staging import attributes
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.ir import Value, build
@@ -83,14 +83,19 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
     if not inputs or not tracked or not torch.is_grad_enabled():
         return returned
 
-    applied = Application(tracer, cls, ctx, inputs, tuple(outputs), tracked)
+    rule = cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
+    applied = Application(tracer, cls.__name__, rule, ctx, inputs, tuple(outputs), tracked)
     values = [tracer.read(outputs[i]) for i in tracked]
     values += [build.zeros(PROBE) for _ in range(applied.probe_count)]
-    regions = [applied.backward()]
+    recorder = None if nesting() else tracer.backward_reads  # else it is part of the outer one
+    with recorder.recording(applied) if recorder else contextlib.nullcontext() as site:
+        regions = [applied.backward()]
     if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
-        regions.append(applied.jvp(args))
+        regions.append(applied.jvp(cls.jvp, args))
     operands = [*values, *inputs.values()]
     results = build.emit("custom_gradient", operands, applied.result_types, applied.attrs, regions)
+    if recorder and site:
+        recorder.sites[results[0]] = site, applied
     for i, result in applied.differentiable_outputs(results).items():
         if _among(outputs[i], ctx.dirty_tensors):
             tracer.write(outputs[i], result)
@@ -102,8 +107,7 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
 
 def _note_reads(applied: Application, outputs: Sequence[Any], results: Sequence[Value]) -> None:
     """Backward has been traced with the values of now, so a later write must not reach them."""
-    tracer = applied.tracer
-    saved = {tracer.storage(x) for x in applied.ctx.to_save if x is not None}
+    tracer, saved = applied.tracer, applied.saved
     renamed = {
         tracer.storage(applied.outputs[i]): tracer.storage(outputs[i]) for i in applied.tracked
     }

@@ -42,12 +42,13 @@ class Handler(NamedTuple):
 
 def settle(
     ops: Sequence[Op], results: Sequence[Value], device: torch.device
-) -> tuple[Region, list[Handler]]:
-    """The body of the function that returns `results`, and the handlers that may be needed."""
+) -> tuple[Region, list[Handler], Rewriter]:
+    """The body of the function that returns `results`, the handlers that may be needed, and the
+    body's names for the values of `ops`."""
     staging, body, everything = active().staging, Region((), ops, results), list(walk(ops))
     found = {op for op in everything if op.name in ("check", "check_index")}
     if not (found or staging.integers or staging.handled):
-        return body, []
+        return body, [], Rewriter()
     ranges, live = checks.known_ranges(), flow.live(ops, results)
     for loop in (op for op in everything if isinstance(op, Loop)):
         ranges.enter(loop)
@@ -57,9 +58,10 @@ def settle(
     passed = {op for op in found - failing if op.name == "check"}
     unread = _unread([op for op in failing if op.name == "check_index"], body, live)
     doubtful = integers.doubtful(body, live)
+    settler = _Settler(passed, unread, doubtful)
     if passed or unread or doubtful:
-        body = _Settler(passed, unread, doubtful).region(body)
-    return body, handlers
+        body = settler.region(body)
+    return body, handlers, settler
 
 
 def _passes(check: Op, ranges: Ranges) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -97,7 +98,8 @@ def read_tree(tree: Any, snapshots: Sequence[Snapshot] | None = None) -> None:
 class Snapshot:
     def __init__(self, roots: Sequence[tuple[str, Any]]) -> None:
         """The first of the labelled `roots` is the function."""
-        outer, function = _thread.snapshots, roots[0][1]
+        outer = _thread.snapshots
+        function: Any = roots[0][1] if roots else None
         home = kinds.module_of(function) if is_a(function, types.FunctionType) else ""
         self.reads: Reads = Reads(roots, outer[0].reads.home if outer else home.partition(".")[0])
         self.location = source.caller()  # of the call, the loop or the branch
@@ -107,6 +109,10 @@ class Snapshot:
         self._opened: set[int] = set()
         for _, root in roots:
             self.open(root)
+
+    def add_root(self, position: int, label: str, root: Any) -> None:
+        self.reads.follow(operator.getitem, (ARGUMENTS, position), label, root)
+        self.open(root)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

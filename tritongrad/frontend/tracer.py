@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ from tritongrad.torch_internals import (
     plain_calls,
     pytree,
 )
+
+if TYPE_CHECKING:
+    from tritongrad.frontend.backward_reads import Recorder
 
 Watched: TypeAlias = tuple[Container, frozenset[Site], Location | None]
 
@@ -117,6 +120,7 @@ class Tracer:
         self.applying: tuple[type, bool] | None = None  # an autograd.Function, and grad mode
         self.custom_functions: set[type] = set()
         self.saved = SavedValues()
+        self.backward_reads: Recorder | None = None
         self.new_leaves: list[Tensor] = []  # what the function called requires_grad_() on
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._without_history: set[Value] = set()

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ from tritongrad.runtime import nodes
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.executable import Compiler, Executable, compiled_once
 from tritongrad.runtime.wiring import Wiring
+
+if TYPE_CHECKING:
+    from tritongrad.runtime.revisions import Watch
 
 
 class Backward(NamedTuple):
@@ -77,7 +80,7 @@ class Differentiable:
         self.higher_order = compiled_once(self._compile_higher_order)
         self.transformable = compiled_once(self._compile_transformable)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Any], watch: Watch | None = None) -> list[Tensor]:
         if not self.wrt:  # autograd has nothing to follow
             return self.forward(inputs, self.count)
         was_enabled = torch.is_grad_enabled()
@@ -88,7 +91,7 @@ class Differentiable:
                 return results[: self.count]
             wiring = self._settled or self._wiring(*self._facts(inputs, results))
             torch_internals.SET_GRAD_ENABLED(True)  # the function may turn gradients on itself
-            return nodes.record(self, wiring, inputs, results)
+            return nodes.record(self, wiring, inputs, results, watch)
         finally:
             torch_internals.SET_GRAD_ENABLED(was_enabled)
 

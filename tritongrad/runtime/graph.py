@@ -20,6 +20,7 @@ from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
 from tritongrad.runtime.results import Results
+from tritongrad.runtime.revisions import Revisions, Watch
 
 
 def _volatile(captured: Captured) -> list[int]:
@@ -52,7 +53,9 @@ class Graph:
             and not captured.is_transformed
             and any("seed" in op.attrs for op in walk(captured.function.ops))
         )
-        self.captured = dataclasses.replace(captured, inputs=())  # do not keep the first batch
+        self.revisions = captured.backward_reads and Revisions(captured, captured.backward_reads)
+        # Do not keep the first batch.
+        self.captured = dataclasses.replace(captured, inputs=(), backward_reads=None)
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
         for i in self.captured.written:
@@ -100,9 +103,12 @@ class Graph:
         if captured.is_random:
             draw = transfers.seed_on_host if self.seeds_on_host else transfers.seed_on_device
             args.append(draw(captured.device))
-        results = self.compiled(args)
+        watch = Watch(self.revisions, fetched) if self.revisions else None
+        results = watch.run(self.compiled, args) if watch else self.compiled(args)
         for position, i in enumerate(captured.written, -len(captured.written)):
             is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                 inputs[i].copy_(results[position])
+        if watch and watch.kept:
+            watch.start()
         return Results(inputs, fetched[self.count :], sizes, results).rebuild(captured)

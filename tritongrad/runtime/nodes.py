@@ -21,14 +21,18 @@ from tritongrad.runtime.wiring import Part, Wiring
 
 if TYPE_CHECKING:
     from tritongrad.runtime.differentiable import Backward, Differentiable
+    from tritongrad.runtime.revisions import Watch
 
 
 class Call:
     """What the nodes of one call share."""
 
-    __slots__ = ("handed_on", "inputs", "owner", "parts", "sizes", "wiring")
+    __slots__ = ("handed_on", "inputs", "owner", "parts", "sizes", "watch", "wiring")
 
-    def __init__(self, owner: Differentiable, wiring: Wiring, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, owner: Differentiable, wiring: Wiring, inputs: Sequence[Any], watch: Watch | None
+    ) -> None:
+        self.watch = watch
         self.owner, self.wiring, self.parts = owner, wiring, wiring.parts(inputs)
         self.inputs: list[saving.Held] | None = saving.hold(inputs, wiring.dropped)
         positions = owner.forward.parameters.sizes
@@ -42,7 +46,11 @@ class Call:
 
 
 def record(
-    owner: Differentiable, wiring: Wiring, inputs: Sequence[Any], results: list[Any]
+    owner: Differentiable,
+    wiring: Wiring,
+    inputs: Sequence[Any],
+    results: list[Any],
+    watch: Watch | None,
 ) -> list[Tensor]:
     """The function's own results, with their history. `results` are all that forward gave."""
     outputs, residuals = results[: owner.count], results[len(owner.tracked) :]
@@ -50,7 +58,7 @@ def record(
         outputs[j] = _join(outputs[j].detach().requires_grad_())
     if not wiring.tracked:
         return outputs
-    call = Call(owner, wiring, inputs)
+    call = Call(owner, wiring, inputs, watch)
     saving.protect(
         residuals, owner.borrowed, wiring.dropped and [inputs[i] for i in wiring.dropped]
     )
@@ -129,6 +137,8 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
     arrived = tuple([part.results[n] for n, g in enumerate(cotangents) if g is not None])
     if not arrived:
         return {}
+    if (watch := call.watch) and (label := watch.change()) is not None:
+        return watch.revised(call, part, cotangents, label)
     backward = owner.backward_of(arrived, None if part.is_whole else part.inputs)
     seeds = [g for g in cotangents if g is not None]
     if len(backward.seeded) < len(seeds):
@@ -142,6 +152,8 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
     if len(arrived) < len(call.wiring.tracked):  # the others may reach more
         reached = functools.reduce(operator.or_, [call.wiring.masks[j] for j in arrived])
         gradients = {i: g for i, g in gradients.items() if reached >> i & 1}
+    if watch and torch.is_grad_enabled():
+        watch.insist(gradients.values(), watch.change)
     if not torch_internals.backward_retains_graph():
         ctx.saved.free(residuals, backward)
         if part.is_whole and backward.spared is None:

@@ -38,12 +38,12 @@ def hold(inputs: Sequence[Any], dropped: Collection[int]) -> list[Held]:
     return held
 
 
-def _are_unchanged(inputs: Sequence[Held]) -> bool:
+def are_unchanged(inputs: Sequence[Held]) -> bool:
     return all(torch_internals.version(x) == version for _, x, version in inputs)
 
 
 def unchanged(inputs: Sequence[Held] | None) -> list[Any]:
-    if inputs is None or not _are_unchanged(inputs):
+    if inputs is None or not are_unchanged(inputs):
         raise RuntimeError(
             "create_graph=True runs a compiled function again from its inputs, but they have been "
             f"freed by an earlier backward, or {_MODIFIED}"
@@ -94,7 +94,7 @@ class Saved:
                 owner, inputs = call.owner, call.inputs
                 if not (owner.saves_results and _MODIFIED in str(error)):
                     raise
-                if inputs is None or not _are_unchanged(inputs):
+                if inputs is None or not are_unchanged(inputs):
                     raise
                 return owner.residuals_again([x for _, x, _ in inputs])
         for k, x in self.exact:
