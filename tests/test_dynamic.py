@@ -64,12 +64,23 @@ def test_dynamic_forces_it(compiles, dynamic, count):
     assert len(compiles) == count
 
 
+ONLY_OF_LENGTH_SIX = {"columns", "index_that_python_needs"}
+# Each has a loop that is unrolled, or a tuple with an item for each row.
+NEED_THE_LENGTH = {
+    *("windows_that_move_with_the_index", "list_that_python_needs", "pieces_kept_in_a_variable"),
+    *("appended_tensor_is_written_in_place", "two_names_for_one_result"),
+    "double_buffering_with_a_third_name",
+}
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_python_control_flow_over_a_symbolic_length(name):
+def test_python_control_flow_over_a_symbolic_length(compiles, name):
     def compile(fn):
         return tritongrad.compile(fn, target="reference", fullgraph=True, dynamic=True)
 
-    oracle.agree(compile, PROGRAMS[name][0], (rand(6, 3), rand(3)), (rand(6, 3), rand(3)))
+    lengths = 6, 6 if name in ONLY_OF_LENGTH_SIX else 12
+    oracle.agree(compile, PROGRAMS[name][0], *[(rand(n, 3), rand(3)) for n in lengths])
+    assert len(compiles) == (2 if name in NEED_THE_LENGTH else 1)
 
 
 WITH_SIZES = {

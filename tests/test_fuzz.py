@@ -9,9 +9,11 @@ from random import Random
 import fuzz_ptx
 import pytest
 import triton
-from fuzz import differential, refusable, unguarded
+from fuzz import differential, refusable, structure, unguarded
 from fuzz.programs import write_module
 
+from tritongrad.frontend.input_shapes import InputShapes
+from tritongrad.frontend.staging import statements
 from tritongrad.ir import Sequenced, build
 from tritongrad.passes.autodiff import accumulators, rules
 from tritongrad.passes.lower.tiles import TileBuilder
@@ -75,6 +77,30 @@ def test_a_planted_fault_is_found(plant, monkeypatch, tmp_path):
     with pytest.raises(differential.Mismatch):
         for seed in range(20):
             check(Random(seed), target, tmp_path, first_order_only=True)
+
+
+def unroll_and_say_why(monkeypatch):
+    obstacle = statements._Obstacle("planted", lasts=True)
+    monkeypatch.setattr(statements.Flow, "_speculate", lambda *args: obstacle)
+    return "is unrolled: planted"
+
+
+def unroll_in_silence(monkeypatch):
+    unroll_and_say_why(monkeypatch)
+    monkeypatch.setattr(statements, "_note_unrolled", lambda *args: None)
+    return "is unrolled: no cause"
+
+
+def make_sizes_constant(monkeypatch):
+    monkeypatch.setattr(InputShapes, "_symbol", lambda self, x, path, value: value)
+    return "is the constant"
+
+
+@pytest.mark.parametrize("plant", [unroll_and_say_why, unroll_in_silence, make_sizes_constant])
+def test_a_planted_slow_path_is_found(plant, monkeypatch, tmp_path):
+    with pytest.raises(structure.Downgraded, match=plant(monkeypatch)):
+        for seed in range(20):
+            check(Random(seed), "reference", tmp_path, first_order_only=True)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 import tritongrad
+from fuzz import captures, structure
 from support import kernel_audit
 from support.oracle import TOLERANCE
 from support.targets import allowing_tf32
@@ -29,7 +30,7 @@ class Mismatch(AssertionError):
 
 class Module:
     def __init__(self, path, target):
-        self.names = runpy.run_path(str(path))
+        self.source, self.names = path.read_text(), runpy.run_path(str(path))
         options = {"target": target, "fullgraph": True, **self.names["OPTIONS"]}
         self.compiled = tritongrad.compile(self.names["program"], **options)
         self.plain = runpy.run_path(str(path))["program"]
@@ -67,6 +68,8 @@ class Module:
             raise Unsuitable
         try:
             actual = observe(self.compiled, self.arguments(call))
+        except tritongrad.InternalError:
+            raise
         except tritongrad.CaptureError as error:
             raise (Unsuitable if "MAY_BE_REFUSED" in self.names else AssertionError) from error
         assert actual.keys() == expected.keys()
@@ -78,6 +81,14 @@ class Module:
                 raise Unsuitable
             raise Mismatch(f"call {call}, {name}:\n{actual[name]}\nbut eager gives\n{value}")
         return actual
+
+    def check_structure(self, seen):
+        if "MAY_BE_REFUSED" in self.names:
+            return
+        structure.check_loops(self.source, self.arguments(0), seen)
+        if self.names["OPTIONS"]["dynamic"]:
+            axes = {name: shape for name, (shape, *_) in self.names["INPUTS"].items()}
+            structure.check_sizes(self.source, axes, seen)
 
     def check_adjoint(self, gradients):
         """<u, J v> by forward mode equals <J'u, v> by reverse mode."""
@@ -103,8 +114,10 @@ def check(path, target, first_order_only=False):
     module = Module(path, target)
     watch = kernel_audit.watch if target == "triton" else contextlib.nullcontext
     with _round_trips(), watch():
-        gradients = module.compare(_first_order, 0)
-        module.compare(_first_order, 1)
+        with captures.watching() as seen:
+            gradients = module.compare(_first_order, 0)
+            module.compare(_first_order, 1)
+        module.check_structure(seen)
         if not first_order_only:
             module.compare(_second_order, 0)
             module.check_adjoint(gradients)
