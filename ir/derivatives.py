@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tritongrad.ir import build, flow
-from tritongrad.ir.nodes import Op, Value
+from tritongrad.ir.nodes import Function, Op, Value, walk
 from tritongrad.ir.ops import Slot, custom_parts
 from tritongrad.ir.types import is_differentiable
 
@@ -31,6 +31,15 @@ def sent_edges(op: Op) -> Iterator[tuple[Value, Value]]:
         return gradient_edges(op)
     inputs = [x for i, x in enumerate(custom_parts(op)[1]) if i not in op.attrs["ignored"]]
     return ((source, target) for source, target in gradient_edges(op) if source in inputs)
+
+
+def read_by_custom_gradients(function: Function) -> set[int]:
+    """The parameters that a second derivative can reach through what a custom backward reads."""
+    custom = [op for op in walk(function.ops) if op.name == "custom_gradient"]
+    reached = flow.sources(function.ops, function.results, gradient_edges) if custom else set()
+    read = [x for op in custom if reached.intersection(op.results) for x in op.regions[0].captures]
+    found = flow.sources(function.ops, read, gradient_edges) if read else set()
+    return {i for i, x in enumerate(function.params) if x in found}
 
 
 class Request(NamedTuple):

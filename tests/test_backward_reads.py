@@ -110,6 +110,65 @@ def test_a_tensor_in_the_context_may_be_written_unless_forward_needs_it():
         used.sum().backward()
 
 
+def with_backward(rule, in_forward=lambda ctx: None):
+    class Custom(Function):
+        backward = staticmethod(rule)
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            in_forward(ctx)
+            return x * 2
+
+    return Custom
+
+
+def applied(function, x):
+    return REFERENCE.compile(lambda x: function.apply(x))(x).sum()
+
+
+@pytest.mark.parametrize("write", [lambda t: t.data.fill_(2), lambda t: setattr(t, "data", t + 1)])
+def test_backward_sees_a_write_through_data(write):
+    x, scale = rand(3), torch.ones(3).double()
+    loss = applied(with_backward(lambda ctx, g: g * scale.square()), x)
+    write(scale)
+    assert torch.autograd.grad(loss, x)[0].eq(4).all()
+
+
+def test_backward_itself_may_be_replaced():
+    loss = applied(function := with_backward(lambda ctx, g: g), x := rand(3))
+    function.backward = staticmethod(lambda ctx, g: -g)
+    assert torch.autograd.grad(loss, x)[0].eq(-1).all()
+
+
+@pytest.mark.parametrize("gain", [1, 3])
+def test_a_second_derivative_reaches_a_tensor_that_only_backward_reads(gain):
+    x, w = rand(3), rand(3)
+    x.gain = 1
+    loss = applied(with_backward(lambda ctx, g: g * ctx.saved_tensors[0].gain * w * x), x)
+    x.gain = gain
+    (first,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_all_same(torch.autograd.grad(first.sum(), (x, w)), (gain * w, gain * x))
+
+
+def test_a_backward_that_has_come_to_raise_raises_its_own_error():
+    settings = {"count": 1}
+    loss = applied(with_backward(lambda ctx, g: g * (1 / settings["count"])), rand(3))
+    settings["count"] = 0
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+
+
+def test_the_context_cannot_be_changed_from_outside():
+    owner = types.SimpleNamespace(ctx=None)
+    with pytest.raises(CaptureError, match="stores the `ctx`"):
+        applied(with_backward(lambda ctx, g: g, lambda ctx: setattr(owner, "ctx", ctx)), rand(3))
+    y = REFERENCE.compile(lambda x: Scales.apply(x, 1, True))(rand(3))
+    y.grad_fn.scale = 2
+    with pytest.raises(CaptureError, match=r"grad_fn\.scale"):
+        y.sum().backward()
+
+
 def test_a_class_that_the_call_defines_sees_this_calls_arguments():
     def fn(x, settings):
         class Local(Function):

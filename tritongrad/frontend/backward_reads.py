@@ -23,7 +23,7 @@ from torch import Tensor
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import templates
 from tritongrad.frontend.containers import same_value
-from tritongrad.frontend.custom_backward import Application
+from tritongrad.frontend.custom_backward import Application, backward_of
 from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.paths import ARGUMENTS, Path, Test
 from tritongrad.frontend.python_state import Snapshot
@@ -48,7 +48,7 @@ class Site:
     name: str
     positions: Sequence[int]  # of the inputs that need a gradient
     tracked: Sequence[int]
-    template: templates.Template | None = None  # of the rule, the context's items and the outputs
+    template: templates.Template | None = None  # of the class or rule, `ctx` and the outputs
     holes: Sequence[Hole] = ()
 
 
@@ -68,7 +68,7 @@ class Recorder:
     sites: dict[Value, tuple[Site, Application]] = field(default_factory=dict)  # by first result
 
     @contextlib.contextmanager
-    def recording(self, applied: Application) -> Iterator[Site]:
+    def recording(self, applied: Application, cls: type) -> Iterator[Site]:
         """Trace the backward in this block, and then add the site to `sites`."""
         self.snapshot = self.snapshot or Snapshot([])
         site = Site(applied.name, [*applied.inputs], applied.tracked)
@@ -79,13 +79,16 @@ class Recorder:
                 return True
             return bool(given and not isinstance(x, tuple) and given.label_of(x) is not None)
 
+        # A class that was there before may get another backward.
+        rule = cls if is_hole(cls) else applied.rule
         # Without a template only a change of what backward reads is an error.
         with contextlib.suppress(CaptureError):
-            parts = applied.rule, vars(applied.ctx), applied.outputs
+            parts = rule, vars(applied.ctx), applied.outputs
             leaves, template = templates.flatten(parts, is_hole)
             site.holes = [self._hole(applied.tracer, x) for x in leaves]
             site.template = template
         with self.snapshot.recording():
+            backward_of(cls)
             yield site
 
     def _hole(self, tracer: Tracer, x: Any) -> Hole:
@@ -95,7 +98,7 @@ class Recorder:
             return Hole(torch.SymInt, tracer.sizes.dim(x))
         if type(x) in (Number, *SYMBOLIC):
             return Hole(Number, Number.held(x).value)
-        if isinstance(x, Tensor):
+        if isinstance(x, Tensor) and not _has_attributes(tracer, x):
             return Hole(Tensor, tracer.read(x), x.device)
         assert self.snapshot and tracer.staging.given
         if not any(x is root for root in self.roots):
@@ -137,6 +140,12 @@ class Recorder:
         found = [i for i in kept if self.snapshot.label_of(inputs[i].real) is not None]
         kept = [*dict.fromkeys([*found, *kept])]
         return BackwardReads(self.snapshot.facts, roots, kept, len(found), sites, renamed)
+
+
+def _has_attributes(tracer: Tracer, x: Tensor) -> bool:
+    """Whether it is one of the caller's tensors, with attributes that a backward could read."""
+    is_given = tracer.staging.given and tracer.staging.given.label_of(x) is not None
+    return bool(is_given and vars(x)) and id(x) not in tracer.shapes.axes
 
 
 def _stale_read(facts: Sequence[Path]) -> str | None:

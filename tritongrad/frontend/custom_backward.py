@@ -11,12 +11,11 @@ output has one:
 
 from __future__ import annotations
 
-import copy
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,11 +24,12 @@ from tritongrad import blame, source
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.memory import Storage, unrecorded_write
 from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.staging import attributes
 from tritongrad.frontend.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, TensorType, Value, build
 from tritongrad.ir.checks import ERRORS
 from tritongrad.ir.nodes import walk
-from tritongrad.torch_internals import without_autocast
+from tritongrad.torch_internals import FunctionBase, without_autocast
 
 PROBE = TensorType(torch.float32)
 _MOST_PROBES = 4  # backward is traced for each set of outputs that may have a gradient
@@ -47,14 +47,30 @@ class Context(torch.autograd.function.FunctionCtx):
     saved_tensors: tuple[Tensor | None, ...] = ()
     needs_input_grad: tuple[bool, ...] = ()
 
+    @staticmethod
+    def of(members: Mapping[str, Any]) -> Context:
+        vars(ctx := Context()).update(members)
+        return ctx
 
-class _BackwardRaises(CaptureError):
+    def __reduce__(self) -> NoReturn:
+        """A copy that outlived the call could be changed with no effect on backward."""
+        cause = "the function returns or stores the `ctx` of an autograd.Function"
+        raise CaptureError(cause, "Share another object with backward, and keep that in `ctx`.")
+
+
+class BackwardRaises(CaptureError):
     """The user's backward has raised this error's `__cause__`."""
 
 
 def call_program(tracer: Tracer, fn: Callable[..., Any], *args: Any) -> Any:
     """`blame.py` knows this frame, and takes what comes out of it as the program's."""
     return tracer.callee(fn)(*args)
+
+
+def backward_of(cls: Any) -> Any:
+    for name in ("backward", "vjp"):
+        attributes.lookup(cls, name)  # for the guards
+    return cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
 
 
 def probed(y: Value, probe: Value) -> Value:
@@ -155,7 +171,7 @@ class Application:
         gradients: Gradients = [None] * len(self.inputs)
         try:
             gradients = self._gradients(results, cotangents) if cotangents else gradients
-        except _BackwardRaises as error:
+        except BackwardRaises as error:
             if len(cotangents) == len(self.tracked):
                 raise
             never = build.constant(False, TensorType(torch.bool))
@@ -228,13 +244,13 @@ class Application:
             # As it is, it could reach a handler around `apply`.
             cause = f"{self._name} raises {blame.cause_of(error)}"
             remedy = "If it is never to run, apply the function under torch.no_grad()."
-            raise _BackwardRaises(cause, remedy, source.location_in(error)) from error
+            raise BackwardRaises(cause, remedy, source.location_in(error)) from error
         before.refuse_changes(self._name)
         return returned if isinstance(returned, tuple) else (returned,)
 
     def _context(self, saved: Sequence[Any], results: dict[int, Value]) -> Context:
         """A saved output is differentiated again by the custom rule, so it is the op's result."""
-        ctx, outputs = copy.copy(self.ctx), self.outputs
+        ctx, outputs = Context.of(vars(self.ctx)), self.outputs
         own = {id(outputs[i]): self.tracer.wrap(x, outputs[i].device) for i, x in results.items()}
         ctx.saved_tensors = tuple(own.get(id(x), x) for x in saved)
         return ctx

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.frontend.custom_backward import PROBE, Application, Context, call_program, nesting
+from tritongrad.frontend.custom_backward import (
+    PROBE,
+    Application,
+    Context,
+    backward_of,
+    call_program,
+    nesting,
+)
 from tritongrad.frontend.staging import attributes
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.ir import Value, build
@@ -48,7 +55,7 @@ def _lookup(cls: Any, name: str) -> Any:
 def _forward(tracer: Tracer, cls: Any, is_grad_enabled: bool, *args: Any) -> Any:
     """Stands in for `cls.forward`. What it returns carries the custom gradient already."""
     tracer.custom_functions.add(cls)
-    for name in ("forward", "setup_context", "backward", "vjp", "jvp"):
+    for name in ("forward", "setup_context", "jvp"):
         attributes.lookup(cls, name)  # for the guards
     takes_context = cls.setup_context is FunctionBase.setup_context
     ctx = Context()
@@ -83,12 +90,12 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
     if not inputs or not tracked or not torch.is_grad_enabled():
         return returned
 
-    rule = cls.backward if cls.vjp is FunctionBase.vjp else cls.vjp
+    rule = backward_of(cls)
     applied = Application(tracer, cls.__name__, rule, ctx, inputs, tuple(outputs), tracked)
     values = [tracer.read(outputs[i]) for i in tracked]
     values += [build.zeros(PROBE) for _ in range(applied.probe_count)]
     recorder = None if nesting() else tracer.backward_reads  # else it is part of the outer one
-    with recorder.recording(applied) if recorder else contextlib.nullcontext() as site:
+    with recorder.recording(applied, cls) if recorder else contextlib.nullcontext() as site:
         regions = [applied.backward()]
     if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
         regions.append(applied.jvp(cls.jvp, args))

@@ -11,7 +11,7 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.backward_reads import BackwardReads, Hole, Site
-from tritongrad.frontend.custom_backward import Application, Context
+from tritongrad.frontend.custom_backward import Application, BackwardRaises, Context, backward_of
 from tritongrad.frontend.decisions import Decisions
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
@@ -77,7 +77,10 @@ def retrace(function: Function, reads: BackwardReads, roots: Sequence[Any], labe
         longer = Function(params, function.ops, function.results, function.name)
         return Retraced(_Replacer(ops).function(longer), [x.real for x in inputs], state.facts)
 
-    return until_captured(new_tracer, attempt, Varying({}))
+    try:
+        return until_captured(new_tracer, attempt, Varying({}))
+    except BackwardRaises as error:  # backward is running, so this is when eager's would raise
+        raise error.__cause__ or error from None
 
 
 def _retraced(tracer: Tracer, op: Op, site: Site, reads: BackwardReads, roots: Sequence[Any]) -> Op:
@@ -93,7 +96,7 @@ def _retraced(tracer: Tracer, op: Op, site: Site, reads: BackwardReads, roots: S
 
     assert site.template
     rule, members, outputs = site.template.unflatten([*map(fill, site.holes)])
-    vars(ctx := Context()).update(members)
+    rule, ctx = backward_of(rule) if isinstance(rule, type) else rule, Context.of(members)
     inputs = dict(zip(site.positions, custom_parts(op)[1], strict=True))
     applied = Application(tracer, site.name, rule, ctx, inputs, outputs, site.tracked)
     with build.at(op.location):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.ir import Function, flow
-from tritongrad.ir.derivatives import sent_edges
+from tritongrad.ir.derivatives import read_by_custom_gradients, sent_edges
 from tritongrad.ir.ops import kind
 from tritongrad.passes.autodiff.connections import Connections
 from tritongrad.passes.autodiff.exposure import exposure
@@ -68,6 +68,7 @@ class Differentiable:
         # These are for `saving.py`.
         self.exact = [k for k, x in enumerate(residuals) if kind(x.dtype) == "i"]
         self.borrowed = [k for k, i in exposed.inputs if i in volatile]
+        self.second_order = read_by_custom_gradients(function).difference(self.reached)
         self.saves_results = bool(exposed.results)
         forced = [j for j, mask in enumerate(masks) if mask]
         self._wiring_of = functools.lru_cache(maxsize=256)(

@@ -26,6 +26,8 @@ from tritongrad.runtime.revisions import Revisions, Watch
 def _volatile(captured: Captured) -> list[int]:
     """The arguments that the caller may write to before backward. An optimizer steps later."""
     private = {*captured.literals, *captured.written}
+    if captured.backward_reads:  # a custom backward must see such a write
+        private.update(captured.backward_reads.kept)
     return [
         captured.size_count + i
         for i, x in enumerate(captured.inputs)

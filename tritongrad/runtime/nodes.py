@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from tritongrad.runtime.differentiable import Backward, Differentiable
     from tritongrad.runtime.revisions import Watch
 
+NODE_ATTRIBUTES = frozenset({"call", "part", "saved"})  # those that `TritongradFunction` sets
+
 
 class Call:
     """What the nodes of one call share."""
@@ -34,7 +36,8 @@ class Call:
     ) -> None:
         self.watch = watch
         self.owner, self.wiring, self.parts = owner, wiring, wiring.parts(inputs)
-        self.inputs: list[saving.Held] | None = saving.hold(inputs, wiring.dropped)
+        dropped = wiring.dropped and set(wiring.dropped) - owner.second_order
+        self.inputs: list[saving.Held] | None = saving.hold(inputs, dropped)
         positions = owner.forward.parameters.sizes
         self.sizes = positions and [inputs[i] for i in positions]
         # By pass of backward and node: the gradients that another node has computed for it.
@@ -137,8 +140,10 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
     arrived = tuple([part.results[n] for n, g in enumerate(cotangents) if g is not None])
     if not arrived:
         return {}
-    if (watch := call.watch) and (label := watch.change()) is not None:
-        return watch.revised(call, part, cotangents, label)
+    if watch := call.watch:
+        watch.refuse_attributes(vars(ctx))
+        if (label := watch.change()) is not None:
+            return watch.revised(call, part, cotangents, label)
     backward = owner.backward_of(arrived, None if part.is_whole else part.inputs)
     seeds = [g for g in cotangents if g is not None]
     if len(backward.seeded) < len(seeds):

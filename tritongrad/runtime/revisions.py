@@ -6,9 +6,11 @@ forward and backward. See frontend/backward_reads.py.
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,12 +28,13 @@ from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import compiling
 from tritongrad.runtime.guards import Guard, Settings
-from tritongrad.runtime.nodes import Call
+from tritongrad.runtime.nodes import NODE_ATTRIBUTES, Call
 from tritongrad.runtime.wiring import Part
 
 _ANY_SETTINGS = Settings(False, ())
 _KEPT = 16
 _A_TENSOR = "a tensor outside saved_tensors"
+_COMPARED_BYTES = 4 << 10
 
 
 class _Revision(NamedTuple):
@@ -48,6 +51,11 @@ class Revisions:
         self.reads = reads._replace(facts=())  # they hold the first call's objects
         self.roots = [len(captured.inputs) + i for i in reads.roots]
         self.kept_params = [captured.size_count + i for i in reads.kept]
+        self.unused: set[int] = set()  # those of them that forward has no use for
+        if reads.kept and not captured.is_transformed:  # a transform's tensors have no memory
+            forward = strip_markers(captured.function)
+            live = flow.live(forward.ops, forward.results)
+            self.unused = {i for i in self.kept_params if forward.params[i] not in live}
         self._revisions: list[_Revision] = []  # the newest first
         self._count = 0
 
@@ -74,12 +82,12 @@ class Revisions:
 class Watch:
     """What the custom backwards of one call will find."""
 
-    __slots__ = ("kept", "revisions", "roots", "versions")
+    __slots__ = ("kept", "revisions", "roots", "stamps")
 
     def __init__(self, revisions: Revisions, fetched: Sequence[Any]) -> None:
         self.revisions, self.roots = revisions, [fetched[i] for i in revisions.roots]
         self.kept = [fetched[i] for i in revisions.reads.kept]
-        self.versions: list[int] = []
+        self.stamps: list[Any] = []
 
     def run(self, compiled: Differentiable | Composable, args: Sequence[Any]) -> list[Tensor]:
         if isinstance(compiled, Differentiable):
@@ -89,7 +97,14 @@ class Watch:
 
     def start(self) -> None:
         """Call it once the call has made its own writes."""
-        self.versions = [*map(torch_internals.version, self.kept)]
+        self.stamps = self._stamps()
+
+    def _stamps(self) -> list[Any]:
+        """What a write to each kept tensor would change. One through `.data` leaves its version."""
+        return [
+            (torch_internals.version(x), i in self.revisions.unused and _contents(x))
+            for i, x in zip(self.revisions.kept_params, self.kept, strict=True)
+        ]
 
     def change(self) -> str | None:
         """The name of something that has changed since forward."""
@@ -102,8 +117,8 @@ class Watch:
 
     def _written(self) -> dict[int, Tensor]:
         """By the position of the parameter."""
-        now = zip(self.revisions.kept_params, self.kept, self.versions, strict=True)
-        return {i: x for i, x, version in now if torch_internals.version(x) != version}
+        pairs = zip(self.revisions.kept_params, self.kept, strict=True)
+        return dict(itertools.compress(pairs, map(operator.ne, self._stamps(), self.stamps)))
 
     def insist(self, tensors: Iterable[Tensor], change: Callable[[], str | None]) -> None:
         """A derivative of `tensors` has the backwards built in, so it raises after a `change`."""
@@ -115,6 +130,12 @@ class Watch:
 
         for node in {x.grad_fn for x in tensors if x.grad_fn}:
             node.register_prehook(hook)
+
+    def refuse_attributes(self, members: Mapping[str, Any]) -> None:
+        """`members` are those of the call's `grad_fn`, which eagerly may be a `ctx`."""
+        for name in members.keys() - NODE_ATTRIBUTES:
+            why = "the grad_fn of a compiled call is not the `ctx` of a Function in it"
+            raise changed(self.revisions.reads, f"grad_fn.{name}", why)
 
     def revised(
         self, call: Call, part: Part, cotangents: Sequence[Any], label: str
@@ -145,14 +166,20 @@ class Watch:
     def _inputs(self, call: Call, label: str) -> list[Any]:
         """Forward must find what it found before, and backward what there is now."""
         written, held = self._written(), call.inputs
-        forward = strip_markers(call.owner.function) if written else None
-        live = flow.live(forward.ops, forward.results) if forward else ()
         others = [x for i, x in enumerate(held or ()) if i not in written]
-        is_lost = forward and any(forward.params[i] in live for i in written)
+        is_lost = not written.keys() <= self.revisions.unused
         if held is None or is_lost or not saving.are_unchanged(others):
             why = "forward's inputs are freed, or modified by an inplace operation"
             raise changed(self.revisions.reads, label, why)
         return [written.get(i, x) for i, (x, _, _) in enumerate(held)]
+
+
+def _contents(x: Tensor) -> bytes | int:
+    """Its memory if that can be read at once, or else the address of it."""
+    memory = x.untyped_storage()
+    if x.is_cpu and (size := memory.nbytes()) <= _COMPARED_BYTES:
+        return ctypes.string_at(memory.data_ptr(), size)
+    return memory.data_ptr()
 
 
 def _label(found: list[Tensor] | str) -> str | None:
