@@ -52,13 +52,21 @@ _ARITHMETIC = {name: _RENAMED.get(name) or getattr(torch, name) for name in ARIT
 
 
 def interpret(
-    function: Function, args: Sequence[Tensor | int], device: torch.device | None = None
+    function: Function,
+    args: Sequence[Tensor | int],
+    device: torch.device | None = None,
+    *,
+    in_place: bool = True,
 ) -> list[Tensor]:
-    """Run `function`. It runs on its arguments' device unless told another."""
+    """Run `function`. It runs on its arguments' device unless told another.
+
+    Arguments of a tensor subclass need `in_place=False`: a plain buffer cannot hold their values.
+    """
     if device is None:
         device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
     tensors = [x if isinstance(x, Tensor) else torch.tensor(x, device=device) for x in args]
-    return Interpreter(device, find_arrays(function.ops)).region(function, tensors)
+    interpreter = Interpreter(device, find_arrays(function.ops)) if in_place else _Pure(device)
+    return interpreter.region(function, tensors)
 
 
 class Interpreter:
@@ -121,10 +129,19 @@ class Interpreter:
             position = torch.tensor(index, device=self.device)
             results = self.region(loop.body, [position, *state, *(x[index] for x in xs)])
             state, trips = results[: len(state)], trips + 1
-            for stack, item in zip(stacks, results[len(state) :], strict=True):
-                stack[index] = item
+            items = zip(stacks, results[len(state) :], strict=True)
+            stacks = [self.with_row(stack, index, item) for stack, item in items]
         count = [torch.tensor(trips, device=self.device)] if loop.count else []
         return [*count, *state, *(stack[:trips] for stack in stacks)]
+
+    def with_row(self, stack: Tensor, index: int, item: Tensor) -> Tensor:
+        stack[index] = item
+        return stack
+
+    def with_rows(self, op: Op, table: Tensor, indices: Sequence[Tensor], rows: Tensor) -> Tensor:
+        if op.result not in self.arrays:
+            table = table.clone(memory_format=torch.contiguous_format)
+        return table.index_put_(tuple(indices), rows, op.attrs["mode"] == "add")
 
     def full(self, like: Value, number: Any) -> Tensor:
         scalar = torch.tensor(number, dtype=like.dtype, device=self.device)
@@ -179,14 +196,18 @@ class Interpreter:
             case "gather":
                 return xs[0][tuple(index[None] for index in xs[1:])][0]
             case "scatter":
-                indices = tuple(index[None] for index in xs[2:])
-                table = (
-                    xs[0]
-                    if op.result in self.arrays
-                    else xs[0].clone(memory_format=torch.contiguous_format)
-                )
-                return table.index_put_(indices, xs[1][None], attrs["mode"] == "add")
+                return self.with_rows(op, xs[0], [index[None] for index in xs[2:]], xs[1][None])
         raise AssertionError(f"no rule for {op.name}")
+
+
+class _Pure(Interpreter):
+    """Writes to no tensor."""
+
+    def with_row(self, stack: Tensor, index: int, item: Tensor) -> Tensor:
+        return stack.select_scatter(item, 0, index)
+
+    def with_rows(self, op: Op, table: Tensor, indices: Sequence[Tensor], rows: Tensor) -> Tensor:
+        return table.index_put(tuple(indices), rows, op.attrs["mode"] == "add")
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:

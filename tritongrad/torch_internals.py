@@ -22,6 +22,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.function import FunctionMeta
 from torch.autograd.function import _SingleLevelFunction as FunctionBase
+from torch.fx import _symbolic_trace
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
@@ -257,6 +258,7 @@ has_storage = torch._C._has_storage
 unwrapped_if_dead = torch._C._functorch.unwrap_if_dead  # for one that has outlived its transform
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_jit_tracing = torch._C._is_tracing
+is_fx_tracing = _symbolic_trace.is_fx_symbolic_tracing
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 

@@ -169,6 +169,9 @@ class CompiledFunction:
             policy = self.options.checkpoint
             captured = capture(fn, args, kwargs, state, policy, settings.is_transformed, varying)
             assert not captured.measure or not isinstance(captured.measure(captured.inputs), str)
+            if any(isinstance(x, torch_internals.FakeTensor) for x in captured.inputs):
+                self._remember(_Entry(Guard(state.facts, captured.inputs, settings), _Fallback("")))
+                return _Fallback(""), ()  # there are no values to compute
             dump = Dump.from_environment(captured.function.name)
             compiler = Compiler(captured.function, self.options.target, captured.device, dump)
             (graph := Graph(captured, compiler)).load(captured.inputs)

@@ -131,17 +131,17 @@ class Differentiable:
         given = [j in arrived for j in range(len(self.tracked))]
         function, reached = self.compiler.passes.backward(self.linearized, given)
         gradients = {self.reached[i]: x for i, x in zip(reached, function.results, strict=True)}
-        if wanted is not None:
+        results = itertools.compress(self.function.results, given)
+        sent = flow.sources(self.function.ops, results, sent_edges)
+        wanted = [i for i in wanted or self.reached if self.function.params[i] in sent]
+        if gradients.keys() - wanted:
             gradients = {i: x for i, x in gradients.items() if i in wanted}
             function = Function(function.params, function.ops, [*gradients.values()], function.name)
             function = eliminate_dead_code(function)
         sparse = [position for position, i in enumerate(gradients) if i in self.sparse]
         executable = Executable(function, self.compiler, sparse)
         seeded = [n for n, j in enumerate(arrived) if j in self.linearized.active]
-        results = itertools.compress(self.function.results, given)
-        sent = flow.sources(self.function.ops, results, sent_edges)
-        others = set(self.reached if wanted is None else wanted) - gradients.keys()
-        zero = [i for i in sorted(others) if self.function.params[i] in sent]
+        zero = [i for i in wanted if i not in gradients]
         parameters, count = executable.parameters, len(self.linearized.residuals)
         reads = [k for k in parameters.used if k < count and k not in parameters.sizes]
         spared = self.linearized.spared(given)

@@ -179,7 +179,7 @@ class Executable:
             found = None if is_traced() else arguments.survey(args)
         if found is None:  # a tracer must see each op, and a fake tensor has no memory
             with torch_internals.without_autocast():
-                results = interpret(self.function, args, self.compiler.device)
+                results = interpret(self.function, args, self.compiler.device, in_place=False)
             return [*map(arguments.dense_copy, results[:owned]), *results[owned:]]
         kinds, storages = found
         return arguments.separated(self.load(*kinds)(*args), owned, storages)

@@ -38,6 +38,8 @@ class CompiledModule:
         _adopt(self, self._tritongrad_base(*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_internals.is_fx_tracing():  # it knows the twin as a submodule, not the original
+            return self._tritongrad_base.__call__(self, *args, **kwargs)
         return self._tritongrad_call(*args, **kwargs)
 
     @property

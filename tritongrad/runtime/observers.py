@@ -18,4 +18,4 @@ def needs_original() -> bool:
         return True
     if torch_internals.under_functorch() and torch_internals.is_functionalizing():
         return True
-    return is_traced()
+    return is_traced() or torch_internals.is_fx_tracing()
