@@ -31,6 +31,7 @@ _ACT_FOR_THE_PROGRAM = (
         f"tritongrad.frontend.staging.{name}"
         for name in ("attributes", "known_calls", "operators", "unseen")
     ),
+    "tritongrad.frontend.size_numbers",
 )
 _CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace"  # functions of other modules
 

@@ -98,6 +98,7 @@ def _attempt(
             modes = _modes()
             with state.recording():
                 result = call_program(tracer, fn, args, kwargs)
+            tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
             if _modes() != modes:
@@ -160,7 +161,7 @@ def _attempt(
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
         list(tracer.staging.unrolled.items()),
-        list(tracer.staging.downgrades),
+        list(tracer.staging.downgrades | tracer.shapes.downgrades),
         tracer.decisions.sizes,
         handlers,
         late_reads,

@@ -42,6 +42,13 @@ def catcher(error: Error) -> Location | None:
     return next((x.location for x in staging.managers if _swallows(x.manager, error)), None)
 
 
+def names_in_handler(frame: FrameType, error: Error) -> bool:
+    """Whether `frame` is inside a `try` with a handler for this very class."""
+    body = _definition(frame.f_code, frame.f_lineno, frame.f_globals) or []
+    handlers = (x for node in _around(body, frame.f_lineno) for x in getattr(node, "handlers", ()))
+    return any(getattr(x.type, "id", None) == error.__name__ for x in handlers)
+
+
 def managed(manager: Any) -> Any:
     """What a rewritten `with` enters in the place of `manager`."""
     is_manager = hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import branches, custom_function, positions, torchscript
+from tritongrad.frontend import branches, custom_function, positions, size_numbers, torchscript
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.staging import arguments, calls, steps
 from tritongrad.frontend.stand_ins import STAND_INS
@@ -26,6 +26,9 @@ _READS_VALUES = {
     Tensor.__repr__: "printing",
     Tensor.__format__: "formatting",
     Tensor.data_ptr: ".data_ptr()",
+    Tensor.untyped_storage: ".untyped_storage()",
+    Tensor.storage: ".storage()",
+    Tensor.__reduce_ex__: "pickling or `copy.copy`",
 }
 _AUTOGRAD_API = {
     torch.autograd.grad: "torch.autograd.grad",
@@ -108,7 +111,9 @@ class _FunctionCapture(TorchFunctionMode):
         if fake_kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
             self.tracer.new_leaves.append(result)
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
-        return args[0] if is_self and func is not Tensor.__getitem__ else result
+        if is_self and func is not Tensor.__getitem__:
+            return args[0]
+        return size_numbers.disguised(result)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Call torch, and note whose gradient needs what it saves. See saved_values.py."""

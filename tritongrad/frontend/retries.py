@@ -42,7 +42,6 @@ def until_captured(
     known, spare_starts = (*decisions.rank, 0), 1
     while True:
         tracer = new_tracer(shapes, decisions)
-        tracer.staging.downgrades |= shapes.downgrades
         if varying.axes and (sizes := decisions.sizes).cause:
             which = "some sizes are" if sizes.symbols is Symbols.POLYNOMIALS else "all sizes are"
             tracer.staging.downgrades[sizes.location, f"{which} constant, as {sizes.cause}"] = None

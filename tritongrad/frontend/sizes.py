@@ -87,6 +87,18 @@ class Sizes:
                 raise depends_on_data("whether these shapes fit")
             raise StartOver
 
+    def note_constant(self, cause: str = "Python needs its value") -> None:
+        """For `explain`: the user's line is why a size becomes a constant."""
+        self._downgrades[source.caller(), f"a size is constant, as {cause}"] = None
+
+    def needed(self, x: Any) -> Any:
+        """A symbolic number's value. If that depends on a symbol, start over with a constant."""
+        if not self.is_known(x):
+            raise depends_on_data("a number that Python needs here")
+        self.note_constant()
+        self._specialize(x.node.expr)
+        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(x)](x)
+
     def dim(self, size: int | torch.SymInt) -> Dim:
         if not isinstance(size, torch.SymInt):
             return size
@@ -133,7 +145,7 @@ class Sizes:
         for value in dims.symbols(*sizes):
             if self.is_known(size := self.size(Size.of(value))):
                 if cause:
-                    self._downgrades[source.caller(), f"a size is constant, as {cause}"] = None
+                    self.note_constant(cause)
                 self._specialize(size.node.expr)
 
     def _specialize(self, expression: Any) -> None:

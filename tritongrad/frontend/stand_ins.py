@@ -14,6 +14,7 @@ from torch import Tensor
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import checks, positions
 from tritongrad.frontend.recurrent_layers import LAYERS
+from tritongrad.frontend.staging import arguments
 from tritongrad.frontend.staging.numbers import Number, value_of
 from tritongrad.frontend.tracer import active
 from tritongrad.ir.types import compute_dtype
@@ -97,6 +98,14 @@ def _batch_norm(
     return result
 
 
+def _where(condition: Any, *args: Any, **kwargs: Any) -> Any:
+    """Eager takes bytes for a mask, with a warning. Fake tensors do not."""
+    is_bytes = isinstance(condition, Tensor) and condition.dtype == torch.uint8
+    if not is_bytes or not (args or kwargs):
+        return NotImplemented
+    return arguments.call(torch.where, (condition.bool(), *args), kwargs)
+
+
 _FUNCTIONS_AND_METHODS: dict[str, Callable[..., Any]] = {
     "allclose": _all_close,
     "equal": _equal,
@@ -110,6 +119,8 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     Tensor.item: _item,
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,
+    torch.where: _where,
+    Tensor.where: lambda input, condition, other: _where(condition, input, other),
     **{getattr(x, name): f for name, f in _FUNCTIONS_AND_METHODS.items() for x in (torch, Tensor)},
     **LAYERS,
 }

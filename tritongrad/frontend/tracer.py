@@ -90,6 +90,8 @@ class Staging:
     caller: FrameType | None = None  # the user's frame that made the call
     depth: int = 0  # of staged statements around this point
     torch_calls: int = 0
+    scalars: dict[Value, Value] = field(default_factory=dict)  # the number behind a 0-d operand
+    has_numpy_floats: bool = False  # whether a run-time number may be an `np.float64` eagerly
     has_runs: bool = False  # whether any list holds a `Run`
 
 

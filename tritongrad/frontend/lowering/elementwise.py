@@ -16,6 +16,7 @@ from tritongrad.frontend.lowering.table import (
     overwritten,
     pointwise,
 )
+from tritongrad.frontend.tracer import active
 from tritongrad.ir import Size, TensorType, Value, build
 from tritongrad.ir.build import apply, equal, select
 from tritongrad.ir.nodes import Operand, Scalar
@@ -205,6 +206,8 @@ def _clamp(
         sides = (x, bound) if name == "max" else (bound, x)
         if _bounds_pass_gradient():
             x = select(apply("lt", *sides) | build.is_nan(bound), bound, x)
+        elif isinstance(given, Value) and given in active().staging.scalars:
+            x = select(apply("le", *sides) | build.is_nan(bound), bound, x)
         elif isinstance(given, Value) or math.isnan(given):
             x = apply(name, x, bound)
         else:

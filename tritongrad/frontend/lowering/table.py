@@ -51,6 +51,7 @@ def conform(x: Operand | Dim, type: TensorType) -> Value:
     """A tensor, number or size, cast and broadcast to `type`."""
     x = build.size(x) if isinstance(x, Size) else x
     if isinstance(x, Value):
+        x = active().staging.scalars.get(x, x)  # a Python number is not rounded to a tensor's dtype
         return build.expand(build.cast(x, type.dtype), type.shape)
     return build.constant(x, type)
 

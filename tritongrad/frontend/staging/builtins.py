@@ -81,8 +81,8 @@ def _math(name: str, /, *args: Any) -> Any:
 
 def eager_type(x: Any) -> type:
     """The class that `x` would have if the program ran eagerly."""
-    if issubclass(type(x), (Number, *SYMBOLIC)):
-        return numbers.widest(x)
+    if isinstance(x, (Number, *SYMBOLIC)):
+        return x.eager_class() if isinstance(x, Number) else numbers.widest(x)
     if type(x) is FakeTensor and active().is_traced(x):
         return torch.nn.Parameter if isinstance(x, torch.nn.Parameter) else Tensor
     return range if type(x) is steps.Range else type(x)

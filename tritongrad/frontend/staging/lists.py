@@ -38,6 +38,11 @@ class Run(forms.Opaque):
             raise AttributeError(name)
         refuse([self])
 
+    def _looked_at(self, *_: Any) -> NoReturn:
+        refuse([self])
+
+    __repr__ = __eq__ = __hash__ = __iter__ = __reduce_ex__ = _looked_at
+
     def item(self, position: Any) -> Any:
         item = forms.rebuild(self.form, (rows[position] for rows in self.rows), self.sites)
         copies.watch(forms.copied(item, self.form), self.sites)
@@ -214,6 +219,8 @@ def _tensor(data: list[Any], dtype: Any = None, device: Any = None) -> Tensor:
     if not isinstance(run.form, Slot):
         refuse(data)
     is_float = run.form.device is None and run.rows[0].is_floating_point()
+    if is_float and dtype is None and active().staging.has_numpy_floats:
+        refuse(data)
     dtype = dtype or (torch.get_default_dtype() if is_float else None)
     return run.rows[0].detach().to(device=device, dtype=dtype, copy=True)
 

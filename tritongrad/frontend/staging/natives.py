@@ -3,20 +3,31 @@
 Such code reads a list's storage as it is, and would take the `Run` in it for one item. So a list
 with runs is passed only to functions that are known to take it. Any other call unrolls the loops
 that filled the list.
+
+C code also sees through a number's disguise, since it checks the real class. So it gets a run-time
+number or a symbolic size only if it is known to use the number's special methods.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import types
 from typing import Any
 
 from torch import Tensor
 
+from tritongrad.frontend import size_numbers
 from tritongrad.frontend.staging import builtins, lists
+from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
 from tritongrad.torch_internals import pytree
 
+# Their native code only passes an object on, or asks it through its special methods.
+_ASK_THEIR_OPERANDS = {
+    *("builtins", "operator", "math", "functools", "collections", "abc", "heapq", "bisect"),
+    "torch",
+}
 _CALL_THEIR_FIRST = map, filter, functools.reduce, itertools.starmap
 _CALL_THEIR_KEY = sorted, min, max, list.sort
 
@@ -30,6 +41,14 @@ def unbind(function: Any) -> tuple[Any, tuple[Any, ...]]:
     return function, ()
 
 
+def _checks_classes(function: Any) -> bool:
+    """Whether `function` may be native code that goes by an object's real class."""
+    if isinstance(function, types.FunctionType | types.MethodType | type):
+        return False
+    module = getattr(function, "__module__", None) or type(function).__module__
+    return module.lstrip("_").partition(".")[0] not in _ASK_THEIR_OPERANDS
+
+
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tracer = active()
     unbound, bound = unbind(function)
@@ -38,6 +57,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = tracer.callee(args[0]), *args[1:]
     if any(unbound is x for x in _CALL_THEIR_KEY) and kwargs.get("key"):
         kwargs["key"] = tracer.callee(kwargs["key"])
+    if twin is function and _checks_classes(function):
+        for x in pytree.tree_leaves((args, kwargs)):
+            x.needed() if isinstance(x, Number) else size_numbers.constant(x)
     if not tracer.staging.has_runs:
         return twin(*args, **kwargs)
     given = [*bound, *args, *kwargs.values()]

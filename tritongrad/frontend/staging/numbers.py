@@ -7,15 +7,18 @@ It is not a 0-d tensor, because it must act as Python's numbers do. It is immuta
 from __future__ import annotations
 
 import functools
+import numbers
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import size_arithmetic
+from tritongrad.frontend import disguise, size_arithmetic, size_numbers
 from tritongrad.frontend.checks import refuse as refuse
 from tritongrad.frontend.staging.arithmetic import Arithmetic, is_too_wide, operand_class
 from tritongrad.frontend.tracer import Site, active
@@ -24,6 +27,7 @@ from tritongrad.ir.ops import kind
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+SYMBOLIC |= {size_numbers.Bool: bool, size_numbers.Int: int, size_numbers.Float: float}
 _CLASSES = {"b": bool, "i": int, "f": float}
 
 
@@ -45,6 +49,7 @@ def value_of(x: Any, type: TensorType) -> Value:
     elif is_too_wide(x) and kind(type.dtype) == "i":
         refuse("a Python integer does not fit in 64 bits", "Make it a float.", ())
     value = x.value if isinstance(x, Number) else active().sizes.scalar(x)
+    active().staging.has_numpy_floats |= isinstance(x, np.float64)
     if isinstance(value, Value):
         return build.broadcast(build.cast(value, type.dtype), type.shape, ())
     return build.constant(value, type)
@@ -53,7 +58,11 @@ def value_of(x: Any, type: TensorType) -> Value:
 def apply(operator: str, *operands: Any, least: type = int, result: type | None = None) -> Any:
     """An ATen operator on numbers, computed in their widest class, or else in `least`."""
     if not all(map(class_of, operands)):
+        if any(not class_of(x) and isinstance(x, numbers.Number) for x in operands):  # a complex
+            next(x for x in operands if isinstance(x, Number)).needed()
         return NotImplemented
+    if widest(*operands) is float and operator.startswith(("bitwise", "__")):
+        return NotImplemented if operands[1:] else operands[0].needed()
     sites = frozenset(site for x in operands if isinstance(x, Number) for site in x.sites)
     with active().at_user_line():
         given = [x.value if isinstance(x, Number) else x for x in operands]
@@ -93,7 +102,7 @@ class Number:
                 with torch_internals.without_modes(), torch_internals.plain_calls():
                     return cls(torch.tensor(value.constant, dtype=value.dtype, device="cpu").item())
             value = build.stop_gradient(build.reshape(value, ()))
-            sites: frozenset[Site] = getattr(x, "sites", frozenset())
+            sites = x.sites if isinstance(x, Number) else frozenset()
             if cls is int and value.dtype.is_floating_point:
                 value = Arithmetic(sites).to_integer(value)
             return Number(build.cast(value, DTYPES[cls]), sites)
@@ -115,13 +124,45 @@ class Number:
             self.sites,
         )
 
+    def eager_class(self) -> type:
+        """NumPy's floats compute as Python's do, but make tensors of another dtype."""
+        cls = widest(self)
+        return self.needed() if cls is float and active().staging.has_numpy_floats else cls
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having this gets it past torch's argument parser, to the mode that replaces it."""
         return NotImplemented
 
     __bool__ = __int__ = __index__ = __float__ = __complex__ = __hash__ = needed
-    __str__ = __format__ = __array__ = needed
+    __str__ = __format__ = __array__ = __reduce_ex__ = needed
+
+    def __getattribute__(self, name: str) -> Any:
+        """The program finds the attributes of a Python number, and no others. See disguise.py."""
+        frame = sys._getframe(1)
+        if name == "__class__":
+            return widest(self) if disguise.is_program(frame, or_deputy=False) else Number
+        if not disguise.sees_attribute(frame, name):
+            if not hasattr(cls := widest(self), name):
+                raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+            if not hasattr(Number, name):
+                self.needed()
+        return object.__getattribute__(self, name)
+
+    def __copy__(self, *_: Any) -> Number:
+        return self
+
+    __deepcopy__ = __copy__
+
+    @property
+    def real(self) -> Any:
+        return +self
+
+    def conjugate(self) -> Any:
+        return +self
+
+    def is_integer(self) -> Any:
+        return self % 1 == 0
 
     __add__, __radd__ = _pair("add")
     __sub__, __rsub__ = _pair("sub")
@@ -153,7 +194,12 @@ class Number:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
     def __repr__(self) -> str:
+        if disguise.is_program(sys._getframe(1), or_deputy=True):
+            self.needed()
         return f"<{widest(self).__name__} known at run time>"
 
 
@@ -169,9 +215,11 @@ def negate(x: Number | bool) -> Any:
 
 
 def beside(number: Number, tensors: Iterable[Tensor]) -> Tensor:
-    """A tensor that promotes with `tensors` as `number` would."""
-    strong, weak = number.tensor(), widest(number)()
+    """A tensor that promotes with `tensors` as `number` would. Rules know it for a number."""
+    tracer, operand, weak = active(), number.tensor(), widest(number)()
     for tensor in tensors:
-        if (dtype := torch.result_type(tensor, weak)) != torch.result_type(tensor, strong):
-            return number.tensor(dtype)
-    return strong
+        if (dtype := torch.result_type(tensor, weak)) != torch.result_type(tensor, operand):
+            operand = number.tensor(dtype)
+            break
+    tracer.staging.scalars[tracer.storage(operand).value] = number.value
+    return operand

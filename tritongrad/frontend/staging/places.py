@@ -135,7 +135,7 @@ class Places:
             owner = container.owner
             if container.is_reordered(now):
                 raise self._unsupported(container)
-            if isinstance(owner, list) and added and added == keys:
+            if type(owner) is list and added and added == keys:
                 changes.appended[container] = [now[key] for key in sorted(added)]
             elif container.before.keys() <= now.keys() and (container.is_keyed or not keys):
                 if added and not isinstance(owner, dict | types.NoneType):
