@@ -122,6 +122,24 @@ class Slotted:
     calls: int = 0
 
 
+def test_a_number_that_becomes_a_tensor_is_no_count():
+    class Neuron(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.potential = 0.0
+
+        def forward(self, xs):
+            for x in xs:
+                self.potential = 0.5 * self.potential + x
+            return self.potential.sigmoid()
+
+    eager, xs = Neuron(), rand(6, 3)
+    compiled = tritongrad.compile(Neuron(), target="reference", fullgraph=True)
+    for _ in range(3):
+        torch.testing.assert_close(compiled(xs), eager(xs))
+        torch.testing.assert_close(compiled.potential, eager.potential)
+
+
 def test_slots():
     def add(x):
         kept.total = kept.total + x

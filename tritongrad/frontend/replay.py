@@ -10,6 +10,8 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from torch import Tensor
+
 from tritongrad.frontend.containers import Container, refill, set_attributes
 from tritongrad.frontend.python_state import Snapshot
 
@@ -46,7 +48,7 @@ def _write(
     removed = [key for key in keys if key not in now]
     is_sequence = isinstance(container.owner, list | collections.deque)
     counts = any(
-        type(container.before.get(key)) in (int, float) and type(new) is not bool
+        type(container.before.get(key)) in (int, float) and not isinstance(new, bool | Tensor)
         for key, new in assigned.items()
     )
     grows = is_sequence and len(now) != len(container.before)
