@@ -26,7 +26,7 @@ from fuzz.python.programs import write_script
 
 C_EVERY = 100  # one program in so many is compiled to C
 CPU_SECONDS = 60  # for one program. After that it counts as hung.
-AGREEMENTS = "loop", "downgraded", "unrolled", "eager", "raises"
+AGREEMENTS = "loop", "downgraded", "no loop", "unrolled", "eager", "raises"
 
 
 class Hung(BaseException):

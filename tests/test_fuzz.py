@@ -99,8 +99,11 @@ def make_sizes_constant(monkeypatch):
 @pytest.mark.parametrize("plant", [unroll_and_say_why, unroll_in_silence, make_sizes_constant])
 def test_a_planted_slow_path_is_found(plant, monkeypatch, tmp_path):
     with pytest.raises(structure.Downgraded, match=plant(monkeypatch)):
-        for seed in range(20):
-            check(Random(seed), "reference", tmp_path, first_order_only=True)
+        for seed in range(100):
+            if "'dynamic': True" in (source := write_module(Random(seed))):
+                (path := tmp_path / f"program_{seed}.py").write_text(source)
+                with contextlib.suppress(differential.Unsuitable):
+                    differential.check(path, "reference", first_order_only=True)
 
 
 @pytest.mark.parametrize(

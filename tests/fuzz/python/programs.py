@@ -61,9 +61,9 @@ def variable(most):
 
 
 class Writer:
-    def __init__(self, random):
+    def __init__(self, random, habits):
         self.random = random
-        self.habits = random.sample(grammar.HABITS, self.pick(1, 2, 2, 3, 3))
+        self.habits = habits or random.sample(grammar.HABITS, self.pick(1, 2, 2, 3, 3))
         self.numbers, self.depth = itertools.count(), 0
         self.variables = collections.defaultdict(list)  # their texts, by the hole that they fill
         self.setup, self.entry, self.locals, self.results = [], [], [], []
@@ -367,6 +367,7 @@ def with_definitions(script):
     return "".join(text for name, text in DEFINITIONS.items() if name in needed) + "\n" + script
 
 
-def write_script(random):
-    writer = Writer(random)
+def write_script(random, habits=()):
+    """With no `habits`, it picks a few."""
+    writer = Writer(random, habits)
     return f"# {', '.join(writer.habits)}\n" + with_definitions(writer.script())

@@ -244,8 +244,10 @@ def check(path, target, compiler=tritongrad.compile):
         return {"outcome": "eager", "detail": str(refusals[0])}
     if not seen.made:
         return {"outcome": "raises"}
-    if seen.unrolled or not all(seen.loops):
-        return {"outcome": "unrolled", "detail": next(iter(seen.unrolled.values()), "")}
+    if seen.unrolled:
+        return {"outcome": "unrolled", "detail": next(iter(seen.unrolled.values()))}
+    if not all(seen.loops):  # as when Python skips the loop, or leaves it on the first trip
+        return {"outcome": "no loop"}
     if seen.downgrades:
         return {"outcome": "downgraded", "detail": seen.downgrades[0]}
     return {"outcome": "loop"}
