@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.frontend import agreement
+from tritongrad.frontend import agreement, modes
 from tritongrad.frontend.agreement import BRANCHES, NUMBER
 from tritongrad.frontend.containers import same_value
 from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.phis import building
+from tritongrad.frontend.phis.record import Loops, Source
 from tritongrad.frontend.python_state import Snapshot, read_tree
-from tritongrad.frontend.tracer import Tracer, type_of
+from tritongrad.frontend.tracer import Site, Tracer, type_of
 from tritongrad.ir import Op, Region, Value, build
 from tritongrad.torch_internals import pytree
 
@@ -25,7 +27,7 @@ def call_body(tracer: Tracer, what: str, fn: Callable[..., Any], *args: Any, **k
     before = Snapshot([(what, fn)])
     args, kwargs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))  # its own lists and dicts
     try:
-        with before.recording():
+        with before.recording(), modes.kept(tracer, what):
             result = tracer.callee(fn)(*args, **kwargs)
     except BaseException:
         before.undo_changes()
@@ -79,18 +81,22 @@ class Branch:
         tracer = self.tracer
         self.result = tracer.fakes(result)
         tensors = [x for x in pytree.tree_leaves(self.result) if isinstance(x, Tensor)]
-        self.values = {id(x): tracer.read(x) for x in tensors}
+        self.sources = {id(x): building.passed_on(tracer, x) for x in tensors}
 
     def trace(self, what: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Branch:
         with self.open():
             self.close(call_body(self.tracer, what, fn, *args, **kwargs))
         return self
 
-    def value(self, leaf: Any, like: Tensor) -> Value:
+    def source(self, leaf: Any, like: Tensor) -> Source:
         if isinstance(leaf, Tensor):
-            return self.values[id(leaf)]
+            return self.sources[id(leaf)]
         with build.block(self.ops):
-            return build.constant(leaf, type_of(like))
+            return Source(build.constant(leaf, type_of(like)))
+
+    def answers(self, source: Source) -> dict[str, Value]:
+        with build.block(self.ops):
+            return building.answers(self.tracer, source)
 
 
 def cond(
@@ -112,11 +118,16 @@ def cond(
     return _finish(tracer, "cond", [condition], [first, second], pairs, [a for a, _ in likes])
 
 
-def join(tracer: Tracer, condition: Value, branches: Sequence[Branch]) -> list[Tensor]:
-    """The `cond` of two branches that return lists of tensors, of the same types."""
+def join(
+    tracer: Tracer, condition: Value, branches: Sequence[Branch], sites: frozenset[Site]
+) -> list[Tensor]:
+    """The `cond` of two branches that return lists of tensors, of the same types.
+
+    Python would know the condition if the loops at `sites` were unrolled.
+    """
     pairs = list(zip(*(branch.result for branch in branches), strict=True))
     likes = [b if a.device.type == "cpu" else a for a, b in pairs]
-    return list(_finish(tracer, "cond", [condition], branches, pairs, likes))
+    return list(_finish(tracer, "cond", [condition], branches, pairs, likes, sites))
 
 
 def recompute(tracer: Tracer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -144,6 +155,7 @@ def _finish(
     branches: Sequence[Branch],
     leaves: Sequence[Sequence[Any]],
     likes: list[Any],
+    sites: frozenset[Site] = frozenset(),
 ) -> Any:
     """Emit the op. `leaves` has, for each result, what each branch returned."""
     # A tensor that every branch returns as it is stays that tensor.
@@ -154,19 +166,42 @@ def _finish(
         and not (all(x is like for x in returned) and tracer.is_visible(like))
     ]
     written = list(dict.fromkeys(storage for branch in branches for storage in branch.scope.after))
-    regions = []
-    for position, branch in enumerate(branches):
-        results = [branch.value(leaves[i][position], likes[i]) for i in staged]
-        results += [branch.scope.after.get(storage, storage.value) for storage in written]
-        regions.append(Region((), branch.ops, results))
-    values = build.emit(name, operands, [x.type for x in regions[0].results], regions=regions)
+    rows = [
+        [branch.source(x, likes[i]) for branch, x in zip(branches, leaves[i], strict=True)]
+        for i in staged
+    ]
+    rows += [[Source(x.scope.after.get(s, s.value)) for x in branches] for s in written]
+    values = _emit(tracer, name, operands, branches, rows, Loops(to_unroll=sites))
     for storage, value in zip(written, values[len(staged) :], strict=True):
         tracer.assign(storage, value)
     for branch in branches:
         tracer.obscure(branch.scope.obscured)
     outputs = list(likes)
     for i, value in zip(staged, values, strict=False):
-        outputs[i] = tracer.wrap(value, likes[i].device)
+        outputs[i] = building.fake(tracer, value, likes[i].device)
     sources = {i: [tracer.storage(x) for x in leaves[i] if isinstance(x, Tensor)] for i in staged}
     link_results(tracer, [(outputs[i], sources[i]) for i in staged])
     return pytree.tree_unflatten(outputs, pytree.tree_structure(branches[0].result))
+
+
+def _emit(
+    tracer: Tracer,
+    name: str,
+    operands: list[Value],
+    branches: Sequence[Branch],
+    rows: Sequence[Sequence[Source]],
+    loops: Loops,
+) -> Sequence[Value]:
+    """The op, with a phi for each of `rows`, which holds a source from each branch."""
+    results, answered = [[source.value for source in row] for row in rows], []
+    for i, row in enumerate(rows):
+        given = [*map(Branch.answers, branches, row)]
+        for question in (key for key in given[0] if key in given[-1]):
+            answered.append((i, question))
+            results.append([answers[question] for answers in given])
+    regions = [Region((), x.ops, [row[i] for row in results]) for i, x in enumerate(branches)]
+    values = build.emit(name, operands, [row[0].type for row in results], regions=regions)
+    phis = [building.add(tracer, x, row, loops) for x, row in zip(values, rows, strict=False)]
+    for (i, question), value in zip(answered, values[len(rows) :], strict=True):
+        phis[i].answers[question] = value
+    return values[: len(rows)]

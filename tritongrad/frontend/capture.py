@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import final_checks, missing_gpu, size_equations
+from tritongrad.frontend import final_checks, missing_gpu, modes, size_equations
 from tritongrad.frontend.backward_reads import BackwardReads, Recorder
 from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
@@ -20,6 +20,7 @@ from tritongrad.frontend.gradient_requests import refuse_across_trips
 from tritongrad.frontend.input_shapes import InputShapes, Measure
 from tritongrad.frontend.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
+from tritongrad.frontend.phis import questions
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.retries import Varying, until_captured
 from tritongrad.frontend.sizes import depends_on_data
@@ -95,18 +96,15 @@ def _attempt(
             for argument in (*args, *kwargs.values()):
                 if isinstance(argument, Tensor):
                     tracer.fake(argument)
-            modes = _modes()
-            with state.recording():
+            with state.recording(), modes.kept(tracer, "the function"):
                 result = call_program(tracer, fn, args, kwargs)
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
-            if _modes() != modes:
-                cause = "the function leaves grad mode or autocast switched"
-                raise CaptureError(cause, "Switch it in a `with` block.")
             tracer.name_variables()
             with torch.enable_grad(), torch_internals.plain_calls():
                 outputs = Outputs(tracer, result, state)
+                questions.ask_again(tracer)
             device = _device(
                 [x.real.device for x in tracer.inputs.values()]
                 + [x.device for x in outputs.leaves if isinstance(x, Returned)]
@@ -173,10 +171,6 @@ def call_program(
 ) -> Any:
     """`blame.py` knows this frame, and takes what comes out of it as the program's."""
     return tracer.callee(fn)(*args, **kwargs)
-
-
-def _modes() -> tuple[bool, ...]:
-    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
 
 
 def _identifier(label: str) -> str:

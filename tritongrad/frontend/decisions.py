@@ -15,6 +15,7 @@ from typing import TypeAlias
 from tritongrad.ir import Location
 
 Site: TypeAlias = CodeType  # a loop in the user's source, by the code of its body
+MOST_PEELED = 4  # trips that run before a loop, for its state to settle
 
 
 class Symbols(enum.IntEnum):
@@ -32,23 +33,35 @@ class SizeDecision:
     cause: str = ""
 
 
-class MustTrack(BaseException):
-    """The program asks about a tensor what only a run-time value can answer. See appearance.py."""
+class Reconsider(BaseException):
+    """Ends an attempt that has found what the next must do otherwise. See `Tracer.reconsider`."""
 
 
 @dataclass(frozen=True)
 class Decisions:
     sizes: SizeDecision = SizeDecision()
     unrolled: Mapping[Site, str] = field(default_factory=dict)  # and why
-    tracked: frozenset[str] = frozenset()  # the questions that loops and branches carry answers to
+    peeled: Mapping[Site, tuple[int, str]] = field(default_factory=dict)  # how many trips, and why
+    tracked: frozenset[str] = frozenset()  # the questions that phis carry answers to
 
     @property
     def rank(self) -> tuple[int, ...]:
         """Each new decision raises it, and a program has only so many to make."""
-        return self.sizes.symbols, len(self.unrolled), len(self.tracked)
+        peeled = sum(map(self.peeled_trips, self.peeled))
+        return self.sizes.symbols, len(self.unrolled), len(self.tracked), peeled
 
     def unrolling(self, sites: set[Site], cause: str) -> Decisions:
         return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, cause)})
+
+    def peeled_trips(self, site: Site) -> int:
+        return self.peeled[site][0] if site in self.peeled else 0
+
+    def may_peel(self, site: Site) -> bool:
+        return self.peeled_trips(site) < MOST_PEELED
+
+    def peeling(self, sites: set[Site], cause: str) -> Decisions:
+        more = {site: (2 * self.peeled_trips(site) or 1, cause) for site in sites}
+        return replace(self, peeled={**self.peeled, **more})
 
     def with_fewer_symbols(self, location: Location | None, cause: str) -> Decisions:
         """The loops get another chance, since the sizes may have been what stopped them."""

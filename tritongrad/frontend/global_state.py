@@ -46,15 +46,7 @@ def _generator(generator: torch.Generator) -> Setting:
 
 
 TORCH_GENERATOR = _generator(torch.default_generator)
-_SETTINGS = (
-    TORCH_GENERATOR,
-    Setting("Python's random generator", random.getstate, random.setstate, random.__all__),
-    Setting(
-        "NumPy's random generator",
-        lambda: pickle.dumps(np.random.get_state(legacy=False)),
-        lambda state: np.random.set_state(pickle.loads(state)),
-        [name for name in dir(np.random.RandomState) if not name.startswith("_")],
-    ),
+PROCESS_MODES = (
     Setting(
         "the default dtype",
         torch.get_default_dtype,
@@ -73,6 +65,17 @@ _SETTINGS = (
         torch.set_deterministic_debug_mode,
         {"use_deterministic_algorithms", "set_deterministic_debug_mode"},
     ),
+)
+_SETTINGS = (
+    TORCH_GENERATOR,
+    Setting("Python's random generator", random.getstate, random.setstate, random.__all__),
+    Setting(
+        "NumPy's random generator",
+        lambda: pickle.dumps(np.random.get_state(legacy=False)),
+        lambda state: np.random.set_state(pickle.loads(state)),
+        [name for name in dir(np.random.RandomState) if not name.startswith("_")],
+    ),
+    *PROCESS_MODES,
     *(
         Setting(
             "autocast's dtype",
@@ -94,9 +97,9 @@ class GlobalState:
         self._must_note = self._is_noting = False
         self._names: set[str] = set()  # those used by the code that this thread has run
 
-    def has_changed(self, setting: Setting) -> bool:
-        """Whether this thread has changed it."""
-        if setting.get() == self._before[setting.get]:
+    def has_changed(self, setting: Setting, since: Any = None) -> bool:
+        """Whether this thread has changed it, from `since` or from what the call found."""
+        if setting.get() == (self._before[setting.get] if since is None else since):
             return False
         if self._was_alone and threading.active_count() == 1:
             return True

@@ -14,7 +14,8 @@ from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, custom_function, positions, size_numbers, torchscript
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
-from tritongrad.frontend.staging import arguments, calls, steps
+from tritongrad.frontend.phis import torch_calls
+from tritongrad.frontend.staging import calls, steps
 from tritongrad.frontend.stand_ins import STAND_INS
 from tritongrad.frontend.tracer import Tracer, current
 
@@ -119,7 +120,7 @@ class _FunctionCapture(TorchFunctionMode):
         """Call torch, and note whose gradient needs what it saves. See saved_values.py."""
         tracer, is_data = self.tracer, func == _TENSOR.data.__get__
         with tracer.saved.call(func, args, kwargs) as results:
-            result = arguments.call(Tensor.detach if is_data else func, args, kwargs)
+            result = torch_calls.call(tracer, Tensor.detach if is_data else func, args, kwargs)
         made = args[:1] if result is None else result if isinstance(result, tuple) else [result]
         storages = [tracer.storage(x) for x in made if tracer.is_traced(x)]
         results += (storage.value for storage in storages)

@@ -19,6 +19,8 @@ from tritongrad.frontend.agreement import CARRIES, NUMBER
 from tritongrad.frontend.branches import as_predicate, call_body
 from tritongrad.frontend.loop_writes import CarriedMemory
 from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.phis import building
+from tritongrad.frontend.phis.record import Loops, Narrow, Source
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
 from tritongrad.ir.rewrite import Rewriter
@@ -98,7 +100,9 @@ class LoopCapture:
         reverse: bool,
         policy: Policy,
         holds: Callable[[Any, Value], Tensor] | None = None,
+        loops: Loops | None = None,
     ) -> None:
+        self.loops = loops or Loops()
         self.tracer, self.step, self.holds = tracer, step, holds
         self.init, self.xs = init, tracer.fakes(xs)
         self.length, self.reverse, self.policy = length, reverse, policy
@@ -109,6 +113,8 @@ class LoopCapture:
             else x
             for x in self.given
         ]
+        self.narrow: dict[int | Storage, Narrow] = {}  # what a trip may leave in a carry
+        self.with_history: set[int] = set()  # the carries that a trip gives one, under no_grad
         self.lifted: list[Storage] = []  # outer storages that the body writes
         # Carries that are one tensor on every trip, which the body may update in place.
         self.pinned = {i for i, x in enumerate(self.starts) if not isinstance(x, Tensor)}
@@ -129,18 +135,19 @@ class LoopCapture:
         loop = build.LoopBuilder(length, self.reverse)
         guard = go and loop.carry(go, "go")
         free = [i for i in range(len(self.starts)) if i not in self.pinned]
-        inits = {i: tracer.read(self.starts[i]) for i in free}
-        currents = {i: loop.carry(init) for i, init in inits.items()}
-        hidden = {storage: loop.carry(storage.value) for storage in self.lifted}
+        carries = {i: self.carry(loop, i, building.passed_on(tracer, self.starts[i])) for i in free}
+        hidden = {x: self.carry(loop, x, Source(x.value)) for x in self.lifted}
         scanned = [x for x in pytree.tree_leaves(self.xs) if x is not None]
-        items = {id(x): loop.scan(tracer.read(x)) for x in scanned}
+        items = {id(x): building.scanned(tracer, loop, x, self.loops) for x in scanned}
 
         with tracer.region(loop.ops, loop.index) as scope:
-            for storage, current in hidden.items():
-                scope.before[storage], storage.value = storage.value, current
+            for storage, carried in hidden.items():
+                scope.before[storage], storage.value = storage.value, carried.current
             state = list(self.starts)
             for i in free:
-                state[i] = tracer.wrap(currents[i], state[i].device)
+                state[i] = building.fake(
+                    tracer, carries[i].current, state[i].device, i in self.with_history
+                )
             slices = {id(x): tracer.wrap(items[id(x)], x.device) for x in scanned}
             x = pytree.tree_map_only(Tensor, lambda whole: slices[id(whole)], self.xs)
             carry, y = self.step(self.spec.unflatten(state), x)
@@ -160,36 +167,43 @@ class LoopCapture:
             returned = {
                 i: tracer.alias(nexts[i]).storage for i in free if isinstance(nexts[i], Tensor)
             }
-            values = {i: tracer.read(nexts[i]) for i in returned}
+            for i in returned:
+                carries[i].advance(building.passed_on(tracer, nexts[i]))
+            for storage, carried in hidden.items():
+                carried.advance(Source(storage.value))
             wrote_xs = any(tracer.alias(x).storage.is_written for x in slices.values())
 
         if self.learn(scope, state, nexts, own):
             return None
         agreement.check_leaves(CARRIES, self.init, self.starts, nexts)
+        if self.learn_from_phis({**carries, **hidden}, state, nexts):
+            return None
         starts = {i: tracer.alias(self.starts[i]).storage for i in free}
         memory = CarriedMemory(scope, starts, own, returned)
         memory.check([tracer.alias(x).storage for x in scanned], wrote_xs)
 
         if guard and stop:
             loop.advance(guard, stop)
-        finals = {i: loop.advance(currents[i], values[i]) for i in free}
-        writes = {s: loop.advance(current, scope.after[s]) for s, current in hidden.items()}
         stacks = {key: loop.stack(value) for key, value in outputs.items()}
         # A carry that is written and then replaced is the caller's tensor only on the first trip.
         first_writes = {
-            i: self.keep_first(loop, inits[i], own[i].value) for i in free if own[i].is_written
+            i: self.keep_first(loop, carries[i].start.value, own[i].value)
+            for i in free
+            if own[i].is_written
         }
         after = self.finish(loop)
 
-        for storage, value in writes.items():
-            tracer.assign(storage, after[value])
+        loop_runs = bool(self.length) if go is None else go.constant is True
+        for storage, carried in hidden.items():
+            tracer.assign(storage, carried.result(after, loop_runs))
+        for item, stack in zip(outputs.values(), stacks.values(), strict=True):
+            building.inherit(tracer, after[stack], item, self.loops)
         for i, value in first_writes.items():
             tracer.write(self.starts[i], after[value])
         tracer.obscure([*scope.obscured, *memory.written_later()])
-        loop_runs = bool(self.length) if go is None else go.constant is True
         results, sources = list(self.starts), []
         for i in free:
-            results[i] = tracer.wrap(after[finals[i]], nexts[i].device)
+            results[i] = building.fake(tracer, carries[i].result(after, loop_runs), nexts[i].device)
             sources.append((results[i], memory.origins(i, loop_runs)))
         branches.link_results(tracer, sources)
         ys = pytree.tree_map_only(
@@ -198,6 +212,9 @@ class LoopCapture:
         # Dicts come out in the order that the body gave them, as they would eagerly.
         order = pytree.tree_structure(carry)
         return order.unflatten(order.flatten_up_to(self.spec.unflatten(results))), ys
+
+    def carry(self, loop: build.LoopBuilder, key: int | Storage, start: Source) -> building.Carry:
+        return building.Carry(self.tracer, loop, start, self.loops, self.narrow.get(key))
 
     def finish(self, loop: build.LoopBuilder) -> Rewriter:
         """Emit the loop, inside a mark if it has a policy. Maps its results to the mark's."""
@@ -229,8 +246,22 @@ class LoopCapture:
                 shape = start.shape or new.shape
                 if (dtype, shape) != (start.dtype, start.shape):
                     self.starts[i] = torch.full(shape, number, dtype=dtype, device=new.device)
+                    narrow = Narrow(missing=frozenset(range(-len(shape), 0)))
+                    self.narrow |= {i: narrow} if shape else {}
                     widened = True
         return bool(written or pinned or widened)
+
+    def learn_from_phis(
+        self, carries: dict[Any, building.Carry], state: list[Any], nexts: list[Any]
+    ) -> bool:
+        """Whether the body was traced on carries that a later trip's tensors do not fit."""
+        narrower = {key: found for key, x in carries.items() if (found := x.narrower())}
+        with self.tracer.paused():
+            pairs = {i: (state[i], nexts[i]) for i in carries if isinstance(i, int)}
+            gained = {i for i, (old, new) in pairs.items() if new.requires_grad > old.requires_grad}
+        self.narrow |= narrower
+        self.with_history |= gained
+        return bool(narrower or gained)
 
     def keep_first(self, loop: build.LoopBuilder, init: Value, value: Value) -> Value:
         kept = loop.carry(init)

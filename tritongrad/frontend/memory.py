@@ -7,8 +7,10 @@ has changed. A write runs it backwards to get the storage's new value.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -38,6 +40,15 @@ class Scope:
     after: dict[Storage, Value] = field(default_factory=dict)
     obscured: dict[Storage, CaptureError] = field(default_factory=dict)  # see `unknown_since`
 
+    @property
+    def indices(self) -> list[Value]:
+        """Of this loop and those around it."""
+        found, scope = [], cast(Scope | None, self)
+        while scope:
+            found += [scope.index] if scope.index else []
+            scope = scope.parent
+        return found
+
 
 @dataclass(eq=False)
 class Storage:
@@ -60,6 +71,7 @@ class Alias:
     scope: Scope
     base: Value | None = None  # the storage's value when `view` was taken of it
     view: Value | None = None
+    serial: int = field(default_factory=itertools.count(1).__next__)
 
     @property
     def is_view(self) -> bool:

@@ -15,6 +15,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import replay, templates
 from tritongrad.frontend.containers import PLAIN
 from tritongrad.frontend.memory import Storage
+from tritongrad.frontend.phis import attributes, narrow
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.staging import forms, lists
@@ -77,7 +78,7 @@ class Outputs:
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
         self.sharers = Counter(tracer.alias(x).storage for x in tensors.values())
         self.bases: dict[Storage, int] = {}
-        returned = {key: self.returned(x) for key, x in tensors.items()}
+        returned = {key: self.with_attributes(x) for key, x in tensors.items()}
         self.leaves = [returned.get(id(x), x) for x in leaves]
         self.written = [i for storage, i in self.inputs.items() if storage.is_written]
         self.values += [storage.value for storage in self.inputs if storage.is_written]
@@ -121,6 +122,7 @@ class Outputs:
         if not lists.has_runs(leaf):
             return leaf
         run = lists.dense(leaf)
+        attributes.refuse_of_items(self.tracer, None, run.sites)
         parts = [*map(self.laid_out, run.rows)]
         for part in parts:  # the caller may use only some of the items
             if (rows := self.values[part.position]).dtype.is_floating_point:
@@ -131,7 +133,20 @@ class Outputs:
         self.values.append(value)
         return len(self.values) - 1
 
+    def with_attributes(self, tensor: Tensor) -> Returned | Unwrapped:
+        """Those that the function has set on it."""
+        tracer, returned = self.tracer, self.returned(tensor)
+        if not (names := sorted(attributes.names(tracer, tensor))):
+            return returned
+        values = [attributes.attribute(tracer, tensor, name) for name in names]
+        if not all(isinstance(x, (*PLAIN, Tensor, Number, *SYMBOLIC)) for x in values):
+            cause = "the function returns a tensor with an attribute that is no number or tensor"
+            raise CaptureError(cause, "Return that beside the tensor.")
+        parts = [self.laid_out(x) if isinstance(x, Tensor) else self.unwrapped(x) for x in values]
+        return Unwrapped([returned, *parts], partial(_set_attributes, names))
+
     def returned(self, tensor: Tensor) -> Returned:
+        narrow.note_shape(self.tracer, tensor)
         alias = self.tracer.alias(tensor)
         storage, steps = alias.storage, {op.name for op in alias.chain}
         if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
@@ -180,6 +195,11 @@ def _items(rows: Tensor) -> Sequence[Tensor]:
         return [item.clone() for item in rows.unbind()]
     # Autograd cannot see a write to one of these, so they must not lie in a tape.
     return (rows.clone() if rows.requires_grad else rows).flatten(0, 1).unsafe_split(rows.shape[1])
+
+
+def _set_attributes(names: Sequence[str], tensor: Tensor, *values: Any) -> Tensor:
+    vars(tensor).update(zip(names, values, strict=True))
+    return tensor
 
 
 def _may_overlap_itself(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from tritongrad import blame, source
 from tritongrad.errors import CaptureError, InternalError
-from tritongrad.frontend.decisions import Decisions, MustTrack, Site, SizeDecision, Symbols
+from tritongrad.frontend.decisions import Decisions, Reconsider, Site, SizeDecision, Symbols
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.size_equations import NeedsConstantSizes
 from tritongrad.frontend.sizes import StartOver
@@ -47,12 +47,10 @@ def until_captured(
             tracer.staging.downgrades[sizes.location, f"{which} constant, as {sizes.cause}"] = None
         try:
             return attempt(tracer)
-        except StartOver:
-            pass
-        except MustTrack as asked:
-            decisions = decisions.tracking(*asked.args)
+        except (StartOver, Reconsider):
+            decisions = tracer.next_decisions or decisions
         except Exception as error:
-            if not (lesser := _after_failure(tracer, error)):
+            if not (lesser := tracer.next_decisions or _after_failure(tracer, error)):
                 raise
             if lesser.sizes is not decisions.sizes:
                 shapes = varying.shapes(lesser.sizes.symbols)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,11 +16,12 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.containers import Container
-from tritongrad.frontend.decisions import Decisions
+from tritongrad.frontend.decisions import Decisions, Reconsider
 from tritongrad.frontend.decisions import Site as Site
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
 from tritongrad.frontend.memory import Alias, Scope, Storage, unrecorded_write
+from tritongrad.frontend.phis.record import Phis
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.saved_values import SavedValues
 from tritongrad.frontend.sizes import Sizes
@@ -110,7 +111,8 @@ class Tracer:
         self.global_state = global_state  # None where none of the user's code runs
         self.sizes = Sizes(self.shapes, lambda: self.scope)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.sizes.env)
-        self.staging = Staging()
+        self.next_decisions: Decisions | None = None  # kept in case the user's code swallows it
+        self.staging, self.phis = Staging(), Phis()
         self.callee: Callable[[Any], Any] = lambda fn: fn  # what to run for a user's function
         self.root = self.scope = Scope()
         self.inputs: dict[int, Input] = {}  # by the id of the real tensor
@@ -169,6 +171,11 @@ class Tracer:
     def downgrade(self, what: str) -> None:
         """Note for `explain` that the user's line is compiled rightly, but not at its best."""
         self.staging.downgrades[self.pinned_location or source.caller(), what] = None
+
+    def reconsider(self, decisions: Decisions) -> NoReturn:
+        """Capture again from the start, with these."""
+        self.next_decisions = decisions
+        raise Reconsider
 
     def name_variables(self) -> None:
         """Name values after the user's variables. A frame keeps its locals after it returns."""
@@ -239,10 +246,22 @@ class Tracer:
     def fakes(self, tree: Any) -> Any:
         return pytree.tree_map_only(Tensor, self.fake, tree)
 
-    def wrap(self, value: Value, device: torch.device) -> Tensor:
+    def twin(self, tensor: Tensor) -> Tensor:
+        """Like `fake`, but a tensor that no op has used stays as it is."""
+        return self.inputs[id(tensor)].fake if id(tensor) in self.inputs else tensor
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The tensor that the program knows: the real one, if this is an input's twin."""
+        return next((x.real for x in self.inputs.values() if x.fake is tensor), tensor)
+
+    def wrap(
+        self, value: Value, device: torch.device, strides: Sequence[int] | None = None
+    ) -> Tensor:
         """A new fake tensor for a value that no torch op made, such as a carry."""
         with self.paused():
             tensor = torch.empty(self.sizes.shape(value.shape), dtype=value.dtype, device=device)
+            if strides:
+                tensor = tensor.new_empty_strided(tensor.shape, strides)
             # Whether it needs a gradient is known only from the whole IR, so assume that it does.
             if torch.is_grad_enabled() and is_differentiable(value.dtype):
                 tensor = _with_history(tensor)
@@ -277,6 +296,19 @@ class Tracer:
 
     def is_traced(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is traced, and is no view."""
+        return self.is_traced(tensor) and not self._aliases[id(tensor)][1].is_view
+
+    def serial(self, tensor: Tensor) -> int:
+        """Tensors are numbered as they are made. Inputs, which are older, have negative numbers."""
+        fake = self.fake(tensor)
+        return self._aliases[id(fake)][1].serial * (1 if self.original(fake) is fake else -1)
+
+    def indices_around(self, tensor: Tensor) -> list[Value]:
+        """The indices of the loops that `tensor` was made in."""
+        return self._aliases[id(self.fake(tensor))][1].scope.indices
 
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
@@ -324,6 +356,7 @@ class Tracer:
     def assign(self, storage: Storage, value: Value) -> None:
         if storage.scope is not self.scope:
             self.scope.before.setdefault(storage, storage.value)
+            self.phis.has_outer_writes = True
         storage.value, storage.is_written = value, True
         self.obscure(storage.maybe_same)
 
@@ -347,10 +380,8 @@ class Tracer:
         """Fresh random i64s: a pure function of the call's seed, the site and the loop indices."""
         self.seed = self.seed or Value(INDEX, "seed")
         key = build.apply("hash", self.seed, next(self._random_sites))
-        scope: Scope | None = self.scope
-        while scope:
-            key = build.apply("hash", key, scope.index) if scope.index else key
-            scope = scope.parent
+        for index in self.scope.indices:
+            key = build.apply("hash", key, index)
         if not shape:  # scalar arithmetic, which the host can do too
             return build.apply("hash", key, 0)
         counter = build.reshape(build.iota((dims.product(shape),)), shape)

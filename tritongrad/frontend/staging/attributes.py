@@ -76,7 +76,7 @@ def _is_data_descriptor(member: Any) -> bool:
 
 def _has_no_state(x: Any, name: str) -> bool:
     """A real tensor may have attributes of the user's, beside torch's."""
-    return is_data(x) and (not is_a(x, Tensor) or type(x) is FakeTensor or hasattr(Tensor, name))
+    return is_data(x) and (not is_a(x, Tensor) or is_a(x, FakeTensor) or hasattr(Tensor, name))
 
 
 def get(x: Any, name: str) -> Any:
@@ -191,7 +191,7 @@ _target, _set_target = vars(_Attributes)["target"].__get__, vars(_Attributes)["t
 
 
 def attributes(x: Any) -> Any:
-    if type(x) is FakeTensor or (is_data(x) and not is_a(x, Tensor)):
+    if is_a(x, FakeTensor) or (is_data(x) and not is_a(x, Tensor)):
         return x
     _set_target(proxy := _Attributes(), x)
     return proxy

@@ -111,8 +111,9 @@ class _StagedBranch:
         for side, branch in enumerate(self.branches):
             with branch.open():
                 branch.close([x for m in self.merges for x in forms.lower(m.values[side], m.form)])
-        tensors = iter(branches.join(self.tracer, self.condition.value, self.branches))
-        made = merge_all(self.merges, tensors, self.condition.sites)
+        value, sites = self.condition.value, self.condition.sites
+        tensors = iter(branches.join(self.tracer, value, self.branches, sites))
+        made = merge_all(self.merges, tensors, sites)
         for position, append in self.appends.items():
             append(made[position])
         return made

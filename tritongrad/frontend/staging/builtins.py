@@ -14,15 +14,16 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tritongrad.frontend.phis import attributes, identity, narrow
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.staging import assertions, lists, numbers, steps
-from tritongrad.frontend.staging.expressions import choose, truth
+from tritongrad.frontend.staging.expressions import choose, identical, truth
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
 from tritongrad.torch_internals import FakeTensor
@@ -83,18 +84,37 @@ def eager_type(x: Any) -> type:
     """The class that `x` would have if the program ran eagerly."""
     if isinstance(x, (Number, *SYMBOLIC)):
         return x.eager_class() if isinstance(x, Number) else numbers.widest(x)
-    if type(x) is FakeTensor and active().is_traced(x):
-        return torch.nn.Parameter if isinstance(x, torch.nn.Parameter) else Tensor
+    if isinstance(x, FakeTensor) and active().is_traced(x):
+        return cast(type, attributes.by_class(active(), x, _own_type))
     return range if type(x) is steps.Range else type(x)
+
+
+def _own_type(x: Any) -> type:
+    if isinstance(x, FakeTensor):
+        return torch.nn.Parameter if isinstance(x, torch.nn.Parameter) else Tensor
+    return type(x)
 
 
 def _isinstance(x: Any, cls: Any, /) -> bool:
     """Code that asks for torch's own placeholders by name knows what to do with them."""
     if type(x) is Number:
         return isinstance(numbers.widest(x)(), cls)
+    if isinstance(x, FakeTensor) and active().is_traced(x):
+        return bool(attributes.by_class(active(), x, lambda y: isinstance(y, cls)))
     if isinstance(x, SYMBOLIC):
         return isinstance(x, cls) or isinstance(numbers.widest(x)(), cls)
     return isinstance(range(0) if type(x) is steps.Range else x, cls)
+
+
+def _hasattr(x: Any, name: str, /) -> bool:
+    narrow.note_class(active(), x, lambda y: hasattr(y, name))
+    return hasattr(x, name)
+
+
+def _id(x: Any, /) -> int:
+    if isinstance(x, FakeTensor):
+        identity.refuse_as_key(active(), x)
+    return id(x)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
@@ -130,6 +150,11 @@ _TWINS: dict[Any, Callable[..., Any]] = {
     any: functools.partial(_fold, True),
     all: functools.partial(_fold, False),
     isinstance: _isinstance,
+    torch.is_tensor: lambda obj: _isinstance(obj, Tensor),
+    hasattr: _hasattr,
+    id: _id,
+    operator.is_: identical,
+    operator.is_not: lambda a, b, /: numbers.negate(identical(a, b)),
     type: _type,
     len: _len,
     range: _range,

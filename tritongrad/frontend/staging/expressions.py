@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tritongrad.frontend import agreement, checks
+from tritongrad.frontend.phis import identity
 from tritongrad.frontend.staging import attributes, forms, lists, numbers, steps
 from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.numbers import Number
@@ -47,6 +48,8 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 def identical(a: Any, b: Any) -> Any:
     """`a is b`. A flag that only the device knows is still one of the two bools."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return identity.identical(active(), a, b)
     return a == b if numbers.class_of(a) is numbers.class_of(b) is bool else a is b
 
 

@@ -18,13 +18,14 @@ from torch import Tensor
 from tritongrad.frontend.agreement import outline
 from tritongrad.frontend.containers import EMPTY, PLAIN, same_value
 from tritongrad.frontend.memory import Scope
+from tritongrad.frontend.phis.record import Narrow
 from tritongrad.frontend.python_state import read_parts
 from tritongrad.frontend.size_equations import equate
 from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.staging import copies, numbers
 from tritongrad.frontend.staging.numbers import Number, class_of
 from tritongrad.frontend.tracer import Site, active, type_of
-from tritongrad.ir import TensorType
+from tritongrad.ir import TensorType, build
 from tritongrad.torch_internals import pytree
 
 ANY = object()  # a value that is never read
@@ -185,8 +186,19 @@ def lower(value: Any, form: Any) -> Iterator[Tensor]:
     elif isinstance(form, Slot) and isinstance(value, Tensor):
         yield value
     elif isinstance(form, Slot):
-        filled = numbers.value_of(0 if value is ANY else value, form.type)
-        yield active().wrap(filled, form.device or _CPU)
+        yield _filled(value, form)
+
+
+def _filled(number: Any, slot: Slot) -> Tensor:
+    tracer = active()
+    value = numbers.value_of(0 if number is ANY else number, slot.type)
+    if number is ANY:
+        tracer.phis.unread.add(value)
+    elif slot.device:
+        value = value if value.constant is not None else build.identity(value)
+        tracer.phis.narrow[value] = Narrow(classes=frozenset([numbers.widest(number)]))
+    with tracer.paused(), torch.no_grad():
+        return tracer.wrap(value, slot.device or _CPU)
 
 
 def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tritongrad.frontend import checks, preconditions
 from tritongrad.frontend.branches import may_alias
+from tritongrad.frontend.phis import attributes
 from tritongrad.frontend.staging import copies, forms, numbers
 from tritongrad.frontend.staging.forms import ANY, Conflict, Slot
 from tritongrad.frontend.staging.numbers import Number
@@ -44,7 +45,10 @@ class Run(forms.Opaque):
     __repr__ = __eq__ = __hash__ = __iter__ = __reduce_ex__ = _looked_at
 
     def item(self, position: Any) -> Any:
-        item = forms.rebuild(self.form, (rows[position] for rows in self.rows), self.sites)
+        tensors = [rows[position] for rows in self.rows]
+        for x in tensors:
+            attributes.note_item(active(), x, self.sites)
+        item = forms.rebuild(self.form, iter(tensors), self.sites)
         copies.watch(forms.copied(item, self.form), self.sites)
         return item
 
@@ -92,7 +96,7 @@ def _pack(entries: Sequence[Any]) -> Run:
     parts, masks = [], []
     for entry in entries:
         is_run = type(entry) is Run
-        rows = entry.rows if is_run else [x[None] for x in forms.lower(entry, form)]
+        rows = entry.rows if is_run else [*map(_as_row, forms.lower(entry, form))]
         if not rows or [x.ndim - 1 for x in rows] != [x.ndim for x in likes]:
             raise Conflict
         parts.append([x.to(like.device, like.dtype) for x, like in zip(rows, likes, strict=True)])
@@ -105,6 +109,11 @@ def _pack(entries: Sequence[Any]) -> Run:
     if any(mask is not None for mask in masks):
         valid = torch.cat([*map(all_valid, (xs[0] for xs in parts), masks)])
     return Run(form, joined, valid, frozenset(site for run in runs for site in run.sites))
+
+
+def _as_row(x: Tensor) -> Tensor:
+    attributes.note_appended(active(), x)
+    return x[None]
 
 
 def all_valid(rows: Tensor, valid: Tensor | None = None) -> Tensor:

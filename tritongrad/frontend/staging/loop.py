@@ -18,6 +18,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, loops
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.phis.record import Loops
 from tritongrad.frontend.staging import copies, forms, lists
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost, Maybe
 from tritongrad.frontend.staging.lists import Run
@@ -46,12 +47,14 @@ class StagedLoop:
         roots: Sequence[Any],
         length: Any,
         runs: Number | bool,
-        site: Site | None,
+        site: Site,
+        may_unroll: bool,
     ) -> None:
         """`trip(index)` says whether to go on. `runs` says whether to start, and `length` is the
-        most trips, if that is known. A loop that has a `site` could be unrolled instead."""
+        most trips, if that is known."""
         self.tracer, self.trip, self.length, self.runs = active(), trip, length, runs
-        self.sites = frozenset([site] if site else [])
+        self.sites = frozenset([site] if may_unroll else [])
+        self.loops = Loops(to_peel=frozenset([site]), to_unroll=self.sites)
         self.places = Places("a loop's body", roots)
         self.is_scan, self.traces = not isinstance(length, Number | None), 0
         self.inits: dict[Place, Any] = {}
@@ -92,6 +95,7 @@ class StagedLoop:
             *(tracer, step, init, None, self.length if self.is_scan else None, False),
             tracer.checkpoint if has_policy else None,
             None if self.is_scan else lambda state, _: state[0],
+            self.loops,
         )
         return init, *capture.run()
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tritongrad import blame
 from tritongrad.errors import CaptureError
+from tritongrad.frontend import modes
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.python_state import Snapshot, read_tree
 from tritongrad.frontend.staging import copies, forms
@@ -104,7 +105,7 @@ class Places:
         outer, tracer.refusal = tracer.refusal, None
         tracer.staging.depth += 1
         try:
-            with self.snapshot.recording():
+            with self.snapshot.recording(), modes.kept(tracer, self.what):
                 result = body()
             tracer.name_variables()
             if tracer.refusal:  # the body caught it

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.decisions import MOST_PEELED
 from tritongrad.frontend.staging import forms, lists
 from tritongrad.frontend.staging.branch import stage_branch
-from tritongrad.frontend.staging.expressions import both
+from tritongrad.frontend.staging.expressions import both, truth
 from tritongrad.frontend.staging.loop import NotWorthStaging, StagedLoop
 from tritongrad.frontend.staging.numbers import Number, negate
 from tritongrad.frontend.staging.places import RESULT, Changes, Place
@@ -27,13 +28,16 @@ from tritongrad.frontend.tracer import Site, active
 Block = Callable[[], Any]
 
 _JUMPS = ("continued", "broke", "returned")
-_PEELED = 1  # trips that may run first as Python, to give the state its lasting type
 _MOST_GUARDED = 1024  # trips unrolled after a jump that may have been taken
 
 
 class _Obstacle(NamedTuple):
     cause: str
     lasts: bool  # else it may be gone after a trip
+
+    def may_pass(self, done: int, earlier: str) -> bool:
+        """Whether to run one more trip as Python, for the state to take its lasting type."""
+        return not self.lasts and done < MOST_PEELED and self.cause != earlier
 
 
 class Flow:
@@ -152,23 +156,33 @@ class Flow:
                 steps.check()
         self._leave(otherwise)
 
-    def _for_from(self, first: int, steps: Steps, body: Callable[[Any], Any], site: Site) -> None:
+    def _for_from(
+        self, first: int, steps: Steps, body: Callable[[Any], Any], site: Site, tried: str = ""
+    ) -> None:
+        """`tried` is what prevented staging from the trip before."""
+
         def trip(index: Number) -> Any:
             self._trip(body, steps.at(index + first if first else index))
             return self._running()
 
+        def peel(cause: str = "") -> None:
+            self._trip(body, steps.item(first))
+            self._later_trips(
+                functools.partial(self._for_from, first + 1, steps, body, site, cause)
+            )
+
         length = None if steps.length is None else steps.length - first
+        if _must_peel(site, first):
+            return self.branch(length is None or truth(length > 0), peel, None)
         if isinstance(length, Number):
-            return self._stage(trip, [body], length, length > 0)
-        may_peel, obstacle = first < _PEELED, None
+            return self._stage(trip, [body], length, length > 0, site)
+        may_peel, obstacle = not first, None
         if type(length) is not int or length > 1:
             if not (obstacle := self._speculate(trip, [body], length, site)):
                 return None
-            may_peel &= not obstacle.lasts
+            may_peel = obstacle.may_pass(first, tried)
         if may_peel and (length is None or length > 0):
-            self._trip(body, steps.item(first))
-            rest = functools.partial(self._for_from, first + 1, steps, body, site)
-            return self._later_trips(rest)
+            return peel(obstacle.cause if obstacle else "")
         trips = itertools.count(first) if length is None else range(first, steps.length)
         return self._unroll(Unnamed(map(steps.item, trips)), body, obstacle and obstacle.cause)
 
@@ -199,18 +213,26 @@ class Flow:
             self._trip(body)
             return both(self._running(), test) if test else self._running()
 
-        go, attempts = test() if test else True, _PEELED + 1
-        calls = active().staging.torch_calls
+        def tensor_decides(go: Any, done: int) -> None:
+            """The trips from number `done` on, if `go`."""
+            if _must_peel(site, done):
+                self.branch(go, lambda: tensor_decides(trip(None), done + 1), None)
+            elif go is not False:
+                stage = functools.partial(self._stage, trip, [test, body], None, go, site)
+                self._later_trips(stage)
+
+        go, site, done, tried = test() if test else True, body.__code__, 0, ""
+        calls, is_unrolled = active().staging.torch_calls, False
         while go is True:
-            if attempts > 0:
-                if not (obstacle := self._speculate(trip, [test, body], None, body.__code__)):
+            if is_unrolled:
+                _note_unrolled(tried, calls)
+            elif not _must_peel(site, done):
+                if not (obstacle := self._speculate(trip, [test, body], None, site)):
                     break
-                attempts = 0 if obstacle.lasts else attempts - 1
-            elif obstacle:
-                _note_unrolled(obstacle.cause, calls)
-            go = trip(None)
+                is_unrolled, tried = not obstacle.may_pass(done, tried), obstacle.cause
+            go, done = trip(None), done + 1
         if isinstance(go, Number):
-            self._later_trips(functools.partial(self._stage, trip, [test, body], None, go))
+            tensor_decides(go, done)
         if not test and self._state["broke"] is False:
             self._state["returned"] = True
         self._leave(otherwise)
@@ -221,13 +243,14 @@ class Flow:
         bodies: list[Any],
         length: Any,
         runs: Any,
-        site: Site | None = None,
+        site: Site,
+        may_unroll: bool = False,
     ) -> None:
         def fresh_trip(index: Number) -> Any:
             self._go_on()
             return trip(index)
 
-        StagedLoop(fresh_trip, [*bodies, self._state], length, runs, site).run()
+        StagedLoop(fresh_trip, [*bodies, self._state], length, runs, site, may_unroll).run()
 
     def _speculate(
         self, trip: Callable[[Number], Any], bodies: list[Any], length: Any, site: Site
@@ -238,7 +261,7 @@ class Flow:
             return _Obstacle(tracer.decisions.unrolled.get(site, "it has no trips"), lasts=True)
         refusal, watched = tracer.refusal, dict(tracer.staging.copies)
         try:
-            self._stage(trip, bodies, length, True, site)
+            self._stage(trip, bodies, length, True, site, may_unroll=True)
         except NotWorthStaging:
             tracer.staging.copies = watched
             return _Obstacle("Python alone decides its trips", lasts=True)
@@ -249,6 +272,17 @@ class Flow:
             return _Obstacle(error.cause, lasts=False)
         tracer.staging.speculated[site] = length
         return None
+
+
+def _must_peel(site: Site, done: int) -> bool:
+    """Whether an earlier attempt found that this trip differs from the later ones."""
+    tracer = active()
+    if site in tracer.decisions.unrolled or done >= tracer.decisions.peeled_trips(site):
+        return False
+    trips, cause = tracer.decisions.peeled[site]
+    first = "iteration runs" if trips == 1 else f"{trips} iterations run"
+    tracer.downgrade(f"the first {first} before the loop, as {cause}")
+    return True
 
 
 def _note_unrolled(cause: str, calls_before: int) -> None:

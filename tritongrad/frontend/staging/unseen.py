@@ -173,7 +173,7 @@ class _Reach:
         pending = list(values)[::-1]
         while pending:
             x = pending.pop()
-            is_real = is_a(x, Tensor) and type(x) is not FakeTensor
+            is_real = is_a(x, Tensor) and not is_a(x, FakeTensor)
             if x is not EMPTY and id(x) not in self._held and (is_real or not is_data(x)):
                 self._held[id(x)] = x
                 pending += list(self._parts(x))[::-1]
