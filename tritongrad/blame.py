@@ -33,7 +33,8 @@ _ACT_FOR_THE_PROGRAM = (
     ),
     "tritongrad.frontend.size_numbers",
 )
-_CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace"  # functions of other modules
+# So do these functions of other modules.
+_CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace", "PhiTensor.__getattr__"
 
 
 def is_ours(error: BaseException) -> bool:

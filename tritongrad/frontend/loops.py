@@ -7,6 +7,7 @@ starts as a Python number takes the type that the body gives it. Then the body i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from tritongrad.frontend import agreement, branches
 from tritongrad.frontend.agreement import CARRIES, NUMBER
 from tritongrad.frontend.branches import as_predicate, call_body
 from tritongrad.frontend.loop_writes import CarriedMemory
-from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.memory import Storage
+from tritongrad.frontend.nests import TraceAgain, Traces
 from tritongrad.frontend.phis import building
 from tritongrad.frontend.phis.record import Loops, Narrow, Source
 from tritongrad.frontend.tracer import Tracer
@@ -101,8 +103,9 @@ class LoopCapture:
         policy: Policy,
         holds: Callable[[Any, Value], Tensor] | None = None,
         loops: Loops | None = None,
+        traces: Traces | None = None,
     ) -> None:
-        self.loops = loops or Loops()
+        self.loops, self.traces = loops or Loops(), traces or Traces(tracer)
         self.tracer, self.step, self.holds = tracer, step, holds
         self.init, self.xs = init, tracer.fakes(xs)
         self.length, self.reverse, self.policy = length, reverse, policy
@@ -115,19 +118,20 @@ class LoopCapture:
         ]
         self.narrow: dict[int | Storage, Narrow] = {}  # what a trip may leave in a carry
         self.with_history: set[int] = set()  # the carries that a trip gives one, under no_grad
-        self.lifted: list[Storage] = []  # outer storages that the body writes
+        self.y: Any = None  # of the latest trace
         # Carries that are one tensor on every trip, which the body may update in place.
         self.pinned = {i for i, x in enumerate(self.starts) if not isinstance(x, Tensor)}
 
     def run(self) -> tuple[Any, Any]:
-        tracer = self.tracer
-        go = self.holds and tracer.read(self.holds(self.spec.unflatten(self.starts), build.size(0)))
-        while (result := self.attempt(go)) is None:
-            pass
-        return result
+        return self.traces.run(functools.partial(self.attempt, self.starts_at_all()))
 
-    def attempt(self, go: Value | None) -> tuple[Any, Any] | None:
-        """Trace the body. Emit the loop, or return None if it has to be traced again."""
+    def starts_at_all(self) -> Value | None:
+        """A while's condition, before its first trip."""
+        state = self.spec.unflatten(self.starts)
+        return self.holds and self.tracer.read(self.holds(state, build.size(0)))
+
+    def attempt(self, go: Value | None) -> tuple[Any, Any]:
+        """Trace the body. Emit the loop, or raise `TraceAgain`."""
         tracer = self.tracer
         if self.length is not None and isinstance(self.policy, int):  # Revolve plans for a length
             self.length = tracer.sizes.constant(tracer.sizes.dim(self.length))
@@ -136,7 +140,7 @@ class LoopCapture:
         guard = go and loop.carry(go, "go")
         free = [i for i in range(len(self.starts)) if i not in self.pinned]
         carries = {i: self.carry(loop, i, building.passed_on(tracer, self.starts[i])) for i in free}
-        hidden = {x: self.carry(loop, x, Source(x.value)) for x in self.lifted}
+        hidden = {x: self.carry(loop, x, Source(x.value)) for x in self.traces.lessons.written}
         scanned = [x for x in pytree.tree_leaves(self.xs) if x is not None]
         items = {id(x): building.scanned(tracer, loop, x, self.loops) for x in scanned}
 
@@ -150,7 +154,8 @@ class LoopCapture:
                 )
             slices = {id(x): tracer.wrap(items[id(x)], x.device) for x in scanned}
             x = pytree.tree_map_only(Tensor, lambda whole: slices[id(whole)], self.xs)
-            carry, y = self.step(self.spec.unflatten(state), x)
+            step = self.stub if self.traces.needs_stub else self.step
+            carry, y = step(self.spec.unflatten(state), x)
             nexts = agreement.matching_leaves(CARRIES, self.init, carry)
             for i in free:
                 if isinstance(nexts[i], NUMBER):
@@ -173,11 +178,16 @@ class LoopCapture:
                 carried.advance(Source(storage.value))
             wrote_xs = any(tracer.alias(x).storage.is_written for x in slices.values())
 
-        if self.learn(scope, state, nexts, own):
-            return None
+        self.y = y
+        written = [x for x in scope.after if x not in hidden or hidden[x].is_changed]
+        has_new_writes = not self.traces.needs_stub and self.traces.note_writes(written)
+        if self.learn(state, nexts, own) or has_new_writes:
+            raise TraceAgain
+        self.traces.require_no_stubs()
         agreement.check_leaves(CARRIES, self.init, self.starts, nexts)
-        if self.learn_from_phis({**carries, **hidden}, state, nexts):
-            return None
+        is_real = not (self.traces.is_spoiled or self.traces.needs_stub)
+        if is_real and self.learn_from_phis({**carries, **hidden}, state, nexts):
+            raise TraceAgain
         starts = {i: tracer.alias(self.starts[i]).storage for i in free}
         memory = CarriedMemory(scope, starts, own, returned)
         memory.check([tracer.alias(x).storage for x in scanned], wrote_xs)
@@ -213,6 +223,14 @@ class LoopCapture:
         order = pytree.tree_structure(carry)
         return order.unflatten(order.flatten_up_to(self.spec.unflatten(results))), ys
 
+    def stub(self, state: Any, _: Any) -> tuple[Any, Any]:
+        """New values of the right types. See nests.py."""
+        carries, spec = pytree.tree_flatten(state)
+        nexts = [x if i in self.pinned else torch.zeros_like(x) for i, x in enumerate(carries)]
+        return spec.unflatten(nexts), pytree.tree_map_only(
+            Tensor, lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), self.y
+        )
+
     def carry(self, loop: build.LoopBuilder, key: int | Storage, start: Source) -> building.Carry:
         return building.Carry(self.tracer, loop, start, self.loops, self.narrow.get(key))
 
@@ -226,13 +244,9 @@ class LoopCapture:
         marked = build.emit("recompute", [], types, {"policy": self.policy}, [region])
         return Rewriter(dict(zip(region.results, marked, strict=True)))
 
-    def learn(
-        self, scope: Scope, state: list[Any], nexts: list[Any], own: dict[int, Storage]
-    ) -> bool:
+    def learn(self, state: list[Any], nexts: list[Any], own: dict[int, Storage]) -> bool:
         """Take in what a trace showed of the loop's state. Returns whether any of it is new."""
-        written = [storage for storage in scope.after if storage not in self.lifted]
         pinned = {i for i in own if nexts[i] is state[i] and own[i].is_written}
-        self.lifted += written
         self.pinned |= pinned
         widened = False
         for i, (number, start, new) in enumerate(zip(self.given, self.starts, nexts, strict=True)):
@@ -249,7 +263,7 @@ class LoopCapture:
                     narrow = Narrow(missing=frozenset(range(-len(shape), 0)))
                     self.narrow |= {i: narrow} if shape else {}
                     widened = True
-        return bool(written or pinned or widened)
+        return bool(pinned or widened)
 
     def learn_from_phis(
         self, carries: dict[Any, building.Carry], state: list[Any], nexts: list[Any]

@@ -89,6 +89,7 @@ class Staging:
     handled: list[Any] = field(default_factory=list)  # checks inside a `try`; see checks.py
     given: Snapshot | None = None  # what the call can reach
     caller: FrameType | None = None  # the user's frame that made the call
+    trace: Any = None  # of the innermost loop around this point; see nests.py
     depth: int = 0  # of staged statements around this point
     torch_calls: int = 0
     scalars: dict[Value, Value] = field(default_factory=dict)  # the number behind a 0-d operand

@@ -100,6 +100,10 @@ class Carry:
         }
         self.tracer.phis.unanswered |= self.phi.answers.keys() - given
 
+    @property
+    def is_changed(self) -> bool:
+        return self.next.value is not self.current
+
     def narrower(self) -> Narrow | None:
         """What the body was traced without knowing, if the next value may be narrow."""
         known = self.tracer.phis.narrow.get(self.current, Narrow())

@@ -18,8 +18,8 @@ from tritongrad.ir import Op, Value
 # These pass on what the program asks, and ask nothing for themselves.
 _RELAYS = (
     *("tritongrad.frontend.phis.", "tritongrad.frontend.interception", "torch.overrides"),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "calls", "natives")),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("attributes", "operators", "unseen")),
+    *(f"tritongrad.frontend.staging.{name}" for name in ("attributes", "builtins", "calls")),
+    *(f"tritongrad.frontend.staging.{name}" for name in ("known_calls", "natives", "unseen")),
 )
 
 

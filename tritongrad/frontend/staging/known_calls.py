@@ -316,7 +316,7 @@ def _getter(getter: Any, x: Any, /) -> Any:
 
 def _id(function: Any, x: Any, /) -> Any:
     read(Reads.identity, x)
-    return function(x)
+    return natives.call(function, x)
 
 
 def _isinstance(function: Any, x: Any, cls: Any, /) -> Any:

@@ -1,7 +1,8 @@
 """A Python loop, as a `scan` or a `while`.
 
 The first trace runs on the state before the loop, and shows which places a trip changes. Those
-become carries, and the body is traced again, until a trace shows nothing new.
+become carries, and the body is traced again, until a trace shows nothing new. A loop inside another
+starts from what it learned when it was last reached: see nests.py.
 """
 
 from __future__ import annotations
@@ -18,8 +19,9 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches, loops
 from tritongrad.frontend.containers import EMPTY, Container
 from tritongrad.frontend.memory import Scope, Storage
+from tritongrad.frontend.nests import TraceAgain, Traces
 from tritongrad.frontend.phis.record import Loops
-from tritongrad.frontend.staging import copies, forms, lists
+from tritongrad.frontend.staging import copies, forms, lists, recall
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost, Maybe
 from tritongrad.frontend.staging.lists import Run
 from tritongrad.frontend.staging.numbers import Number
@@ -34,10 +36,6 @@ _FLAG = forms.Slot(PREDICATE, None)
 
 class NotWorthStaging(Exception):
     """The loop is Python's own business."""
-
-
-class _TraceAgain(Exception):
-    pass
 
 
 class StagedLoop:
@@ -56,22 +54,56 @@ class StagedLoop:
         self.sites = frozenset([site] if may_unroll else [])
         self.loops = Loops(to_peel=frozenset([site]), to_unroll=self.sites)
         self.places = Places("a loop's body", roots)
-        self.is_scan, self.traces = not isinstance(length, Number | None), 0
+        self.traces = Traces(self.tracer)
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.is_scan = not isinstance(self.length, Number | None)
+        self.discoveries = 0  # how many traces have shown something new
         self.inits: dict[Place, Any] = {}
         self.forms: dict[Place, Any] = {}
         self.unreadable: dict[Place, Lost] = {}  # at the start of a trip
         self.lasts: dict[Container, Any] = {}  # of each growing list: its last item's form, or ANY
         self.strides: dict[Container, int | None] = {}  # and how many items each trip adds
+        self.loop: tuple[list[Tensor], loops.LoopCapture] | None = None  # for this state
         # From the latest trace:
         self.after: dict[Place, Any] = {}
         self.added: dict[Container, Run] = {}
         self.aliases: dict[Container, tuple[list[int], list[Storage]]] = {}
+        self.ys: list[Tensor] = []
 
     def run(self) -> None:
-        for self.traces in range(1, _MOST_TRACES):
-            with contextlib.suppress(_TraceAgain), self.tracer.at_user_line():
-                return self.finish(*self.capture())
-        raise CaptureError("the types of this loop's variables change on every trip", forms.REMEDY)
+        with self.tracer.at_user_line():
+            if self.traces.lessons.state:
+                self.recall(self.traces.lessons.state)
+            tensors = self.traces.run(self.capture, self.start_over)
+            state = self.is_scan, self.forms, self.unreadable, self.lasts, self.strides
+            self.traces.lessons.state = recall.State(*state)
+            self.finish(*tensors)
+
+    def recall(self, old: recall.State) -> None:
+        """Start from an earlier visit's state, as far as that fits. The next trace checks it."""
+        finder, scope = recall.Finder(self.places), self.tracer.scope
+        self.is_scan, self.discoveries = self.is_scan and old.is_scan, 1
+        for known in dict.fromkeys([*old.forms, *old.unreadable]):
+            if not (place := finder.place(known)):
+                continue
+            if known not in old.forms:
+                self.unreadable[place] = old.unreadable[known]
+                continue
+            was_unread = known in old.unreadable or isinstance(place.before, Lost)
+            for init in (place.before, *[ANY] * (was_unread and self.runs is True)):
+                with contextlib.suppress(Conflict):
+                    form = forms.join(init, old.forms[known])
+                    forms.check(form, scope, strict=not place.is_variable)
+                    self.inits[place], self.after[place], self.forms[place] = init, init, form
+                    if init is ANY:
+                        self.unreadable[place] = old.unreadable.get(known, place.before)
+                    break
+        for earlier, form in old.lasts.items():
+            if container := finder.container(earlier):
+                last = ANY if form is ANY else self.last_item(container, [form], scope)
+                self.lasts[container], self.strides[container] = last, old.strides[earlier]
 
     def lower(self, go: Any, values: dict[Place, Any], lasts: dict[Container, Any]) -> list[Tensor]:
         pairs = [(values[place], form) for place, form in self.forms.items()]
@@ -79,6 +111,12 @@ class StagedLoop:
         return [x for pair in [(go, _FLAG), *pairs] for x in forms.lower(*pair)]
 
     def capture(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        init, loop = self.loop = self.loop or self.new_loop()
+        if self.traces.needs_stub:
+            loop.y = self.ys
+        return init, *loop.attempt(loop.starts_at_all())
+
+    def new_loop(self) -> tuple[list[Tensor], loops.LoopCapture]:
         tracer = self.tracer
         lasts = {c: c.owner[-1] for c, form in self.lasts.items() if form is not ANY}
         init = self.lower(self.runs, self.inits, lasts)
@@ -91,13 +129,13 @@ class StagedLoop:
 
         # The other policies would have to hand out a while's length with its outputs.
         has_policy = tracer.checkpoint not in ("auto", "state") and (self.is_scan or not self.lasts)
-        capture = loops.LoopCapture(
+        return init, loops.LoopCapture(
             *(tracer, step, init, None, self.length if self.is_scan else None, False),
             tracer.checkpoint if has_policy else None,
             None if self.is_scan else lambda state, _: state[0],
             self.loops,
+            self.traces,
         )
-        return init, *capture.run()
 
     def restore(self, tensors: Iterator[Tensor], paths: Sequence[dict[Place, Any]]) -> None:
         next(tensors)
@@ -131,7 +169,7 @@ class StagedLoop:
             return self.trip(index)
 
         again, changes = self.places.trace(body)
-        if self.sites and self.traces == 1:
+        if self.sites and not self.discoveries:
             # A Python `while` would make a list whose length Python knows, and the device's not.
             is_python = again is True and self.length is None and bool(changes.appended)
             if is_python or again is False or calls == self.tracer.staging.torch_calls:
@@ -140,7 +178,10 @@ class StagedLoop:
         items = pytree.tree_leaves(tuple(map(tuple, added.values())), copies.is_mutable)
         copies.watch(filter(copies.is_mutable, items), self.sites)  # a carry may be one of them
         if self.learn(again, changes, added, state, scope):
-            raise _TraceAgain
+            self.prepare_next_trace(scope)
+            if self.traces.may_stub:
+                self.collect(added, state, state, scope)
+            raise TraceAgain
         if self.length is not None and not self.is_scan:
             assert scope.index
             again = again & (Number(scope.index) + 1 < self.length)
@@ -148,12 +189,34 @@ class StagedLoop:
             raise NotWorthStaging
         lasts = {c: (entries or [markers[c].last])[-1] for c, entries in added.items()}
         nexts = self.lower(again, self.after, lasts)
+        self.collect(added, state, nexts, scope)
+        return nexts, self.ys
+
+    def prepare_next_trace(self, scope: Scope) -> None:
+        self.discoveries, self.loop = self.discoveries + 1, None
+        if self.discoveries == _MOST_TRACES:
+            cause = "the types of this loop's variables change on every trip"
+            raise CaptureError(cause, forms.REMEDY)
+        # What is about to become a carry is written as that.
+        starts = (x for at, form in self.forms.items() for x in forms.lower(self.inits[at], form))
+        carried = {*map(self.tracer.storage, starts)}
+        written = self.tracer.scope.before
+        self.traces.expect_writes(x for x in written if x.scope is not scope and x not in carried)
+
+    def collect(
+        self,
+        added: dict[Container, list[Any]],
+        state: list[Tensor],
+        nexts: list[Tensor],
+        scope: Scope,
+    ) -> None:
+        """Make the loop's outputs of what a trip has appended."""
         self.added = {c: lists.packed(entries) for c, entries in added.items() if entries}
-        ys = []
+        self.ys = []
         for container, run in self.added.items():
             self.aliases[container] = self.aliased(run, state, nexts, scope)
-            ys += [x[0] if _is_one(x) else x for x in (*run.rows, run.valid) if x is not None]
-        return nexts, ys
+            parts = (x for x in (*run.rows, run.valid) if x is not None)
+            self.ys += [x[0] if _is_one(x) else x for x in parts]
 
     def new_items(self, container: Container, entries: list[Any], marker: Run | None) -> list[Any]:
         if marker and entries[0] is not marker:
@@ -174,12 +237,7 @@ class StagedLoop:
         self.after = {place: place.before for place in self.forms} | changes.assigned
         news += [self.widen(*pair, changes, state, scope) for pair in self.after.items()]
         for container, entries in added.items():
-            known = self.lasts.get(container, container.owner[-1] if container.owner else ANY)
-            try:
-                form = known if known is ANY or not entries else forms.join(known, entries[-1])
-                forms.check(form, scope.parent, strict=True)
-            except Conflict:
-                form = ANY
+            form = self.last_item(container, entries, scope.parent)
             news.append(self.lasts.get(container, EMPTY) is not form)
             self.lasts[container] = form
             stride = None if any(type(entry) is Run for entry in entries) else len(entries)
@@ -187,6 +245,16 @@ class StagedLoop:
                 self.strides[container] = None
                 news.append(True)
         return any(news)
+
+    def last_item(self, container: Container, entries: list[Any], scope: Scope | None) -> Any:
+        """The form of a list's last item, if a trip appends `entries`."""
+        known = self.lasts.get(container, container.owner[-1] if container.owner else ANY)
+        try:
+            form = known if known is ANY or not entries else forms.join(known, entries[-1])
+            forms.check(form, scope, strict=True)
+        except Conflict:
+            return ANY
+        return form
 
     def widen(
         self, place: Place, value: Any, changes: Changes, state: list[Tensor], scope: Scope
@@ -203,12 +271,13 @@ class StagedLoop:
             except Conflict:
                 continue
             # What the first trace writes may yet become a carry, as in double buffering.
-            tensors = forms.lower(value, form) if self.traces > 1 else ()
+            tensors = forms.lower(value, form) if self.discoveries else ()
             if any(self.is_overwritten(x, state, scope) for x in tensors):
                 break
             if changes.touch(value, form):
                 break
             if start is ANY and init is not ANY:
+                self.distrust(place)
                 self.inits[place], self.unreadable[place] = ANY, self.lost(place, value)
             is_new = self.forms.get(place, EMPTY) is not form
             self.forms[place] = form
@@ -216,9 +285,15 @@ class StagedLoop:
         lost = self.lost(place, value)
         if not place.is_variable:
             raise CaptureError(lost.cause, forms.REMEDY)
+        self.distrust(place)
         self.forms.pop(place, None)
         self.unreadable.setdefault(place, lost)
         return True
+
+    def distrust(self, place: Place) -> None:
+        """If the body reads what has become unreadable, the loop is not as a stub would have it."""
+        if place.before is not EMPTY and not isinstance(place.before, Lost):
+            self.traces.may_stub = False
 
     def lost(self, place: Place, value: Any) -> Lost:
         if isinstance(value, Lost):
