@@ -1,12 +1,13 @@
 """A bug of the compiler's is loud, and every step down from the best code is listed."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
 
 import tritongrad
-from tritongrad.frontend import positions, retries, sizes
+from tritongrad.frontend import dispatch, positions, retries, sizes
 from tritongrad.frontend.staging import forms
 from tritongrad.passes import pipeline
 
@@ -28,6 +29,7 @@ PLACES = {
     "in a loop's body": (positions, "select"),
     "in symbolic sizes": (sizes.Sizes, "_polynomial"),
     "after a body": (forms, "join"),
+    "in an operator's rule": (dispatch.DispatchCapture, "apply_rule"),
     "in a pass": (pipeline, "simplify"),
 }
 
@@ -55,6 +57,86 @@ def test_a_bug_warns_that_it_is_ours_and_runs_eagerly(plant):
     plant(AssertionError)
     with pytest.warns(tritongrad.FallbackWarning, match="tritongrad has a bug"):
         assert torch.equal(compile(recurrence, dynamic=True)(XS), recurrence(XS))
+
+
+def with_a_handler(xs):
+    try:
+        return recurrence(xs)
+    except Exception:
+        return xs[0]
+
+
+def with_a_manager(xs):
+    with contextlib.suppress(Exception):
+        return recurrence(xs)
+    return xs[0]
+
+
+def with_a_bare_handler(xs):
+    try:
+        return recurrence(xs)
+    except:  # noqa: E722
+        raise ValueError("the recurrence has failed") from None
+
+
+@pytest.mark.parametrize("fn", [with_a_handler, with_a_manager, with_a_bare_handler])
+def test_a_bug_that_the_program_catches_is_still_loud(plant, fn):
+    plant(KeyError)
+    with pytest.raises(tritongrad.InternalError, match=r"has a bug.*planted"):
+        compile(fn, fullgraph=True, dynamic=True)(XS)
+    with pytest.warns(tritongrad.FallbackWarning, match="tritongrad has a bug"):
+        assert torch.equal(compile(fn, dynamic=True)(XS), recurrence(XS))
+
+
+def test_a_bug_that_code_without_source_catches_is_still_loud(monkeypatch):
+    scope = {"__name__": "typed_at_a_prompt"}
+    exec("def fn(x):\n try: return x.sin()\n except Exception: return x", scope)
+    monkeypatch.setattr(dispatch.DispatchCapture, "apply_rule", lambda *args: 1 / 0)
+    with pytest.raises(tritongrad.InternalError, match="ZeroDivisionError"):
+        compile(scope["fn"], fullgraph=True)(XS)
+
+
+def test_a_bare_handler_does_not_keep_capture_from_starting_over():
+    def fn(a, b):
+        try:
+            return a + b
+        except:  # noqa: E722
+            return a
+
+    assert torch.equal(compile(fn, fullgraph=True, dynamic=True)(XS, XS + 1), XS + (XS + 1))
+
+
+def test_what_torch_cannot_decide_reaches_no_handler():
+    def fn(xs):
+        ys = []
+        while len(ys) < 3 + (xs.sum() > 1):
+            ys.append(xs[0])
+        stacked = torch.stack(ys)
+        try:
+            return xs * (2 if stacked.squeeze().ndim == 2 else 3)
+        except RuntimeError:
+            return xs
+
+    with warnings.catch_warnings(action="ignore", category=tritongrad.FallbackWarning):
+        assert torch.equal(compile(fn)(XS), 2 * XS)
+
+
+def test_an_error_of_the_programs_own_manager_is_not_called_a_bug():
+    class Closed(contextlib.AbstractContextManager):
+        def __enter__(self):
+            raise ValueError("closed")
+
+        def __exit__(self, *raised):
+            pass
+
+    def fn(xs):
+        try:
+            with Closed():
+                return xs
+        except ValueError:
+            return -xs
+
+    assert torch.equal(compile(fn, fullgraph=True)(XS), -XS)
 
 
 def test_a_fault_of_the_program_is_raised_as_eager_raises_it_with_no_warning():

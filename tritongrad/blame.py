@@ -7,6 +7,7 @@ answered by unrolling a loop or by making a size constant. A bug of ours must ne
 
 from __future__ import annotations
 
+import dis
 import traceback
 from types import FrameType
 
@@ -35,19 +36,42 @@ _ACT_FOR_THE_PROGRAM = (
 )
 # So do these functions of other modules.
 _CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace", "PhiTensor.__getattr__"
+# These modules act only by calling torch or rewritten code, and these functions of theirs never.
+_ONLY_PASS_CALLS_ON = tuple(
+    f"tritongrad.frontend.{name}"
+    for name in ("dispatch", "extern_gradient", "interception", "staging.calls")
+)
+_LOWER = "DispatchCapture.lower", "DispatchCapture.apply_rule"
 
 
 def is_ours(error: BaseException) -> bool:
     """Whether `error` is a bug of tritongrad's, going by the innermost of its frames."""
     if isinstance(error, TritongradError):
         return isinstance(error, InternalError | VerifyError)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    own = [frame for frame in frames if _module(frame).startswith("tritongrad.")]
+    own, step = None, error.__traceback__
+    while step:
+        own = step if _module(step.tb_frame).startswith("tritongrad.") else own
+        step = step.tb_next
     if not own or isinstance(error, MemoryError | OSError | Warning):
         return False
-    if own[-1] is frames[-1] and isinstance(error, AssertionError):
+    frame, callee = own.tb_frame, own.tb_next and own.tb_next.tb_frame
+    instruction = dis.opname[frame.f_code.co_code[own.tb_lasti]]
+    if callee and source.is_rewritten(callee.f_code):
+        return False
+    if not callee and isinstance(error, AssertionError):
         return True
-    return not acts_for_the_program(own[-1]) and own[-1].f_code.co_qualname not in _CALL_THE_PROGRAM
+    if not callee and instruction == "RAISE_VARARGS" and _imitates_eager(frame, error):
+        return False
+    if _module(frame) in _ONLY_PASS_CALLS_ON:
+        is_passed_on = source.is_library(_module(callee)) if callee else "CALL" in instruction
+        return not is_passed_on or frame.f_code.co_qualname in _LOWER
+    return not acts_for_the_program(frame) and frame.f_code.co_qualname not in _CALL_THE_PROGRAM
+
+
+def _imitates_eager(frame: FrameType, error: BaseException) -> bool:
+    """Capture raises Python's and torch's classes on purpose only where eager code would."""
+    is_private = type(error).__module__.startswith("tritongrad.frontend.")
+    return _module(frame).startswith("tritongrad.frontend.") and not is_private
 
 
 def acts_for_the_program(frame: FrameType) -> bool:

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from tritongrad import blame
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import agreement, loops
 from tritongrad.frontend.capture import capture
@@ -78,7 +79,9 @@ def _empty_outputs(step: Fn, carry: Any, xs: Any) -> Any:
             capture(trace, (), {}, take_snapshot(trace, (), {}), "auto")
     except _Traced as traced:
         (makers,) = traced.args
-    except CaptureError:
+    except CaptureError as error:
+        if blame.is_ours(error):
+            raise
         makers = types(step)
     return pytree.tree_map_only(functools.partial, lambda make: make(), makers)
 

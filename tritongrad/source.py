@@ -9,9 +9,11 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 from tritongrad.ir import Location
+
+HOOKS = "@hooks"  # the free variable through which rewritten code reports to capture
 
 _LIBRARIES = frozenset({"tritongrad", "torch", "triton", "numpy", "optree", "typing_extensions"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -32,6 +34,10 @@ def is_installed(module: str | None) -> bool:
     """Whether `module` was loaded from an installed package. An editable install is not one."""
     path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return HOOKS in code.co_freevars or code.co_name.startswith("@")
 
 
 def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:

@@ -8,16 +8,13 @@ import itertools
 import types
 from typing import NamedTuple
 
-HOOKS = "@hooks"  # the free variable through which rewritten code reports to capture
+from tritongrad.source import HOOKS as HOOKS
+from tritongrad.source import is_rewritten as is_rewritten
 
 
 class Stores(NamedTuple):
     variables: frozenset[str]  # those that closures share
     globals: frozenset[str]
-
-
-def is_rewritten(code: types.CodeType) -> bool:
-    return HOOKS in code.co_freevars or code.co_name.startswith("@")
 
 
 @functools.lru_cache(maxsize=4096)

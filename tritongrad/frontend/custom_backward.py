@@ -58,8 +58,12 @@ class Context(torch.autograd.function.FunctionCtx):
         raise CaptureError(cause, "Share another object with backward, and keep that in `ctx`.")
 
 
-class BackwardRaises(CaptureError):
+class _BackwardRaises(CaptureError):
     """The user's backward has raised this error's `__cause__`."""
+
+
+def raised_by_backward(error: CaptureError) -> BaseException | None:
+    return error.__cause__ if isinstance(error, _BackwardRaises) else None
 
 
 def call_program(tracer: Tracer, fn: Callable[..., Any], *args: Any) -> Any:
@@ -171,7 +175,7 @@ class Application:
         gradients: Gradients = [None] * len(self.inputs)
         try:
             gradients = self._gradients(results, cotangents) if cotangents else gradients
-        except BackwardRaises as error:
+        except _BackwardRaises as error:
             if len(cotangents) == len(self.tracked):
                 raise
             never = build.constant(False, TensorType(torch.bool))
@@ -244,7 +248,7 @@ class Application:
             # As it is, it could reach a handler around `apply`.
             cause = f"{self._name} raises {blame.cause_of(error)}"
             remedy = "If it is never to run, apply the function under torch.no_grad()."
-            raise BackwardRaises(cause, remedy, source.location_in(error)) from error
+            raise _BackwardRaises(cause, remedy, source.location_in(error)) from error
         before.refuse_changes(self._name)
         return returned if isinstance(returned, tuple) else (returned,)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad import torch_internals
+from tritongrad import blame, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.dispatch import DispatchCapture
 from tritongrad.frontend.lowering import FORMULAS
@@ -77,6 +77,8 @@ def _pullback(op: Op, active: Sequence[int], device: torch.device) -> list[Pullb
             with torch.enable_grad():
                 traced = list(_trace(tracer, op, xs, wrt, results, device))
         except RuntimeError as error:
+            if blame.is_ours(error):
+                raise
             cause = f"torch's gradient of {op.attrs['target']} cannot be traced"
             raise CaptureError(
                 cause, "Detach its inputs, or call it outside.", op.location

@@ -12,7 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import branches, custom_function, positions, size_numbers, torchscript
+from tritongrad.frontend import (
+    branches,
+    caught_errors,
+    custom_function,
+    positions,
+    size_numbers,
+    torchscript,
+)
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.phis import torch_calls
 from tritongrad.frontend.staging import calls, steps
@@ -50,6 +57,7 @@ def recording(tracer: Tracer) -> Iterator[None]:
     """Record every torch call that this thread makes."""
     tracer.callee = calls.callee
     with contextlib.ExitStack() as stack:
+        stack.enter_context(caught_errors.raising_faults(tracer))
         # Autocast's cache would carry a cast out of the branch that made it.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -86,6 +94,13 @@ class _FunctionCapture(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self.record(func, args, kwargs)
+        except BaseException as error:
+            caught_errors.note_fault(self.tracer, error)
+            raise
+
+    def record(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self.tracer.at_user_line():
             _refuse_unsupported(func)
             # Autograd must never see a real tensor here: it would write fake history into it.

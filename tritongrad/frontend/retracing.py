@@ -11,7 +11,12 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.backward_reads import BackwardReads, Hole, Site
-from tritongrad.frontend.custom_backward import Application, BackwardRaises, Context, backward_of
+from tritongrad.frontend.custom_backward import (
+    Application,
+    Context,
+    backward_of,
+    raised_by_backward,
+)
 from tritongrad.frontend.decisions import Decisions
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.input_shapes import InputShapes
@@ -79,8 +84,8 @@ def retrace(function: Function, reads: BackwardReads, roots: Sequence[Any], labe
 
     try:
         return until_captured(new_tracer, attempt, Varying({}))
-    except BackwardRaises as error:  # backward is running, so this is when eager's would raise
-        raise error.__cause__ or error from None
+    except CaptureError as error:  # backward is running, so this is when eager's would raise
+        raise raised_by_backward(error) or error from None
 
 
 def _retraced(tracer: Tracer, op: Op, site: Site, reads: BackwardReads, roots: Sequence[Any]) -> Op:

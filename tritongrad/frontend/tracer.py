@@ -121,6 +121,7 @@ class Tracer:
         self.seed: Value | None = None
         self.is_recording = True
         self.refusal: CaptureError | None = None  # kept in case the user's code swallows it
+        self.fault: BaseException | None = None  # likewise; see caught_errors.py
         self.pinned_location: Location | None = None
         self.applying: tuple[type, bool] | None = None  # an autograd.Function, and grad mode
         self.custom_functions: set[type] = set()

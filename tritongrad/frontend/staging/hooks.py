@@ -1,5 +1,6 @@
 """Everything that rewritten code calls."""
 
+from tritongrad.frontend.caught_errors import note_error
 from tritongrad.frontend.handlers import managed
 from tritongrad.frontend.staging.attributes import attributes, noted, tested, variable
 from tritongrad.frontend.staging.calls import callee, header
@@ -58,6 +59,7 @@ __all__ = [
     "mapping",
     "matched",
     "negate",
+    "note_error",
     "noted",
     "read",
     "subject",

@@ -41,6 +41,7 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     expressions = Expressions(given[0].arg if given else None)
     expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
     withs = [node for node in walk(function.body) if isinstance(node, ast.With)]
+    guarded = [x for x in walk(function.body) if isinstance(x, ast.Try | ast.TryStar | ast.With)]
     if not calls_only and _has_movable_blocks(function):
         statements = _Statements(function, {*code.co_varnames, *code.co_cellvars}, expressions)
         function.body = statements.function(_read_during_jumps(function, code))
@@ -49,7 +50,15 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
         function.body = [expressions.visit(statement) for statement in function.body]
     for item in () if calls_only else (item for node in withs for item in node.items):
         item.context_expr = hook("managed", item.context_expr)
+    for node in guarded:
+        node.body = [_noting_errors(node)]
     ast.fix_missing_locations(function)
+
+
+def _noting_errors(node: ast.Try | ast.TryStar | ast.With) -> ast.stmt:
+    """The block that `node` guards, in a `try` of its own. See caught_errors.py."""
+    note = [ast.Expr(method_call(HOOKS, "note_error")), ast.Raise()]
+    return _at(node, ast.Try(node.body, [ast.ExceptHandler(None, None, note)], [], []))
 
 
 def _has_movable_blocks(function: ast.FunctionDef) -> bool:
