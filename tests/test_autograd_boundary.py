@@ -339,3 +339,105 @@ def test_the_oracle_tells_none_from_zeros():
     for one, other in ((cut, flat), (flat, cut)):
         with pytest.raises(AssertionError, match="gradient of argument 1"):
             oracle.agree(lambda _, one=one: one, other, (rand(2), rand(2)))
+
+
+def test_a_result_requires_grad_only_if_this_run_makes_it(target):
+    def scenario(call):
+        return [call(torch.tensor([x]).double(), rand(1)).requires_grad for x in (1, -1)]
+
+    alike(target, lambda x, w: x * w if x > 0 else x * 2, scenario)
+
+
+def best_so_far(best, xs, w):
+    h = xs[0]
+    for x in xs:
+        h = torch.tanh(h * w + x)
+        if h.sum() > 100:
+            best = h
+    return h, best
+
+
+def test_a_state_that_a_run_leaves_alone_is_the_same_tensor(target):
+    def scenario(call):
+        best = rand(3).sin()
+        return [call(best, rand(LENGTH + n, 3), rand(3))[1] is best for n in range(3)]
+
+    alike(target, best_so_far, scenario)
+
+
+def cleared_without_grad(h, xs, w):
+    with torch.no_grad():
+        h.zero_()
+    return (roll(xs[0], xs, w) * 2,) * 2
+
+
+def compared_with_the_last(h, xs, w):
+    new = roll(xs[0], xs, w)
+    return new, (new * h).sum()
+
+
+@pytest.mark.parametrize("fn", [cleared_without_grad, compared_with_the_last])
+def test_a_state_keeps_no_call_alive_that_it_does_not_come_from(fn):
+    def scenario(call):
+        h, w, batches = rand(3).sin(), rand(3), []
+        for _ in range(5):
+            h, _ = call(h, xs := rand(LENGTH, 3), w)
+            batches.append(weakref.ref(xs))
+        return [batch() is None for batch in batches]
+
+    alike(CPU, fn, scenario)
+
+
+def test_a_view_of_a_parameter_can_be_written_without_grad():
+    def fn(row):
+        with torch.no_grad():
+            row.mul_(2)
+        return row.sin()
+
+    def scenario(call):
+        call((w := rand(3, 2))[0]).sum().backward()
+        return w, w.grad
+
+    alike(CPU, fn, scenario)
+
+
+def test_a_detached_result_shares_its_memory():
+    def scenario(call):
+        y, *detached = call(x := rand(3))
+        for tensor in detached:
+            tensor.zero_()
+        return x, y, *(tensor.requires_grad for tensor in detached)
+
+    alike(CPU, lambda x: (y := x * 2, y.detach(), x.detach()[1:]), scenario)
+
+
+def test_an_untaken_branch_sends_nothing_under_a_transform():
+    def scenario(call):
+        def loss(x):
+            return call(x, x.square().sum().sqrt()).sum()
+
+        return [torch.func.grad(loss)(torch.full((3,), x).double()) for x in (0.0, 1.0)]
+
+    alike(CPU, lambda x, norm: x / norm if norm > 0 else x * 1, scenario)
+
+
+class IgnoresItsState(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, h):
+        return w + h
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def test_a_none_from_a_custom_backward_depends_on_the_run():
+    def fn(h, xs, w):
+        for x in xs:
+            if x.sum() > 0:
+                h = x + IgnoresItsState.apply(w, h)
+        return h * 2
+
+    signs = [(LENGTH, 1), (LENGTH, -1), (LENGTH + 1, 1), (LENGTH + 2, -1)]
+    calls = [(rand(3), sign * torch.ones(n, 3).double(), rand(3)) for n, sign in signs]
+    REFERENCE.agree(fn, *calls)

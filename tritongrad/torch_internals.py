@@ -49,6 +49,7 @@ __all__ = [
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CPU = torch.device("cpu")
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
 
 DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 is_known_true = symbolic_shapes.statically_known_true  # it adds no guard
@@ -222,17 +223,12 @@ def version(tensor: torch.Tensor | int) -> int:
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory and gradient. Unlike a view, it holds no reference to `tensor`."""
-    with torch.enable_grad():
-        return cast(torch.Tensor, torch.ops.aten._unsafe_view.default(tensor, tensor.shape))
+    """The same memory and gradient. Unlike a view, it holds no reference to `tensor`.
 
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
-def backward_retains_graph() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+    Gradients must be on.
+    """
+    same: torch.Tensor = _unsafe_view(tensor, tensor.shape)
+    return same
 
 
 def backward_pass() -> int:
@@ -255,6 +251,11 @@ def native_apply(function: Any) -> Callable[..., Any]:
 
 
 has_storage = torch._C._has_storage
+is_view = torch.Tensor._is_view
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+under_functorch = torch._C._are_functorch_transforms_active
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 unwrapped_if_dead = torch._C._functorch.unwrap_if_dead  # for one that has outlived its transform
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_jit_tracing = torch._C._is_tracing
@@ -306,10 +307,6 @@ def is_functionalizing() -> bool:
     functorch = torch._C._functorch
     kinds = (interpreter.key() for interpreter in functorch.get_interpreter_stack() or ())
     return functorch.TransformType.Functionalize in kinds
-
-
-def under_functorch() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def under_transform() -> bool:

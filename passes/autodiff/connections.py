@@ -6,6 +6,8 @@ Eager's graph has an edge only for what ran. So where a branch or a number of tr
 an integer travels beside the value, with a bit for each input in doubt. If those integers follow
 from sizes and counters alone they are split off into a function for the host, which then needs
 nothing from the device but the counts that it has read already.
+
+Where such a result may be an input itself, as y may be x, one more bit says that it is not.
 """
 
 from __future__ import annotations
@@ -16,7 +18,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tritongrad.ir import Function, Loop, Op, Region, Value, build, scalars
-from tritongrad.ir.derivatives import gradient_edges
+from tritongrad.ir.derivatives import gradient_edges, sent_edges
+from tritongrad.ir.flow import Edges
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import INDEX
@@ -26,22 +29,63 @@ from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 _WORD = 63  # bits of an i64 that are free of its sign
 
 
+class Run(NamedTuple):
+    masks: tuple[int, ...]  # the inputs that each result reaches
+    unchanged: tuple[int, ...]  # the results that are the one input that they reach
+    sent: tuple[int, ...]  # the `masks`, less what only a None from a custom backward reaches
+
+
 class Connections:
     """Between the results of a function and its parameters at `wrt`."""
 
     def __init__(self, function: Function, wrt: Sequence[int]) -> None:
-        reaches = Reaches(function, wrt)
-        self.reaches = [reaches[x] for x in function.results]
+        self._edges = edges = _Tracked(function, wrt, gradient_edges)
+        self._sent = None
+        if any(op.attrs.get("ignored") for op in walk(function.ops)):
+            self._sent = _Tracked(edges.function, wrt, sent_edges)
         # What to run. The parameters at `sizes` and the results that it has gained go to `on_run`.
+        self.function = (self._sent or edges).function
+        self.sizes = edges.sizes + (self._sent.sizes if self._sent else [])
+        self.is_settled = edges.is_settled and (self._sent or edges).is_settled
+
+    def on_run(self, numbers: Sequence[int]) -> Run:
+        """`numbers` are the `sizes`, and then the gained results."""
+        edges, sizes, gained = self._edges, numbers[: len(self.sizes)], numbers[len(self.sizes) :]
+        own_sizes, own_gained = len(edges.sizes), len(edges.function.results) - len(edges.reaches)
+        masks, unchanged = edges.on_run([*sizes[:own_sizes], *gained[:own_gained]])
+        sent = self._sent and self._sent.on_run([*sizes[own_sizes:], *gained[own_gained:]])[0]
+        return Run(masks, unchanged, (sent or masks)[: len(masks)])
+
+    def on_any_run(self) -> Run:
+        masks = tuple(reach.maybe for reach in self._edges.reaches)
+        sent = tuple(reach.maybe for reach in (self._sent or self._edges).reaches)
+        return Run(masks, (), sent[: len(masks)])
+
+
+class _Tracked:
+    """The connections along one kind of `edges`."""
+
+    def __init__(self, function: Function, wrt: Sequence[int], edges: Edges) -> None:
+        reaches = Reaches(function, wrt, edges)
+        self.reaches = [reaches[x] for x in function.results]
         self.function, self.sizes = function, list[int]()
         self._host: Function | None = None
         self._words: list[tuple[int, Sequence[int], int]] = []  # result, its inputs, which word
+        self._new = 1 << len(function.params)
+        self._unchanged: dict[int, Reach] = {}  # the results that may be inputs themselves
         doubtful = [*members(functools.reduce(operator.or_, (r.doubtful for r in self.reaches), 0))]
         if not doubtful:
             return
+        found = Reaches(function, wrt, edges, tells_new=True)
+        for j, x in enumerate(function.results):
+            if self.reaches[j].doubtful and not found[x].surely & self._new:
+                self._unchanged[j] = found[x]
+        doubtful += [len(function.params)] * bool(self._unchanged)
         marked = function
         for start in range(0, len(doubtful), _WORD):
-            marked = self._with_words(marked, wrt, doubtful[start : start + _WORD])
+            inputs = doubtful[start : start + _WORD]
+            found = Reaches(marked, wrt, edges, tells_new=len(function.params) in inputs)
+            marked = self._with_words(marked, found, inputs)
         count = len(function.results)
         if (split := _for_host(marked, count)) is None:
             self.function = eliminate_dead_code(marked)
@@ -54,29 +98,30 @@ class Connections:
                 Function(marked.params, marked.ops, results, marked.name)
             )
         elif not needs:
-            self.reaches = [Reach(mask, mask) for mask in self.on_run(())]
+            self.reaches = [Reach(mask, mask) for mask in self.on_run(())[0]]
             self._host, self._words = None, []
 
     @property
     def is_settled(self) -> bool:
         return not self._words
 
-    def on_run(self, numbers: Sequence[int]) -> list[int]:
-        """The inputs that each result reaches, given the `sizes` and then the gained results."""
+    def on_run(self, numbers: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The `masks` and the `unchanged` of a `Run`."""
         words = scalars.evaluate(self._host, numbers) if self._host else numbers
         masks = [reach.surely for reach in self.reaches]
         for result, inputs, word in self._words:
             masks[result] |= bits(inputs[bit] for bit in members(int(words[word])))
-        return masks
+        unchanged = (j for j in self._unchanged if 0 < masks[j] < self._new)
+        return tuple(mask & ~self._new for mask in masks), tuple(unchanged)
 
-    def _with_words(self, old: Function, wrt: Sequence[int], inputs: Sequence[int]) -> Function:
-        marker = _Marker(old, Reaches(old, wrt), inputs)
+    def _with_words(self, old: Function, reaches: Reaches, inputs: Sequence[int]) -> Function:
+        marker = _Marker(old, reaches, inputs)
         params = marker.parameters(old.params)
         words: dict[_Word, int] = {}
         with build.block() as ops:
             marker.run(old.ops)
             for i, reach in enumerate(self.reaches):
-                if reach.doubtful & bits(inputs):
+                if self._unchanged.get(i, reach).doubtful & bits(inputs):
                     word = words.setdefault(marker.word(old.results[i]), len(words))
                     self._words.append((i, inputs, len(old.results) - len(self.reaches) + word))
             results = [*marker.values(old.results), *(word.emit() for word in words)]
@@ -108,16 +153,19 @@ class _Marker(Rewriter):
     def __init__(self, function: Function, reaches: Reaches, inputs: Sequence[int]) -> None:
         super().__init__()
         self.reaches, self.words = reaches, dict[Value, _Word]()
-        self.sources = {i: function.params[i] for i in inputs} | reaches.carries
+        params = [*function.params, Value(INDEX)]  # the last stands for all that ops make
+        self.sources = {i: params[i] for i in inputs} | reaches.carries
         self.followed = bits(self.sources)
-        self.words.update({function.params[i]: _Word(1 << k) for k, i in enumerate(inputs)})
+        self.words.update({params[i]: _Word(1 << k) for k, i in enumerate(inputs)})
+        self.new = self.words.get(params[-1], _Word())
 
     def is_doubtful(self, old: Value) -> bool:
         return bool(self.reaches[old].doubtful & self.followed)
 
     def word(self, old: Value) -> _Word:
         if self.is_doubtful(old):
-            return self.words[old]
+            is_new = self.reaches[old].surely & self.reaches.new
+            return self.words[old].joined(self.new) if is_new else self.words[old]
         sources = members(self.reaches[old].surely & self.followed)
         return functools.reduce(
             _Word.joined, (self.words[self.sources[i]] for i in sources), _Word()
@@ -135,7 +183,7 @@ class _Marker(Rewriter):
             return self.loop(op)
         if op.name in ("cond", "recompute"):
             return self.branches(op, doubtful)
-        for source, target in gradient_edges(op):
+        for source, target in self.reaches.edges(op):
             if target in doubtful:
                 self.words[target] = self.words.get(target, _Word()).joined(self.word(source))
         return self.copy(op)

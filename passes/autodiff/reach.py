@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tritongrad.ir import Function, Loop, Op, Value
 from tritongrad.ir.derivatives import gradient_edges
+from tritongrad.ir.flow import Edges
 from tritongrad.ir.types import is_differentiable
 
 
@@ -49,9 +50,18 @@ def members(mask: int) -> Iterator[int]:
 class Reaches:
     """The `Reach` of each value of a function, among the parameters at `wrt`."""
 
-    def __init__(self, function: Function, wrt: Iterable[int]) -> None:
+    def __init__(
+        self,
+        function: Function,
+        wrt: Iterable[int],
+        edges: Edges = gradient_edges,
+        tells_new: bool = False,
+    ) -> None:
+        """With `tells_new`, the bit after the parameters' says that a value is none of them."""
         self._found = {function.params[i]: Reach(1 << i, 1 << i) for i in wrt}
-        self._positions = itertools.count(len(function.params))
+        self.edges, self.new = edges, tells_new << len(function.params)
+        self._new = Reach(self.new, self.new)
+        self._positions = itertools.count(len(function.params) + 1)
         self.carries: dict[int, Value] = {}  # by the position of their bit
         self._block(function.ops)
 
@@ -70,7 +80,8 @@ class Reaches:
                 ):
                     self._found[result] = functools.reduce(Reach.either, (self[x] for x in choices))
             else:
-                for source, target in gradient_edges(op):
+                self._found.update(dict.fromkeys(op.results, self._new))
+                for source, target in self.edges(op):
                     self._found[target] = self[target].both(self[source])
 
     def _loop(self, loop: Loop) -> None:
@@ -80,7 +91,7 @@ class Reaches:
                 position = next(self._positions)
                 positions[position], self.carries[position] = i, carry.current
                 self._found[carry.current] = Reach(1 << position, 1 << position)
-        self._found.update({x.item: self[x.whole] for x in loop.xs})
+        self._found.update({x.item: self[x.whole].both(self._new) for x in loop.xs})
         self._block(loop.body.ops)
         own = bits(positions)
 
@@ -93,7 +104,7 @@ class Reaches:
             return Reach(surely & ~own, maybe & ~own)
 
         # The reaches of the loop's results after 0, 1, 2... trips, until they come round again.
-        state = (*(self[carry.init] for carry in loop.carries), *(Reach() for _ in loop.ys))
+        state = (*(self[carry.init] for carry in loop.carries), *(self._new for _ in loop.ys))
         trips: dict[tuple[Reach, ...], int] = {}
         while state not in trips:
             trips[state] = len(trips)

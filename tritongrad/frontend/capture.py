@@ -39,6 +39,7 @@ class Captured:
     structure: Any  # rebuilds the result from its leaves, and replays writes to Python objects
     objects: Sequence[int]  # for each `Existing`, the position of its fact in the snapshot
     written: Sequence[int]  # the inputs that the call writes in place
+    unrecorded: Sequence[int]  # the inputs whose history stays as it is, even if written
     marked: Sequence[int]  # the inputs that it calls requires_grad_() on
     literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
@@ -152,6 +153,7 @@ def _attempt(
         outputs.structure,
         outputs.objects,
         outputs.written,
+        outputs.unrecorded,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         [i for i, x in enumerate(reals) if id(x) in tracer.literals],
         tracer.tracks_all,

@@ -58,6 +58,7 @@ class Storage:
     is_input: bool = False
     is_read_only: bool = False  # a leaf that requires grad: autograd forbids recorded writes
     is_written: bool = False
+    has_new_history: bool = False  # whether autograd has recorded one of those writes
     # `detach` gives the same memory a second autograd history. Each has a storage; this lists them.
     histories: list[Storage] = field(default_factory=list)
     # Storages that eager PyTorch may or may not have made this very one, depending on the data.

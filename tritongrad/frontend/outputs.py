@@ -76,12 +76,15 @@ class Outputs:
         }
         leaves = [*map(self.unwrapped, leaves)]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
-        self.sharers = Counter(tracer.alias(x).storage for x in tensors.values())
+        self.sharers = Counter(map(self.memory_of, tensors.values()))
         self.bases: dict[Storage, int] = {}
         returned = {key: self.with_attributes(x) for key, x in tensors.items()}
         self.leaves = [returned.get(id(x), x) for x in leaves]
         self.written = [i for storage, i in self.inputs.items() if storage.is_written]
-        self.values += [storage.value for storage in self.inputs if storage.is_written]
+        self.unrecorded = [i for x, i in self.inputs.items() if not x.has_new_history]
+        for storage in (x for x in self.inputs if x.is_written):
+            is_tracked = storage.has_new_history or tracer.tracks_all
+            self.add(storage.value if is_tracked else build.stop_gradient(storage.value))
 
     def flatten(self, result: Any, state: Snapshot) -> tuple[list[Any], Any]:
         """Most results are trees of tensors, which are quicker to rebuild than a template."""
@@ -145,10 +148,19 @@ class Outputs:
         parts = [self.laid_out(x) if isinstance(x, Tensor) else self.unwrapped(x) for x in values]
         return Unwrapped([returned, *parts], partial(_set_attributes, names))
 
+    def memory_of(self, tensor: Tensor) -> Storage:
+        """Its own storage, or the one that it was detached from if it still has no history."""
+        storage = self.tracer.alias(tensor).storage
+        first = storage.histories[0] if storage.histories else storage
+        is_view = first.scope.is_open and not first.unknown_since and not tensor.requires_grad
+        return first if is_view and not storage.has_new_history else storage
+
     def returned(self, tensor: Tensor) -> Returned:
         narrow.note_shape(self.tracer, tensor)
         alias = self.tracer.alias(tensor)
-        storage, steps = alias.storage, {op.name for op in alias.chain}
+        storage, steps = self.memory_of(tensor), {op.name for op in alias.chain}
+        if storage is not alias.storage:
+            steps.add("stop_gradient")
         if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
             cause = "the function returns a tensor that it made require grad"
             raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")

@@ -349,6 +349,7 @@ class Tracer:
         if not torch.is_grad_enabled():
             value = unrecorded_write(alias.read(), value, reverse_only=True)
         value = alias.updated(value)
+        alias.storage.has_new_history |= torch.is_grad_enabled()
         for storage in alias.storage.histories or [alias.storage]:
             if storage.scope.is_open or storage is alias.storage:
                 new = value if storage is alias.storage else unrecorded_write(storage.value, value)

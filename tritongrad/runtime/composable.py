@@ -15,16 +15,25 @@ from torch import Tensor
 
 from tritongrad.ir import Function, flow
 from tritongrad.ir.derivatives import gradient_edges
+from tritongrad.ir.types import is_differentiable
+from tritongrad.passes.autodiff.connections import Connections
 from tritongrad.runtime import batches
 from tritongrad.runtime.arguments import measured
 from tritongrad.runtime.executable import Compiler, Executable, compiled_once
+from tritongrad.runtime.wiring import Wirings
 
 
 class Composable:
-    def __init__(self, function: Function, compiler: Compiler) -> None:
+    def __init__(self, function: Function, compiler: Compiler, is_users: bool = False) -> None:
+        """One that `is_users`, and no derivative, sends no gradient where its run has none."""
         self.compiler, self.captured = compiler, function
-        self.function = compiler.passes.prepare(function)
-        self.executable = Executable(self.function, compiler)
+        self.function = prepared = compiler.passes.prepare(function)
+        wrt = [i for i, x in enumerate(function.params) if is_users and is_differentiable(x.dtype)]
+        connections = Connections(function, wrt)
+        if connections.function is not function:
+            prepared = compiler.passes.prepare(function, connections.function)
+        self.executable = Executable(prepared, compiler)
+        self.wirings = Wirings(connections, wrt, compiler.device) if is_users else None
         edges = functools.partial(gradient_edges, forward_mode=True)
         reached = flow.sources(function.ops, function.results, edges)
         self.is_reached = [x in reached for x in function.params]
@@ -36,7 +45,7 @@ class Composable:
             return batches.one_by_one(self, inputs)
         pairs = zip(inputs, self.is_reached, strict=True)
         edges = (x.detach() if x.requires_grad and not reached else x for x, reached in pairs)
-        return [*_ComposableFunction.apply(self, *edges)]
+        return [*_ComposableFunction.apply(self, *edges)[1:]]
 
     def _reverse_mode(
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
@@ -55,26 +64,33 @@ class Composable:
 
 class _ComposableFunction(torch.autograd.Function):
     @staticmethod
-    def forward(owner: Composable, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(owner: Composable, *inputs: Tensor) -> tuple[Any, ...]:
+        """The wiring of this run, if it is known, and then the results."""
         args = owner.executable.parameters.conformed(inputs)  # a hook may have changed them
-        return tuple(owner.executable(args, owned=len(owner.function.results)))
+        count, wirings = len(owner.function.results), owner.wirings
+        results = owner.executable(args, owned=count)
+        wiring = wirings and (wirings.settled or wirings.select(args, results[count:]))
+        return wiring, *results[:count]
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.owner = inputs[0]
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        ctx.owner, ctx.wiring = inputs[0], output[0]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:])
         ctx.save_for_forward(*inputs[1:])
-        ctx.shapes = [y.shape for y in output]
+        ctx.shapes = [y.shape for y in output[1:]]
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, given = ctx.saved_tensors, tuple(g is not None for g in cotangents)
         wrt = tuple(i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
         vjp, seeded, reached, axes = ctx.owner.reverse_mode(wrt, given)
         seeds: list[Any] = [cotangents[i] for i in seeded]
         found = vjp([*inputs, *measured(seeds, axes), *seeds]) if reached else ()
-        return None, *map(dict(zip(reached, found, strict=True)).get, range(len(inputs)))
+        gradients = dict(zip(reached, found, strict=True))
+        if ctx.wiring:
+            gradients = ctx.wiring.only_reached(gradients, [j for j, g in enumerate(given) if g])
+        return None, *map(gradients.get, range(len(inputs)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -91,7 +107,7 @@ class _ComposableFunction(torch.autograd.Function):
         for i, y in enumerate(owner.function.results):
             if i not in found and y.dtype.is_floating_point:
                 found[i] = torch.zeros(ctx.shapes[i], dtype=y.dtype, device=owner.compiler.device)
-        return tuple(map(found.get, range(len(owner.function.results))))
+        return None, *map(found.get, range(len(owner.function.results)))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], owner: Composable, *inputs: Tensor) -> Any:
@@ -106,4 +122,4 @@ class _ComposableFunction(torch.autograd.Function):
             for i in range(info.batch_size)
         ]
         outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
-        return outputs, (0,) * len(outputs)
+        return (None, *outputs), (None, *[0] * len(outputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from tritongrad.passes.optimize.sparse import sparse_tables
 from tritongrad.runtime import nodes
 from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.executable import Compiler, Executable, compiled_once
-from tritongrad.runtime.wiring import Wiring
+from tritongrad.runtime.wiring import Wirings
 
 if TYPE_CHECKING:
     from tritongrad.runtime.revisions import Watch
@@ -51,9 +51,9 @@ class Differentiable:
         self.function, self.compiler, self.wrt = function, compiler, wrt
         self.sparse = sparse_tables(function)
         # What requires grad is read from the function as captured, as eager would see it.
-        self.connections = connections = Connections(function, wrt)
+        connections = Connections(function, wrt)
         prepared = compiler.passes.prepare(function, connections.function)
-        masks = [reach.maybe for reach in connections.reaches]
+        masks = connections.on_any_run().masks
         self.reached = [*members(functools.reduce(operator.or_, masks, 0))]
         self.count = len(masks)  # of its own results, which those of `connections` follow
         self.tracked = [*map(bool, masks), *[False] * (len(prepared.results) - self.count)]
@@ -70,13 +70,7 @@ class Differentiable:
         self.borrowed = [k for k, i in exposed.inputs if i in volatile]
         self.second_order = read_by_custom_gradients(function).difference(self.reached)
         self.saves_results = bool(exposed.results)
-        forced = [j for j, mask in enumerate(masks) if mask]
-        self._wiring_of = functools.lru_cache(maxsize=256)(
-            lambda *masks: Wiring(masks, wrt, forced)
-        )
-        self._wiring = functools.lru_cache(maxsize=4096)(self._wiring_for)
-        self._settled = self._wiring_of(*masks) if connections.is_settled else None
-        self._is_on_cpu = compiler.device.type == "cpu"
+        self._wirings = Wirings(connections, wrt, compiler.device)
         self.backward_of = compiled_once(self._compile_backward)
         self.higher_order = compiled_once(self._compile_higher_order)
         self.transformable = compiled_once(self._compile_transformable)
@@ -90,7 +84,9 @@ class Differentiable:
             results = self.forward(inputs, self.count)
             if not self.linearized:
                 return results[: self.count]
-            wiring = self._settled or self._wiring(*self._facts(inputs, results))
+            wiring = self._wirings.settled
+            if not wiring:
+                wiring = self._wirings.select(inputs, results[self.count : len(self.tracked)])
             torch_internals.SET_GRAD_ENABLED(True)  # the function may turn gradients on itself
             return nodes.record(self, wiring, inputs, results, watch)
         finally:
@@ -100,23 +96,6 @@ class Differentiable:
         """For when the caller has written to a result that is a residual too."""
         with torch.no_grad():
             return self.forward(self.forward.parameters.conformed(inputs))[len(self.tracked) :]
-
-    def _facts(self, inputs: Sequence[Any], results: Sequence[Any]) -> Iterable[int]:
-        """What `connections` needs to know of this run, or nothing if that cannot be read."""
-        facts = results[self.count : len(self.tracked)]
-        if self.connections.sizes:
-            facts = [*[inputs[i] for i in self.connections.sizes], *facts]
-        if not self._is_on_cpu and not all(isinstance(x, int) for x in facts):
-            device = self.compiler.device.type
-            if device == "meta" or (device == "cuda" and torch.cuda.is_current_stream_capturing()):
-                return ()
-        return map(int, facts)
-
-    def _wiring_for(self, *facts: int) -> Wiring:
-        if not facts:
-            return self._wiring_of(*(reach.maybe for reach in self.connections.reaches))
-        with torch_internals.without_modes():
-            return self._wiring_of(*self.connections.on_run(facts))
 
     def backward(self) -> Backward:
         """The usual one, in which every result has a cotangent."""

@@ -19,7 +19,7 @@ from tritongrad.runtime.composable import Composable
 from tritongrad.runtime.differentiable import Differentiable
 from tritongrad.runtime.executable import Compiler
 from tritongrad.runtime.guards import overlap
-from tritongrad.runtime.results import Results
+from tritongrad.runtime.results import Results, picker
 from tritongrad.runtime.revisions import Revisions, Watch
 
 
@@ -41,7 +41,7 @@ class Graph:
         wrt = [captured.size_count + i for i, is_tracked in enumerate(tracked) if is_tracked]
         self.compiled: Differentiable | Composable
         if captured.is_transformed:
-            self.compiled = Composable(captured.function, compiler)
+            self.compiled = Composable(captured.function, compiler, is_users=True)
         else:
             self.compiled = Differentiable(captured.function, wrt, compiler, _volatile(captured))
         self.count = len(captured.inputs)  # of the tensors, which its `objects` follow
@@ -56,6 +56,7 @@ class Graph:
             and any("seed" in op.attrs for op in walk(captured.function.ops))
         )
         self.revisions = captured.backward_reads and Revisions(captured, captured.backward_reads)
+        self._pick = picker(captured)
         # Do not keep the first batch.
         self.captured = dataclasses.replace(captured, inputs=(), backward_reads=None)
 
@@ -93,6 +94,14 @@ class Graph:
         sizes: Any = captured.measure(inputs) if captured.measure else ()
         return sizes, [*sizes[len(sizes) - captured.size_count :], *args]
 
+    def _write(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        written = self.captured.written
+        for position, i in enumerate(written, -len(written)):
+            x = inputs[i]
+            keeps_history = i in self.captured.unrecorded or (x.requires_grad and x.is_leaf)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not keeps_history):
+                x.copy_(results[position])
+
     def __call__(self, fetched: Sequence[Any]) -> Any:
         captured, inputs = self.captured, fetched[: self.count]
         for i in captured.marked:
@@ -107,10 +116,10 @@ class Graph:
             args.append(draw(captured.device))
         watch = Watch(self.revisions, fetched) if self.revisions else None
         results = watch.run(self.compiled, args) if watch else self.compiled(args)
-        for position, i in enumerate(captured.written, -len(captured.written)):
-            is_parameter = inputs[i].requires_grad and inputs[i].is_leaf
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
-                inputs[i].copy_(results[position])
+        if captured.written:
+            self._write(inputs, results)
         if watch and watch.kept:
             watch.start()
+        if self._pick:
+            return self._pick(results)
         return Results(inputs, fetched[self.count :], sizes, results).rebuild(captured)

@@ -31,19 +31,26 @@ class Settings(NamedTuple):
 
     @staticmethod
     def now() -> Settings:
+        hooks = torch_internals.global_module_hooks()
         others = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-            torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            torch.is_autocast_enabled("cuda") and torch.backends.cudnn.enabled,  # an RNN's dtype
+            torch_internals.is_any_autocast_enabled() and _autocast(),
             torch.get_default_dtype(),
             torch_internals.default_device(),
             torch_internals.allows_tf32(),
-            torch.are_deterministic_algorithms_enabled(),
-            *map(tuple, torch_internals.global_module_hooks()),
+            torch_internals.is_deterministic(),
+            any(hooks) and [*map(tuple, hooks)],
         )
         return Settings(torch_internals.under_transform(), others)
+
+
+def _autocast() -> tuple[Any, ...]:
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled("cuda") and torch.backends.cudnn.enabled,  # an RNN's dtype
+    )
 
 
 class Guard:

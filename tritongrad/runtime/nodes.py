@@ -6,7 +6,7 @@ Every call with a gradient comes through here, so the usual way through each fun
 from __future__ import annotations
 
 import functools
-import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,25 +23,35 @@ if TYPE_CHECKING:
     from tritongrad.runtime.differentiable import Backward, Differentiable
     from tritongrad.runtime.revisions import Watch
 
-NODE_ATTRIBUTES = frozenset({"call", "part", "saved"})  # those that `TritongradFunction` sets
+NODE_ATTRIBUTES = frozenset({"call", "part", "histories", "saved"})  # set by `TritongradFunction`
 
 
 class Call:
     """What the nodes of one call share."""
 
-    __slots__ = ("handed_on", "inputs", "owner", "parts", "sizes", "watch", "wiring")
+    __slots__ = ("handed_on", "histories", "inputs", "owner", "parts", "sizes", "watch", "wiring")
 
     def __init__(
         self, owner: Differentiable, wiring: Wiring, inputs: Sequence[Any], watch: Watch | None
     ) -> None:
-        self.watch = watch
-        self.owner, self.wiring, self.parts = owner, wiring, wiring.parts(inputs)
-        dropped = wiring.dropped and set(wiring.dropped) - owner.second_order
-        self.inputs: list[saving.Held] | None = saving.hold(inputs, dropped)
+        self.owner, self.wiring, self.watch = owner, wiring, watch
+        self.parts = wiring.parts(inputs)
+        self.inputs: list[saving.Held] | None = None
+        # A node that has only some of the results keeps the history of its own inputs, as the
+        # others may outlive it. These are weak references to those.
+        self.histories: dict[int, weakref.ref[Tensor]] = {}
         positions = owner.forward.parameters.sizes
         self.sizes = positions and [inputs[i] for i in positions]
         # By pass of backward and node: the gradients that another node has computed for it.
         self.handed_on: dict[tuple[int, Part], dict[int, Tensor]] = {}
+
+    def held(self) -> list[saving.Held] | None:
+        """The inputs, each with its history if that is still there."""
+        held = self.inputs and [*self.inputs]
+        for i, history in self.histories.items():
+            if held and (x := history()) is not None:
+                held[i] = x, *held[i][1:]
+        return held
 
     def shape(self, position: int) -> tuple[int, ...]:
         """That of an input."""
@@ -57,24 +67,29 @@ def record(
 ) -> list[Tensor]:
     """The function's own results, with their history. `results` are all that forward gave."""
     outputs, residuals = results[: owner.count], results[len(owner.tracked) :]
-    for j in wiring.unreached:  # on another run it would require grad
-        outputs[j] = _join(outputs[j].detach().requires_grad_())
+    for j, i in wiring.unchanged:
+        outputs[j] = inputs[i]
     if not wiring.tracked:
         return outputs
     call = Call(owner, wiring, inputs, watch)
-    saving.protect(
-        residuals, owner.borrowed, wiring.dropped and [inputs[i] for i in wiring.dropped]
-    )
-    if len(call.parts) == 1:
-        part = call.parts[0]
-        values = [outputs[j] for j in part.results]
-        _apply((call, part, values, residuals), *[inputs[i] for i in part.inputs])
+    parts, dropped = call.parts, wiring.dropped
+    if len(parts) > 1:
+        dropped = dropped + [i for part in parts if not part.is_whole for i in part.inputs]
+    call.inputs = saving.hold(inputs, dropped and set(dropped) - owner.second_order)
+    saving.protect(residuals, owner.borrowed, dropped and [inputs[i] for i in dropped])
+    if len(parts) == 1:
+        (part,) = parts
+        values = [*map(outputs.__getitem__, part.results)]
+        _apply((call, part, values, residuals, ()), *map(inputs.__getitem__, part.inputs))
         return outputs  # autograd gives the history to the very tensors that forward returns
     found = defaultdict(list)
-    for part in call.parts:
-        values = [outputs[j] if part.is_whole else outputs[j].detach() for j in part.results]
-        saved = residuals if part.is_whole else _needed_by(part, owner, residuals)
-        _apply((call, part, values, saved), *[inputs[i] for i in part.inputs])
+    for part in parts:
+        values, saved, histories = [outputs[j] for j in part.results], residuals, []
+        if not part.is_whole:
+            values, saved = [y.detach() for y in values], _needed_by(part, owner, residuals)
+            histories = [saving.with_history(inputs[i]) for i in part.inputs]
+            call.histories.update(zip(part.inputs, map(weakref.ref, histories), strict=True))
+        _apply((call, part, values, saved, histories), *[inputs[i] for i in part.inputs])
         for j, y in zip(part.results, values, strict=True):
             found[j].append(y)
     for j, ys in found.items():
@@ -103,8 +118,8 @@ class _Joined(torch.autograd.Function):
 
 class TritongradFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, made: tuple[Call, Part, Any, Any], *edges: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.part, outputs, residuals = made
+    def forward(ctx: Any, made: tuple[Any, ...], *edges: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.part, outputs, residuals, ctx.histories = made
         ctx.materialize_grads = False
         ctx.saved = saving.Saved(ctx, residuals, made[0].owner.exact)
         return tuple(outputs)
@@ -112,40 +127,44 @@ class TritongradFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, part = ctx.call, ctx.part
-        gradients = None
-        if call.handed_on:
-            gradients = call.handed_on.pop((torch_internals.backward_pass(), part), None)
-        if gradients is None:
+        if len(call.parts) == 1:
             gradients = _pull_back(ctx, call, part, cotangents)
-            if len(call.parts) > 1 and part.is_whole:
-                _hand_on(call, gradients)
+        else:
+            gradients = _pull_back_one_of_several(ctx, call, part, cotangents)
         return None, *map(gradients.get, part.inputs)
 
 
 _apply, _join = map(torch_internals.native_apply, (TritongradFunction, _Joined))
 
 
-def _hand_on(call: Call, gradients: dict[int, Tensor]) -> None:
-    """Spare the other nodes their backward. One that runs first, or alone, does its own."""
-    if (number := torch_internals.backward_pass()) < 0:
-        return
-    for part in call.parts[:-1]:
-        call.handed_on[number, part] = {i: gradients[i] for i in part.inputs if i in gradients}
-        torch_internals.after_backward(functools.partial(call.handed_on.pop, (number, part), None))
+def _pull_back_one_of_several(
+    ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]
+) -> dict[int, Tensor]:
+    """The whole node spares the others their backward. One that runs first, or alone, does it."""
+    number = torch_internals.backward_pass()
+    if (gradients := call.handed_on.pop((number, part), None)) is None:
+        gradients = _pull_back(ctx, call, part, cotangents)
+    if not torch_internals.backward_retains_graph():
+        ctx.histories = ()
+    for other in call.parts[:-1] if part.is_whole and number >= 0 else ():
+        call.handed_on[number, other] = {i: gradients[i] for i in other.inputs if i in gradients}
+        torch_internals.after_backward(functools.partial(call.handed_on.pop, (number, other), None))
+    return gradients
 
 
 def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> dict[int, Tensor]:
     """The gradients, by input, of the results at which a cotangent has arrived."""
     owner = call.owner
-    arrived = tuple([part.results[n] for n, g in enumerate(cotangents) if g is not None])
-    if not arrived:
+    arrived, seeds = part.results, [g for g in cotangents if g is not None]
+    if not seeds:
         return {}
+    if len(seeds) < len(arrived):
+        arrived = tuple([j for j, g in zip(arrived, cotangents, strict=True) if g is not None])
     if watch := call.watch:
         watch.refuse_attributes(vars(ctx))
         if (label := watch.change()) is not None:
             return watch.revised(call, part, cotangents, label)
     backward = owner.backward_of(arrived, None if part.is_whole else part.inputs)
-    seeds = [g for g in cotangents if g is not None]
     if len(backward.seeded) < len(seeds):
         seeds = [seeds[n] for n in backward.seeded]
     residuals = ctx.saved.unpack(ctx, backward, call)
@@ -154,9 +173,8 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
         dtype = owner.function.params[i].dtype
         gradients[i] = torch.zeros(call.shape(i), dtype=dtype, device=owner.compiler.device)
         gradients[i] = gradients[i].to_sparse(1) if i in owner.sparse else gradients[i]
-    if len(arrived) < len(call.wiring.tracked):  # the others may reach more
-        reached = functools.reduce(operator.or_, [call.wiring.masks[j] for j in arrived])
-        gradients = {i: g for i, g in gradients.items() if reached >> i & 1}
+    if len(arrived) < len(call.wiring.tracked) or not call.wiring.sends_all:
+        gradients = call.wiring.only_reached(gradients, arrived)
     if watch and torch.is_grad_enabled():
         watch.insist(gradients.values(), watch.change)
     if not torch_internals.backward_retains_graph():
@@ -180,7 +198,7 @@ def _run(
     assert owner.linearized
     seeds = [*map(plain, seeds)]
     sizes = measured(seeds, owner.linearized.open_axes(backward.function))
-    args = [*saving.unchanged(call.inputs), *sizes, *seeds]
+    args = [*saving.unchanged(call.held()), *sizes, *seeds]
     if is_transformed:  # such as a vmap over cotangents
         device = owner.compiler.device
         args = [torch.full((), x, device=device) if isinstance(x, int) else x for x in args]

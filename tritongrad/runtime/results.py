@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.outputs import Existing, Measured, Returned, Unwrapped, View
+from tritongrad.torch_internals import pytree
+
+
+def picker(captured: Captured) -> Callable[[Sequence[Tensor]], Any] | None:
+    """A quicker `rebuild`, if the call returns just a computed tensor, or a tuple of them."""
+    tree, plain = captured.structure, Returned(False, 0, None, captured.device)
+    leaves = [x for x in captured.leaves if type(x) is Returned and x._replace(position=0) == plain]
+    if not isinstance(tree, pytree.TreeSpec) or len(leaves) < len(captured.leaves):
+        return None
+    is_flat_tuple = tree.type is tuple and tree.num_nodes - 1 == len(leaves) == tree.num_children
+    if tree.is_leaf() or (is_flat_tuple and len(leaves) > 1):
+        return operator.itemgetter(*(leaf.position for leaf in leaves))
+    return None
 
 
 class Results:

@@ -165,7 +165,7 @@ class Watch:
 
     def _inputs(self, call: Call, label: str) -> list[Any]:
         """Forward must find what it found before, and backward what there is now."""
-        written, held = self._written(), call.inputs
+        written, held = self._written(), call.held()
         others = [x for i, x in enumerate(held or ()) if i not in written]
         is_lost = not written.keys() <= self.revisions.unused
         if held is None or is_lost or not saving.are_unchanged(others):

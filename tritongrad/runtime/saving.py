@@ -38,6 +38,11 @@ def hold(inputs: Sequence[Any], dropped: Collection[int]) -> list[Held]:
     return held
 
 
+def with_history(x: Tensor) -> Tensor:
+    """What `hold` keeps of a tensor that requires grad."""
+    return x if x.is_leaf else torch_internals.twin(x)
+
+
 def are_unchanged(inputs: Sequence[Held]) -> bool:
     return all(torch_internals.version(x) == version for _, x, version in inputs)
 
