@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -130,7 +129,7 @@ class Tracer:
         self.new_leaves: list[Tensor] = []  # what the function called requires_grad_() on
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._without_history: set[Value] = set()
-        self._random_sites = itertools.count()
+        self.random_sites = 0
         self._frames: dict[FrameType, None] = {}
         self._last_location: Location | None = None
 
@@ -382,7 +381,8 @@ class Tracer:
     def random_bits(self, shape: Shape = ()) -> Value:
         """Fresh random i64s: a pure function of the call's seed, the site and the loop indices."""
         self.seed = self.seed or Value(INDEX, "seed")
-        key = build.apply("hash", self.seed, next(self._random_sites))
+        key = build.apply("hash", self.seed, self.random_sites)
+        self.random_sites += 1
         for index in self.scope.indices:
             key = build.apply("hash", key, index)
         if not shape:  # scalar arithmetic, which the host can do too

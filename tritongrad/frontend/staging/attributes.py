@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -79,9 +80,14 @@ def _has_no_state(x: Any, name: str) -> bool:
     return is_data(x) and (not is_a(x, Tensor) or is_a(x, FakeTensor) or hasattr(Tensor, name))
 
 
+def _referent(x: Any) -> Any:
+    return (effects.native_state(x) or [x])[0] if is_a(x, weakref.ProxyTypes) else x
+
+
 def get(x: Any, name: str) -> Any:
     if _has_no_state(x, name):
         return getattr(x, name)
+    x = _referent(x)
     try:
         custom = special(x, "__getattribute__")
         return custom(name) if custom else get_plainly(x, name)
@@ -109,7 +115,7 @@ def get_plainly(x: Any, name: str) -> Any:
             return members[name]
     if member is not EMPTY:
         return bind(member, x, cls)
-    value = _native(cls, "__getattribute__")(x, name)  # a proxy's, or a module's `__getattr__`
+    value = _native(cls, "__getattribute__")(x, name)  # such as a method's, from its function
     read(Reads.computed_field, x, name, value)
     return value
 
@@ -140,7 +146,7 @@ def _native(cls: type, name: str) -> Any:
 
 def put(x: Any, name: str, value: Any = EMPTY) -> None:
     """Assign to an attribute, or with no `value` delete it."""
-    given = () if value is EMPTY else (value,)
+    x, given = _referent(x), () if value is EMPTY else (value,)
     if _has_no_state(x, name):
         (setattr if given else delattr)(x, name, *given)
     elif custom := special(x, "__setattr__" if given else "__delattr__"):

@@ -5,6 +5,7 @@ A native function is taken to be pure only if it is from one of the modules that
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import datetime
 import io
@@ -14,7 +15,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -60,6 +61,13 @@ _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.rand
 _SEEDED = (*_GENERATORS, np.random.SeedSequence)
 # `global_state.py` looks after these.
 _GLOBAL_GENERATORS = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+# Native objects that hold one value, and how to get it.
+_HOLDERS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
+    (weakref.ref, weakref.ref.__call__),
+    (weakref.ProxyTypes, lambda proxy: proxy.__getattribute__.__self__),
+    (contextvars.ContextVar, lambda variable: variable.get(EMPTY)),
+    (collections.defaultdict, lambda table: table.default_factory),
+)
 
 
 def is_seen_into(module: str) -> bool:
@@ -155,6 +163,8 @@ def refuse_if_existing(x: Any, name: str) -> None:
 
 def has_hidden_state(x: Any) -> bool:
     """Whether any use of `x` may change it unseen. A log file does not count."""
+    if is_a(x, weakref.ProxyTypes):
+        return False
     if is_a(x, io.IOBase):
         return not x.closed and x.readable() and not x.writable()
     is_iterator = is_a(getattr(type(x), "__next__", None), types.WrapperDescriptorType)
@@ -175,20 +185,16 @@ def refuse_if_hidden_state(x: Any) -> None:
 
 def native_state(x: Any) -> list[Any] | None:
     """Report what native code keeps in `x`, and return it, or None if there is no such thing."""
-    if is_a(x, (weakref.ref, contextvars.ContextVar)):
-        getter, given = (type(x).__call__, ()) if is_a(x, weakref.ref) else (_context_value, ())
-        label = next(filter(None, (s.label_of(x) for s in recording_snapshots())), "")
-        if label:
-            read(Reads.call, getter, (x, *given), getter(x), f"{label}()")
-        return [getter(x)]
+    for classes, getter in _HOLDERS:
+        if is_a(x, classes):
+            for snapshot in recording_snapshots():
+                if (label := snapshot.label_of(x)) is not None:
+                    snapshot.reads.call(getter, (x,), getter(x), label)
+            return [getter(x)]
     if not _has_native_state(type(x)):
         return None
     read(Reads.pin, x)
     return []
-
-
-def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
-    return variable.get(EMPTY)
 
 
 @kinds.by_class

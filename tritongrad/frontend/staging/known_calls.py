@@ -22,6 +22,7 @@ import math
 import operator
 import os
 import pathlib
+import pickle
 import re
 import sys
 import threading
@@ -102,6 +103,12 @@ def _unseen(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _reads_attributes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with unseen.watching(*args, *kwargs.values()) as reach:
+        reach.reflect()
+        return natives.call(function, *args, **kwargs)
+
+
 def _unknown(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A native function that is not known to be pure. One that takes tensors is an operator."""
     leaves = pytree.tree_leaves((args, kwargs))
@@ -168,7 +175,7 @@ def _memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_a(x, torch.Tensor) for x in pytree.tree_leaves(args)
     ):
         tracer, cache = active(), watches.memoized("", function)
-        calls, seed = tracer.staging.torch_calls, tracer.seed
+        calls, draws = tracer.staging.torch_calls, tracer.random_sites
         result = function(*args, **kwargs)
         if not cache.changes()[1] or (
             calls == tracer.staging.torch_calls and not internals.is_traced(result)
@@ -177,7 +184,7 @@ def _memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return result
         cache.restore(cache.before)
         read(Reads.setting, _misses, (function,), f"the cache of {function.__name__}")
-        if seed is not tracer.seed:
+        if draws != tracer.random_sites:
             cause = f"`{function.__name__}` would keep a random draw, which compiled code cannot"
             effects.refuse(cause, "Call it once before the compiled function.")
     return called(attributes.get(function, "__wrapped__"))(*args, **kwargs)
@@ -482,6 +489,7 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys((min, max, str.join), _consumes),
     functools.reduce: _iterates(slice(1, 2)),
     **dict.fromkeys((dict, collections.OrderedDict), _dict),
+    **dict.fromkeys((str.format, str.format_map, pickle.dumps), _reads_attributes),
     getattr: _getattr,
     hasattr: _hasattr,
     setattr: lambda _, x, name, value: attributes.put(x, name, value),

@@ -146,7 +146,9 @@ class _Items:
         x = self.x
         if method := special(x, "__getitem__"):
             return method(key)
-        if kinds.collection_class(x) and not is_a(key, kinds.BUFFERS):
+        if kinds.collection_class(x) in kinds.MAPPINGS or (
+            kinds.collection_class(x) and is_data(key)
+        ):
             return get_plainly(lambda x, key: indexed(x)[key], x, key)
         if is_a(x, type) and not hasattr(type(x), "__getitem__"):  # as in `list[int]`
             return x[key]

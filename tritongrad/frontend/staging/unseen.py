@@ -79,6 +79,11 @@ def _is_ignored(module: str) -> bool:
     return module.startswith(_IGNORED) and not effects.is_seen_into(module)
 
 
+def _is_logging(x: Any) -> bool:
+    """A logger leads to every other, and those change as capture runs."""
+    return type(x).__module__ == "logging"
+
+
 class _Reach:
     def __init__(self) -> None:
         self.is_running = False
@@ -149,15 +154,22 @@ class _Reach:
 
     def learn(self, names: set[str], is_users: bool) -> None:
         new, self._names = names - self._names, self._names | names
-        starts_to_reflect = is_users and not self._reflects and not names.isdisjoint(_REFLECTION)
-        self._reflects |= starts_to_reflect
         for x in list(self._objects):
-            self._hold_all(self._attributes(x, None if starts_to_reflect else new))
+            self._hold_all(self._attributes(x, new))
+        if is_users and not names.isdisjoint(_REFLECTION):
+            self.reflect()
         if is_users and not self._is_users:
             self._is_users = True
             for x in self._dormant:
                 del self._held[id(x)]
             self._hold_all(self._dormant)
+
+    def reflect(self) -> None:
+        """Attributes may be read by names that are computed."""
+        if not self._reflects:
+            self._reflects = True
+            for x in list(self._objects):
+                self._hold_all(self._attributes(x, None))
 
     def _enter(self, function: types.FunctionType) -> Iterator[Any]:
         will_run(function)
@@ -192,6 +204,7 @@ class _Reach:
             yield from values_of(x) if base in kinds.MAPPINGS else ()
             if type(x) is base:
                 return
+            yield from (effects.native_state(x) or ()) if is_a(x, defaultdict) else ()
         elif is_a(x, kinds.BUFFERS):
             will_change(x)
             yield from x.flat if is_a(x, np.ndarray) and x.dtype == object else ()
@@ -227,7 +240,7 @@ class _Reach:
         elif is_a(x, types.ModuleType):
             if not source.is_library(x.__name__):
                 will_change(x)
-        else:
+        elif not _is_logging(x):
             will_change(x)
             yield type(x)
             if (members := kinds.namespace_of(x)) is not None:
@@ -242,15 +255,17 @@ class _Reach:
         is_shared = is_a(x, (type, types.ModuleType))
         if names is not None:
             found = members.keys() & names
-        elif is_shared and source.is_library(x.__module__ if is_a(x, type) else x.__name__):
+        elif _is_logging(x) or (
+            is_shared and source.is_library(x.__module__ if is_a(x, type) else x.__name__)
+        ):
             found = members.keys() & self._names
-        else:  # a private iterator is far more often a data loader than the target of a getattr
+        else:  # an iterator is far more often a data loader than the target of a getattr
             found = {
                 name
                 for name, value in members.items()
                 if name in self._names
                 or (
-                    not (name[:1] == "_" and effects.has_hidden_state(value))
+                    not effects.has_hidden_state(value)
                     and not (is_shared and name[:2] == "__" and not callable(value))
                 )
             }
