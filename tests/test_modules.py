@@ -4,6 +4,7 @@ import abc
 import copy
 import pickle
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -201,3 +202,17 @@ def test_a_tilde_in_a_folder_is_the_home(tmp_path, monkeypatch):
     compile(torch.sin)(XS)
     assert cache.directory() == tmp_path / "home" / "cache"
     assert [*tmp_path.glob("*/*")] == [tmp_path / "home" / "dump"]
+
+
+def test_a_compiled_callable_in_a_class_is_bound_as_its_original():
+    compile = tritongrad.compile(target="reference", fullgraph=True)
+
+    class Holder:
+        method = compile(lambda self, x: -x)
+        static = compile(staticmethod(lambda x: -x))
+        of_class = compile(classmethod(lambda cls, x: -x))
+        builtin = compile(torch.neg)
+        bound = compile(types.MethodType(lambda self, x: -x, 1))
+
+    for name in ("method", "static", "of_class", "builtin", "bound"):
+        assert getattr(Holder(), name)(torch.ones(())) == -1

@@ -67,6 +67,8 @@ def compile(
 
 
 def _compile(fn: Any, options: Options) -> Any:
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(_compile(fn.__func__, options))
     if not callable(fn):
         cause = f"compile takes a function or a module, but got {type(fn).__name__} {fn!r:.40}"
         raise OptionError(cause, "Pass options by keyword, as in compile(fn, target='triton').")

@@ -81,6 +81,7 @@ class CompiledFunction:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__, self.options = fn, options
+        self._binds = hasattr(type(fn), "__get__") and not inspect.ismethod(fn)
         self._entries: list[_Entry] = []  # the newest first
         self.shapes = ShapeHistory(options.dynamic)
         self._compiles = 0
@@ -89,7 +90,9 @@ class CompiledFunction:
         self._lazy_modules: weakref.WeakSet[Any] = weakref.WeakSet()  # that have had their chance
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        """It is a method only where its original would be: a builtin or a bound method is not."""
+        is_method = instance is not None and self._binds
+        return types.MethodType(self, instance) if is_method else self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickle finds a function by its name, which under `@compile` is this object's."""
