@@ -86,6 +86,7 @@ class Staging:
     managers: list[Any] = field(default_factory=list)  # of the open `with`s; see handlers.py
     integers: dict[Value, frozenset[Site]] = field(default_factory=dict)  # Python's, so unbounded
     handled: list[Any] = field(default_factory=list)  # checks inside a `try`; see checks.py
+    native_loops: dict[Any, int] = field(default_factory=dict)  # see staging/native_loops.py
     given: Snapshot | None = None  # what the call can reach
     caller: FrameType | None = None  # the user's frame that made the call
     trace: Any = None  # of the innermost loop around this point; see nests.py

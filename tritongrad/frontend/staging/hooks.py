@@ -14,6 +14,7 @@ from tritongrad.frontend.staging.expressions import (
     truth,
 )
 from tritongrad.frontend.staging.lists import whole
+from tritongrad.frontend.staging.native_loops import note_iteration
 from tritongrad.frontend.staging.numbers import negate
 from tritongrad.frontend.staging.operators import (
     binary,
@@ -60,6 +61,7 @@ __all__ = [
     "matched",
     "negate",
     "note_error",
+    "note_iteration",
     "noted",
     "read",
     "subject",

@@ -32,6 +32,7 @@ from tritongrad.frontend.staging.trees import (
 
 _FLOW = "@flow"
 _READS_FRAME = {"locals", "eval", "exec"}
+_BLOCKS = ast.If, ast.For, ast.While, ast.Match
 _JUMPS = {ast.Return: "returned", ast.Break: "broke", ast.Continue: "continued"}
 
 
@@ -42,12 +43,17 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
     withs = [node for node in walk(function.body) if isinstance(node, ast.With)]
     guarded = [x for x in walk(function.body) if isinstance(x, ast.Try | ast.TryStar | ast.With)]
-    if not calls_only and _has_movable_blocks(function):
+    obstacle = _obstacle(function)
+    blocks = [x for x in walk(function.body) if isinstance(x, _BLOCKS)]
+    if blocks and not calls_only and not obstacle:
         statements = _Statements(function, {*code.co_varnames, *code.co_cellvars}, expressions)
         function.body = statements.function(_read_during_jumps(function, code))
     else:
         expressions.is_lazy = not calls_only
         function.body = [expressions.visit(statement) for statement in function.body]
+        for loop in () if calls_only else (x for x in blocks if isinstance(x, ast.For | ast.While)):
+            note = method_call(HOOKS, "note_iteration", ast.Constant(obstacle))
+            loop.body.insert(0, _at(loop, ast.Expr(note)))
     for item in () if calls_only else (item for node in withs for item in node.items):
         item.context_expr = hook("managed", item.context_expr)
     for node in guarded:
@@ -61,18 +67,18 @@ def _noting_errors(node: ast.Try | ast.TryStar | ast.With) -> ast.stmt:
     return _at(node, ast.Try(node.body, [ast.ExceptHandler(None, None, note)], [], []))
 
 
-def _has_movable_blocks(function: ast.FunctionDef) -> bool:
-    nodes = list(walk(function.body))
-    for node in nodes:
+def _obstacle(function: ast.FunctionDef) -> str | None:
+    """Why the blocks of `function` cannot be moved into functions of their own."""
+    for node in walk(function.body):
         match node:
             case ast.Yield() | ast.YieldFrom():
-                return False
+                return "it is in a generator"
             case ast.Call(func=ast.Name(id=name), args=args):
                 if name in _READS_FRAME or (name in ("vars", "dir") and not args):
-                    return False
+                    return f"its function calls `{name}`"
             case ast.Try(finalbody=last) if _jumps(last):
-                return False
-    return any(isinstance(node, ast.If | ast.For | ast.While | ast.Match) for node in nodes)
+                return "its function jumps out of a `finally`"
+    return None
 
 
 def _jumps(block: Sequence[ast.AST], kinds: Any = tuple(_JUMPS)) -> bool:
