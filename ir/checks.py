@@ -15,7 +15,7 @@ ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
     for error in (
         *(AssertionError, IndexError, NotImplementedError, OverflowError, RuntimeError),
-        *(TypeError, ValueError, ZeroDivisionError),
+        *(AttributeError, TypeError, ValueError, ZeroDivisionError),
         *(NumberLimitError, OutOfRangeError, UnsetVariableError),
     )
 }

@@ -18,7 +18,7 @@ from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.phis import attributes, narrow
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import SYMBOLIC
-from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging import forms, lists, optionals
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer
 from tritongrad.ir import Value, build
@@ -91,7 +91,8 @@ class Outputs:
 
         def is_computed(x: Any) -> bool:
             is_symbolic = isinstance(x, torch.Size) and any(isinstance(n, SYMBOLIC) for n in x)
-            return isinstance(x, (Tensor, Number, *SYMBOLIC)) or is_symbolic or lists.has_runs(x)
+            is_held = isinstance(x, (Tensor, Number, forms.OrNone, *SYMBOLIC))
+            return is_held or is_symbolic or lists.has_runs(x)
 
         def existed(x: Any) -> bool:
             return not isinstance(x, Tensor | tuple | type) and state.position_of(x) is not None
@@ -122,6 +123,10 @@ class Outputs:
         if isinstance(leaf, (Number, *SYMBOLIC)):
             leaf = Number.held(leaf)
             return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
+        if isinstance(leaf, forms.OrNone):
+            form = forms.slotted(leaf, constants=True)
+            parts = [*map(self.laid_out, forms.lower(leaf, form))]
+            return Unwrapped(parts, partial(optionals.chosen, form))
         if not lists.has_runs(leaf):
             return leaf
         run = lists.dense(leaf)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import branches
-from tritongrad.frontend.staging import forms, lists
+from tritongrad.frontend.staging import forms, lists, optionals
 from tritongrad.frontend.staging.forms import ANY, Conflict, Lost
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.staging.places import Changes, Merge, Place, Places, merge_all
@@ -24,16 +24,20 @@ def stage_branch(
     arms: Sequence[Arm],
     roots: Sequence[Any] = (),
     is_spare: IsSpare | None = None,
+    ends_trip: bool = False,
 ) -> Any:
-    """Trace both arms, leave Python's state as either would, and return what either returns."""
+    """Trace both arms, leave Python's state as either would, and return what either returns.
+
+    If it `ends_trip`, a variable that one arm leaves None is likely to be read by the next trip.
+    """
     with active().at_user_line():
-        return _StagedBranch(condition, Places("a branch on a tensor", [*arms, *roots])).run(
-            arms, is_spare
-        )
+        places = Places("a branch on a tensor", [*arms, *roots])
+        return _StagedBranch(condition, places, ends_trip).run(arms, is_spare)
 
 
 class _StagedBranch:
-    def __init__(self, condition: Number, places: Places) -> None:
+    def __init__(self, condition: Number, places: Places, ends_trip: bool) -> None:
+        self.ends_trip = ends_trip
         self.tracer, self.condition, self.places = active(), condition, places
         self.branches = [branches.Branch(self.tracer) for _ in range(2)]
         self.changes: list[Changes] = []
@@ -42,8 +46,8 @@ class _StagedBranch:
 
     def run(self, arms: Sequence[Arm], is_spare: IsSpare | None) -> Any:
         results, changes = [], self.changes
-        for branch, arm in zip(self.branches, arms, strict=True):
-            with branch.open():
+        for branch, arm, holds in zip(self.branches, arms, (True, False), strict=True):
+            with branch.open(), optionals.assuming(self.condition, holds):
                 result, changed = self.places.trace(arm)
             results.append(result)
             changes.append(changed)
@@ -74,16 +78,22 @@ class _StagedBranch:
     def assigned(
         self, place: Place, values: list[Any], spare: Sequence[Callable[[], bool]]
     ) -> None:
-        if self.merge(values, place):
+        if self.merge(values, place) or (self.ends_trip and self.merge_with_none(values, place)):
             return
         for side, is_spare in enumerate(spare):
             if is_spare() and self.merge([*values[:side], ANY, *values[side + 1 :]], place):
                 return
+        if self.merge_with_none(values, place):
+            return
         cause = _differs(f"`{place.label}`", values)
         if not place.is_variable:
             raise CaptureError(cause, forms.REMEDY)
         earlier = (x for x in values if isinstance(x, Lost))
         place.set(next(earlier, Lost(cause, self.condition.sites)))
+
+    def merge_with_none(self, values: list[Any], place: Place) -> bool:
+        wrapped = [forms.OrNone(ANY, False) if x is None else x for x in values]
+        return place.is_variable and any(x is None for x in values) and self.merge(wrapped, place)
 
     def appended(self, owner: list[Any], added: list[list[Any]]) -> None:
         """Unless both arms add the same, the list gets both arms' items, and flags for them."""

@@ -42,7 +42,24 @@ class Expressions(ast.NodeTransformer):
         """Only the truth of `node` matters, so the operands of its `and` need not be alike."""
         if isinstance(node, ast.BoolOp) and self.can_defer(node):
             return self.chain(node, [self.test(value) for value in node.values])
-        return hook("truth", self.visit(node))
+        return hook("truth", self.variable(node, "read_or_none"))
+
+    def variable(self, node: ast.expr, reader: str, *more: ast.expr) -> ast.expr:
+        """If `node` is a variable that a branch or loop may assign, the hook `reader` reads it."""
+        if isinstance(node, ast.Name) and node.id in self.merged and isinstance(node.ctx, ast.Load):
+            return ast.copy_location(hook(reader, node, ast.Constant(node.id), *more), node)
+        return node if isinstance(node, ast.Name) else self.visit(node)
+
+    def not_none(self, node: ast.expr, error: type[Exception] = TypeError) -> ast.expr:
+        """If `node` is None, that raises `error`."""
+        return self.variable(node, "read", ast.Constant(error.__name__))
+
+    def result(self, node: ast.expr, flow: ast.expr) -> ast.expr:
+        """What follows `return`."""
+        if isinstance(node, ast.Tuple):
+            node.elts = [self.result(x, flow) for x in node.elts]
+            return node
+        return self.variable(node, "read_result", flow)
 
     def iterable(self, node: ast.expr) -> ast.expr:
         """In a loop's header, `zip` and its kin stay transparent."""
@@ -79,6 +96,12 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         """a < b < c is a < b and b < c, with b evaluated once."""
+        match node:
+            case ast.Compare(
+                ast.Name(name) as x, [ast.Is() | ast.IsNot()], [ast.Constant(None) as none]
+            ) if name in self.merged:
+                same = hook("identical", self.variable(x, "read_or_none"), none)
+                return same if isinstance(node.ops[0], ast.Is) else hook("negate", same)
         if len(node.ops) == 1 or not self.can_defer(node):
             self.generic_visit(node)
             if not isinstance(node.ops[0], ast.Is | ast.IsNot):
@@ -103,8 +126,23 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        is_merged = node.id in self.merged and isinstance(node.ctx, ast.Load)
-        return hook("read", node, ast.Constant(node.id)) if is_merged else node
+        return self.variable(node, "read")
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if hasattr(None, node.attr):
+            return self.generic_visit(node)
+        node.value = self.not_none(node.value, AttributeError)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        node.value, node.slice = self.not_none(node.value), self.visit(node.slice)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if isinstance(node.op, ast.Mod | ast.BitOr):  # `"%s" % None` and `int | None` are no errors
+            return self.generic_visit(node)
+        node.left, node.right = self.not_none(node.left), self.not_none(node.right)
+        return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
@@ -132,9 +170,10 @@ class Expressions(ast.NodeTransformer):
         return hook("collect", items, thunk(node, "@item"))
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        self.generic_visit(node)
-        if depth := max(map(_nesting, node.targets)):
-            node.value = hook("whole", node.value, ast.Constant(depth))
+        if not (depth := max(map(_nesting, node.targets))):
+            return self.generic_visit(node)
+        node.targets = [*map(self.visit, node.targets)]
+        node.value = hook("whole", self.not_none(node.value), ast.Constant(depth))
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:

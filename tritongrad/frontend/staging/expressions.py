@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tritongrad.frontend import agreement, checks
 from tritongrad.frontend.phis import identity
-from tritongrad.frontend.staging import attributes, forms, lists, numbers, steps
+from tritongrad.frontend.staging import attributes, forms, lists, numbers, optionals, steps
 from tritongrad.frontend.staging.branch import stage_branch
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
@@ -20,6 +20,8 @@ from tritongrad.torch_internals import pytree
 
 def truth(x: Any) -> Any:
     """`bool(x)`, or a Number if only the device knows."""
+    if type(x) is forms.OrNone:
+        return both(x.is_set, lambda: truth(x.value))
     x = attributes.tested(x)
     if isinstance(x, Tensor):
         agreement.check_predicate(x, "an `if`, a `while` or a `bool`")
@@ -48,6 +50,8 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 def identical(a: Any, b: Any) -> Any:
     """`a is b`. A flag that only the device knows is still one of the two bools."""
+    if type(a) is forms.OrNone:  # and `b` is None
+        return numbers.negate(a.is_set)
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return identity.identical(active(), a, b)
     return a == b if numbers.class_of(a) is numbers.class_of(b) is bool else a is b
@@ -81,15 +85,32 @@ class _Long:
         del self.items[index]
 
 
-def read(x: Any, name: str) -> Any:
-    """The value of the variable `name`, which holds `x`."""
+def read(x: Any, name: str, error: str | None = None) -> Any:
+    """The value of the variable `name`, which holds `x`. If it is None, `error` will follow."""
+    x = read_or_none(x, name)
+    return optionals.value_of(x, name, error) if type(x) is forms.OrNone else x
+
+
+def read_or_none(x: Any, name: str) -> Any:
+    """The same, for a reader that knows what to do with an `OrNone`."""
+    x = _assigned(x, name)
+    return optionals.settled(x) if type(x) is forms.OrNone else x
+
+
+def read_result(x: Any, name: str, flow: Any) -> Any:
+    """The same, after `return`."""
+    is_kept = type(x := read_or_none(x, name)) is forms.OrNone
+    return x if is_kept and optionals.is_result_of_the_call(flow) else read(x, name)
+
+
+def _assigned(x: Any, name: str) -> Any:
     if type(x) is forms.Lost:
         numbers.refuse(x.cause, forms.REMEDY, x.sites)
     if type(x) is not forms.Maybe:
         return x
     if x.is_assigned is False:
         raise UnboundLocalError(f"cannot access local variable {name!r}, which has no value")
-    leaves = pytree.tree_leaves(x.value)
+    leaves = [] if type(x.value) is forms.OrNone else pytree.tree_leaves(x.value)
     if not all(isinstance(leaf, Tensor) or numbers.class_of(leaf) for leaf in leaves):
         cause = f"`{name}` is set only if a tensor says so"
         numbers.refuse(cause, "Set it before the loop or branch too.", x.is_assigned.sites)

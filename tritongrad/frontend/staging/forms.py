@@ -52,6 +52,14 @@ class Maybe:
 
 
 @dataclass(frozen=True, eq=False)
+class OrNone:
+    """What a variable holds if it is None on some paths. See optionals.py."""
+
+    value: Any
+    is_set: Any
+
+
+@dataclass(frozen=True, eq=False)
 class Lost:
     """What a variable holds after a conflict. It is an error only to read it."""
 
@@ -92,7 +100,7 @@ def _open(x: Any) -> _Node | None:
         return new
 
     return _Node(
-        Maybe if type(x) is Maybe else (type(x), names),
+        type(x) if type(x) in (Maybe, OrNone) else (type(x), names),
         [getattr(x, name) for name in names],
         rebuild,
     )
@@ -104,6 +112,33 @@ def _is_maybe(x: Any) -> bool:
 
 def _as_maybe(x: Any) -> Any:
     return x if _is_maybe(x) or x is ANY else Maybe(ANY, False) if x is EMPTY else Maybe(x, True)
+
+
+def is_or_none(x: Any) -> bool:
+    return isinstance(x, OrNone) or (isinstance(x, _Node) and x.kind is OrNone)
+
+
+def as_or_none(x: Any) -> Any:
+    if is_or_none(x) or x is ANY:
+        return x
+    if x is not None and not _is_fixed(x):
+        raise Conflict
+    return OrNone(ANY, False) if x is None else OrNone(x, True)
+
+
+def _is_fixed(x: Any) -> bool:
+    """Whether `x` is a tensor, a number or a tuple of those, or the form of one."""
+    if isinstance(x, _Node):
+        return not copies.is_mutable(x.rebuild(x.children)) and all(map(_is_fixed, x.children))
+    if isinstance(x, tuple):
+        return all(map(_is_fixed, x))
+    return isinstance(x, Tensor | Slot) or class_of(x) is not None
+
+
+def _as_node_of(form: _Node, value: Any) -> Any:
+    if form.kind is Maybe:
+        return _as_maybe(value)
+    return as_or_none(value) if form.kind is OrNone else value
 
 
 def slot_of(x: Any) -> Slot | None:
@@ -126,6 +161,8 @@ def join(a: Any, b: Any) -> Any:
         return slotted(b if a is ANY else a)
     if any(x is EMPTY or _is_maybe(x) for x in (a, b)):
         a, b = _as_maybe(a), _as_maybe(b)
+    elif is_or_none(a) or is_or_none(b):
+        a, b = as_or_none(a), as_or_none(b)
     if (first := slot_of(a)) and (second := slot_of(b)):
         common = _common_slot(first, second)
         return a if isinstance(a, Slot) and a == common else common
@@ -153,7 +190,7 @@ def check(form: Any, scope: Scope | None, strict: bool) -> None:
     """Raise Conflict unless `form` can exist in `scope` and, if `strict`, is always assigned."""
     if isinstance(form, Slot) and not active().sizes.are_visible(form.type.shape, scope):
         raise Conflict
-    if strict and (form is EMPTY or _is_maybe(form)):
+    if strict and (form is EMPTY or _is_maybe(form) or is_or_none(form)):
         raise Conflict
     for child in form.children if isinstance(form, _Node) else ():
         check(child, scope, strict)
@@ -180,7 +217,7 @@ def _common_slot(a: Slot, b: Slot) -> Slot:
 
 def lower(value: Any, form: Any) -> Iterator[Tensor]:
     if isinstance(form, _Node):
-        node = None if value is ANY else _open(_as_maybe(value) if form.kind is Maybe else value)
+        node = None if value is ANY else _open(_as_node_of(form, value))
         for i, child in enumerate(form.children):
             yield from lower(node.children[i] if node else ANY, child)
     elif isinstance(form, Slot) and isinstance(value, Tensor):
@@ -205,6 +242,8 @@ def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None)
     """With no `sites` the tensors are real, and numbers are read from them."""
     if isinstance(form, _Node):
         value = form.rebuild([rebuild(child, tensors, sites) for child in form.children])
+        if form.kind is OrNone and type(value.is_set) is bool:
+            return value.value if value.is_set else None
         return value.value if form.kind is Maybe and value.is_assigned is True else value
     if not isinstance(form, Slot):
         return form
@@ -217,7 +256,7 @@ def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None)
 def copied(value: Any, form: Any) -> Iterator[Any]:
     """The mutable parts of `value` that `rebuild` makes anew."""
     if isinstance(form, _Node) and value is not ANY:
-        node = _open(value := _as_maybe(value) if form.kind is Maybe else value)
+        node = _open(value := _as_node_of(form, value))
         if copies.is_mutable(value):
             yield value
         for part, child in zip(node.children if node else (), form.children, strict=False):
@@ -225,8 +264,8 @@ def copied(value: Any, form: Any) -> Iterator[Any]:
 
 
 def describe(x: Any) -> str:
-    if isinstance(x, Maybe):
-        return describe(x.value)
+    if isinstance(x, Maybe | OrNone):
+        return "None or " * isinstance(x, OrNone) + describe(x.value)
     if x is EMPTY or x is ANY or isinstance(x, Lost):
         return "of no one type" if isinstance(x, Lost) else "not set"
     return outline(pytree.tree_map_only(Number, lambda n: numbers.widest(n)(), x))

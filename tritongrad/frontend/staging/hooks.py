@@ -10,6 +10,8 @@ from tritongrad.frontend.staging.expressions import (
     either,
     identical,
     read,
+    read_or_none,
+    read_result,
     subject,
     truth,
 )
@@ -64,6 +66,8 @@ __all__ = [
     "note_iteration",
     "noted",
     "read",
+    "read_or_none",
+    "read_result",
     "subject",
     "tested",
     "truth",

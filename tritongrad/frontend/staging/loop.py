@@ -264,7 +264,9 @@ class StagedLoop:
         init = self.inits.setdefault(place, place.before)
         known = self.forms.get(place, init)
         # A trip that does not read a variable may give it any type, if there is sure to be a trip.
-        for start in (known, init, *[ANY] * (self.runs is True and place.is_variable)):
+        may_be_none = [forms.OrNone(ANY, False)] * (init is None and self.runs is not True)
+        others = [ANY] if self.runs is True else may_be_none
+        for start in (known, init, *others * place.is_variable):
             try:
                 form = forms.join(start, value)
                 forms.check(form, scope.parent, strict=not place.is_variable)

@@ -104,7 +104,9 @@ class Flow:
             # A break or a return also skips the rest of the trip, as `continue` does.
             self._state[pending[0] if len(pending) == 1 else "continued"] = True
 
-        return self.branch(running, go_on, skip)
+        ends_trip = pending != ["returned"]
+        stage_branch(running, [go_on, skip], [self._state], self._is_spare, ends_trip)
+        return None
 
     def _is_spare(self, place: Place, changes: Changes) -> bool:
         """After a jump, nothing reads a variable until the trip ends, if then."""

@@ -203,7 +203,7 @@ class _Statements:
                 bodies = {"test": holds, "body": self.body(body), "otherwise": self.body(orelse)}
                 return self.staged("while_loop", **bodies)
             case ast.Return(value):
-                value = expressions.visit(value) if value else ast.Constant(None)
+                value = expressions.result(value, load(_FLOW)) if value else ast.Constant(None)
                 return [ast.Expr(method_call(_FLOW, "jump", ast.Constant("returned"), value))]
             case ast.Break() | ast.Continue():
                 return [ast.Expr(method_call(_FLOW, "jump", ast.Constant(_JUMPS[type(node)])))]
