@@ -90,9 +90,8 @@ class Outputs:
         """Most results are trees of tensors, which are quicker to rebuild than a template."""
 
         def is_computed(x: Any) -> bool:
-            is_symbolic = isinstance(x, torch.Size) and any(isinstance(n, SYMBOLIC) for n in x)
-            is_held = isinstance(x, (Tensor, Number, forms.OrNone, *SYMBOLIC))
-            return is_held or is_symbolic or lists.has_runs(x)
+            is_held = isinstance(x, (Tensor, Number, forms.OrNone, torch.Size, *SYMBOLIC))
+            return is_held or lists.has_runs(x)
 
         def existed(x: Any) -> bool:
             return not isinstance(x, Tensor | tuple | type) and state.position_of(x) is not None
