@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import random
 import threading
@@ -209,6 +210,12 @@ def test_a_call_that_cannot_be_compiled_proves_nothing():
     assert "only the compiled run raises" in tritongrad.compare(compile(fn), rand(3)).reason
     assert compare(nn.LazyLinear(2), rand(3)).verdict == "inconclusive"
     assert compare(lambda x: None, rand(3)).verdict == "inconclusive"
+    assert "no values" in compare(torch.sin, torch.ones(3, device="meta")).reason
+
+
+def test_a_partial_is_compared_and_so_are_shapes_and_sets():
+    found = compare(functools.partial(lambda x, k: (x * k, x.shape, {k}), k=2), rand(3))
+    assert found and [*found.rows] == ["result[0]", "result[1]", "result[2]", "gradient of x"]
 
 
 def test_it_says_which_side_raises(monkeypatch):

@@ -80,7 +80,11 @@ def compare(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> C
     fn, options = unwrap(fn_or_module)
     options = options or Options()
     call = Call(fn, args, kwargs)
-    modules = (x for x in Reachable(call.roots).objects.values() if isinstance(x, torch.nn.Module))
+    found = Reachable(call.roots)
+    for name, x in found.leaves.items():
+        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, torch_internals.FakeTensor)):
+            return Comparison("inconclusive", f"`{name}` has no values. Only `explain` takes that.")
+    modules = (x for x in found.objects.values() if isinstance(x, torch.nn.Module))
     if any(map(torch_internals.awaits_first_call, modules)):
         return Comparison(
             "inconclusive", "a lazy module has no parameters yet. Call it once first."
@@ -95,7 +99,7 @@ def compare(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> C
     expected, actual = call.run(precision.watching), call.run(compiled_for)
     if expected.error is not None or actual.error is not None:
         return Comparison(*_of_errors(actual, expected, options))
-    rows = _rows(actual, expected, Reachable(call.roots).leaves, TOLERANCES[precision.coarsest])
+    rows = _rows(actual, expected, found.leaves, TOLERANCES[precision.coarsest])
     if not expected.is_random and any(row.error for row in rows if not row.agrees):
         nudged = call.run(_as_it_is, nudge=2 * torch.finfo(precision.coarsest).eps)
         rows = [_allowing_for_noise(row, actual, expected, nudged) for row in rows]

@@ -45,7 +45,8 @@ class Reachable:
                 self._add_globals(vars(module), self._names, f"{module.__name__}.")
 
     def _visit(self, name: str, value: Any) -> None:
-        if isinstance(value, LEAVES):
+        is_set = isinstance(value, set | frozenset) and all(isinstance(x, PLAIN) for x in value)
+        if is_set or isinstance(value, LEAVES):
             while name in self.leaves:  # two functions' variables may be called the same
                 name += "'"
             self.leaves[name] = value
@@ -127,7 +128,8 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
             yield name, value.fget
     if is_shared(value):
         return
-    members = {x: getattr(value, x) for x in slots_of(type(value)) if hasattr(value, x)}
+    slots = (x for x in slots_of(type(value)) if not x.startswith("__"))  # those are Python's own
+    members = {x: getattr(value, x) for x in slots if hasattr(value, x)}
     members |= getattr(value, "__dict__", {})
     if isinstance(value, torch.nn.Module):  # its parameters come first, and as attributes
         held = [item for group in MODULE_MEMBERS for item in members.pop(group, {}).items()]

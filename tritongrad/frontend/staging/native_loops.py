@@ -23,9 +23,8 @@ def note_iteration(cause: str) -> None:
 def note_without_source(code: CodeType) -> None:
     """The program is about to run `code`, which could not be rewritten."""
     steps = {step.offset: step for step in dis.get_instructions(code)}
-    heads = (
-        steps[x.argval] for x in steps.values() if x.opcode in dis.hasjrel and x.argval < x.offset
-    )
+    jumps = (x for x in steps.values() if x.opcode in dis.hasjrel)
+    heads = (steps[x.argval] for x in jumps if x.argval < x.offset)
     cause = "its function has no source, or its file has been edited since it was imported"
     for head in heads:
         if (tracer := current()) and head.positions and (line := head.positions.lineno):
