@@ -27,7 +27,7 @@ _ACT_FOR_THE_PROGRAM = (
         f"tritongrad.frontend.staging.{name}"
         for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
     ),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "natives")),
+    *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "comprehensions", "natives")),
     *(
         f"tritongrad.frontend.staging.{name}"
         for name in ("attributes", "known_calls", "operators", "unseen")

@@ -84,6 +84,11 @@ def _referent(x: Any) -> Any:
     return (effects.native_state(x) or [x])[0] if is_a(x, weakref.ProxyTypes) else x
 
 
+def class_attribute(x: Any) -> Any:
+    """`x.__class__`. That of a placeholder is the class of what it stands for."""
+    return called(type)(x) if is_data(x) else get(x, "__class__")
+
+
 def get(x: Any, name: str) -> Any:
     if _has_no_state(x, name):
         return getattr(x, name)

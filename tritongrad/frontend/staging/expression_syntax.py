@@ -5,14 +5,25 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from tritongrad.frontend.staging.trees import SCOPES, hook, load, thunk, walk
+from tritongrad.frontend.staging.trees import HOOKS, SCOPES, hook, load, thunk, walk
 
 _BOUND_TO_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await
+_CONSUMERS = "sum", "prod", "min", "max", "any", "all", "list", "tuple", "extend"
+
+
+def _is_range(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "range"
 
 
 def _is_literal_range(call: ast.Call) -> bool:
-    is_literal = all(isinstance(arg, ast.Constant) for arg in call.args)
-    return is_literal and getattr(call.func, "id", None) == "range"
+    return _is_range(call) and all(isinstance(arg, ast.Constant) for arg in call.args)
+
+
+def _is_closure(element: ast.expr) -> bool:
+    """Whether it is or holds a lambda or a generator. Those share their comprehension's target."""
+    if isinstance(element, ast.Tuple | ast.List | ast.Dict | ast.IfExp):
+        return any(_is_closure(x) for x in ast.iter_child_nodes(element) if isinstance(x, ast.expr))
+    return isinstance(element, ast.Lambda | ast.GeneratorExp)
 
 
 def _nesting(target: ast.expr) -> int:
@@ -121,6 +132,14 @@ class Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if getattr(node.func, "id", None) == "super" and not node.args and self.first_parameter:
             return ast.Call(node.func, [load("__class__"), load(self.first_parameter)], [])
+        match node.func, node.args:
+            case ast.Name(name) | ast.Attribute(attr=name), [ast.GeneratorExp() as first, *rest]:
+                if name in _CONSUMERS and self.can_stage(first):
+                    node.args = rest
+                    self.generic_visit(node)
+                    node.args[:0] = node.func, self.clauses(first.elt, first.generators)
+                    node.func = ast.Attribute(load(HOOKS), "consume", ast.Load())
+                    return node
         self.generic_visit(node)
         node.func = hook("callee", node.func)
         return node
@@ -154,20 +173,51 @@ class Expressions(ast.NodeTransformer):
         node.value = hook("whole", self.visit(node.value))
         return node
 
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
+        """A loop that Python itself runs."""
         self.generic_visit(node)
-        node.iter = hook("whole", node.iter)
+        where = "a generator, or a dict or set comprehension"
+        if isinstance(node, ast.For):
+            where = "a function that yields, reads its own frame, or jumps out of a `finally`"
+        if self.is_lazy:
+            node.iter = hook("unrolled", node.iter, ast.Constant(where))
+        else:
+            node.iter = hook("whole", node.iter)
         return node
 
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        return self.generic_visit(node) if node.is_async else self.visit_For(node)
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        """The comprehension over one item is the body of a loop."""
-        if not self.can_defer(node) or isinstance(node.elt, ast.Lambda):  # those share the target
+        if not self.can_stage(node):
             return self.generic_visit(node)
-        first = node.generators[0]
-        items = self.iterable(first.iter)
-        first.iter = ast.Tuple([load("@item")], ast.Load())
-        self.generic_visit(ast.fix_missing_locations(node))
-        return hook("collect", items, thunk(node, "@item"))
+        items = self.iterable(node.generators[0].iter)
+        return hook("collect", self.clauses(node.elt, node.generators, items))
+
+    def can_stage(self, node: ast.ListComp | ast.GeneratorExp) -> bool:
+        is_async = any(clause.is_async for clause in node.generators)
+        return self.can_defer(node) and not is_async and not _is_closure(node.elt)
+
+    def clauses(
+        self, element: ast.expr, clauses: list[ast.comprehension], items: ast.expr | None = None
+    ) -> ast.expr:
+        """For `comprehensions.py`. A comprehension over one item binds each clause's target.
+
+        f(x) for x in xs if p(x)
+        Clause(xs, lambda item: [Filter(p(x), lambda: f(x)) for x in (item,)])
+        """
+        if not clauses:
+            return self.visit(element)  # type: ignore[no-any-return]
+        first = clauses[0]
+        items = items or (self.visit if _is_range(first.iter) else self.iterable)(first.iter)
+        follows = self.clauses(element, clauses[1:])
+        for test in reversed(first.ifs):
+            follows = hook("Filter", self.test(test), thunk(follows))
+        one = ast.comprehension(
+            self.visit(first.target), ast.Tuple([load("@item")], ast.Load()), [], is_async=0
+        )
+        bound = ast.fix_missing_locations(ast.copy_location(ast.ListComp(follows, [one]), items))
+        return hook("Clause", items, thunk(bound, "@item"))
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         if not (depth := max(map(_nesting, node.targets))):

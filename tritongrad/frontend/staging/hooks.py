@@ -2,8 +2,15 @@
 
 from tritongrad.frontend.caught_errors import note_error
 from tritongrad.frontend.handlers import managed
-from tritongrad.frontend.staging.attributes import attributes, noted, tested, variable
+from tritongrad.frontend.staging.attributes import (
+    attributes,
+    class_attribute,
+    noted,
+    tested,
+    variable,
+)
 from tritongrad.frontend.staging.calls import callee, header
+from tritongrad.frontend.staging.comprehensions import Clause, Filter, collect, consume, unrolled
 from tritongrad.frontend.staging.expressions import (
     both,
     choose,
@@ -35,17 +42,21 @@ from tritongrad.frontend.staging.operators import (
     unary,
     unpacked,
 )
-from tritongrad.frontend.staging.statements import Flow, collect
+from tritongrad.frontend.staging.statements import Flow
 
 __all__ = [
+    "Clause",
+    "Filter",
     "Flow",
     "attributes",
     "binary",
     "both",
     "callee",
     "choose",
+    "class_attribute",
     "class_body",
     "collect",
+    "consume",
     "contains",
     "each_unpacked",
     "either",
@@ -73,6 +84,7 @@ __all__ = [
     "truth",
     "unary",
     "unpacked",
+    "unrolled",
     "variable",
     "whole",
 ]

@@ -296,7 +296,7 @@ def _dict(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _getattr(_: Any, x: Any, name: str, default: Any = EMPTY, /) -> Any:
     try:
-        return attributes.get(x, name)
+        return attributes.class_attribute(x) if name == "__class__" else attributes.get(x, name)
     except AttributeError:
         if default is EMPTY:
             raise

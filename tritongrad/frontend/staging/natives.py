@@ -17,18 +17,23 @@ from typing import Any
 
 from torch import Tensor
 
+from tritongrad import source
 from tritongrad.frontend import size_numbers
+from tritongrad.frontend import value_kinds as kinds
+from tritongrad.frontend.code_names import is_rewritten
 from tritongrad.frontend.staging import builtins, lists
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
+from tritongrad.ir import Location
 from tritongrad.torch_internals import pytree
 
 # Their native code only passes an object on, or asks it through its special methods.
 _ASK_THEIR_OPERANDS = {
     *("builtins", "operator", "math", "functools", "collections", "abc", "heapq", "bisect"),
-    "torch",
+    *("itertools", "types", "contextvars", "torch"),
 }
 _CALL_THEIR_FIRST = map, filter, functools.reduce, itertools.starmap
+_LOOPS = *_CALL_THEIR_FIRST, itertools.accumulate, sum
 _CALL_THEIR_KEY = sorted, min, max, list.sort
 
 
@@ -43,13 +48,41 @@ def unbind(function: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _checks_classes(function: Any) -> bool:
     """Whether `function` may be native code that goes by an object's real class."""
-    if isinstance(function, types.FunctionType | types.MethodType | type):
+    if isinstance(function, types.FunctionType | types.MethodType):
+        return False
+    if isinstance(function, type) and kinds.can_change(function):  # it is written in Python
         return False
     module = getattr(function, "__module__", None) or type(function).__module__
     return module.lstrip("_").partition(".")[0] not in _ASK_THEIR_OPERANDS
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make the call, and tell `explain` of the loops that Python runs in it."""
+    staging = active().staging
+    calls = staging.torch_calls
+    result = _call(function, *args, **kwargs)
+    if any(function is x for x in _LOOPS) and any(map(_has_rows, args)):
+        if location := source.caller():
+            staging.unrolled.setdefault(location, f"Python's `{function.__name__}` runs it")
+    elif staging.torch_calls > calls and _has_no_source(function):
+        code = function.__code__
+        what = f"`{code.co_name}` has no source, so its loops and those of its callees are unrolled"
+        staging.downgrades[Location(code.co_filename, code.co_firstlineno), what] = None
+    return result
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 0 and active().sizes.example(x.shape[0]) > 1
+
+
+def _has_no_source(function: Any) -> bool:
+    """Any other function of the user's would have been rewritten."""
+    if type(function) is not types.FunctionType or is_rewritten(function.__code__):
+        return False
+    return not source.is_library(kinds.module_of(function))
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tracer = active()
     unbound, bound = unbind(function)
     twin = builtins.twin_of(function)

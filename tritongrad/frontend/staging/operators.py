@@ -26,7 +26,7 @@ from tritongrad.frontend import value_kinds as kinds
 from tritongrad.frontend.containers import EMPTY
 from tritongrad.frontend.python_state import read, read_parts, will_change
 from tritongrad.frontend.reads import Reads
-from tritongrad.frontend.staging import attributes, effects, unseen
+from tritongrad.frontend.staging import attributes, effects, leaks, unseen
 from tritongrad.frontend.staging.attributes import bind, called, lookup, special
 from tritongrad.frontend.staging.expressions import indexed, truth
 from tritongrad.frontend.value_kinds import is_a, is_data
@@ -300,8 +300,14 @@ def entered(manager: Any) -> Any:
     return _Entered(called(enter), leave)
 
 
-def matched(x: Any, depth: int, names: Sequence[str], *constants: Callable[[], Any]) -> Any:
-    """`x`, which `match` is about to take apart, `depth` levels down, by the attributes `names`."""
+def matched(
+    x: Any, depth: int, names: Sequence[str], has_bools: bool, *constants: Callable[[], Any]
+) -> Any:
+    """`x`, which `match` is about to take apart, `depth` levels down, by the attributes `names`.
+
+    If the patterns `has_bools`, they test for those by identity.
+    """
+    leaks.prevent_in_match(x, is_opened=depth > 0, has_bools=has_bools)
     for constant in constants:
         with contextlib.suppress(NameError, AttributeError):  # its case may never be tried
             unseen.reads(constant())
@@ -313,7 +319,7 @@ def matched(x: Any, depth: int, names: Sequence[str], *constants: Callable[[], A
         if not kinds.collection_class(x) and isinstance(x, collections.abc.Collection):
             parts += mapping(x).values() if hasattr(x, "keys") else iterated(x)
     for part in parts:
-        matched(part, depth - 1, names)
+        matched(part, depth - 1, names, has_bools)
     return x
 
 

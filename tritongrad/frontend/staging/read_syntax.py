@@ -25,7 +25,7 @@ _BINARY: dict[type, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
 _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
-_LOOPS = "for_loop", "collect"  # the hooks that iterate over their first argument
+_LOOPS = "for_loop", "Clause"  # the hooks that iterate over their first argument
 
 
 def nested_scopes(function: ast.FunctionDef) -> set[ast.AST]:
@@ -105,6 +105,8 @@ class _Reads(ast.NodeTransformer):
         return ast.copy_location(ast.BoolOp(ast.Or(), [note, node]), node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if node.attr == "__class__" and isinstance(node.ctx, ast.Load):
+            return _hook("class_attribute", node, self.visit(node.value))
         if not _is_ours(node.value):
             node.value = _hook("attributes", node.value, self.visit(node.value))
         return node
@@ -277,7 +279,10 @@ class _Reads(ast.NodeTransformer):
         copies = (ast.parse(ast.unparse(x), mode="eval").body for x in dotted)
         constants = (thunk(self.visit(x)) for x in copies if not isinstance(x, ast.Constant))
         depth = max(map(_depth, patterns))
-        node.subject = _hook("matched", node.subject, node.subject, depth, names, *constants)
+        has_bools = any(isinstance(x, ast.MatchSingleton) and x.value is not None for x in parts)
+        node.subject = _hook(
+            "matched", node.subject, node.subject, depth, names, has_bools, *constants
+        )
         return node
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:

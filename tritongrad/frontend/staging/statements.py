@@ -301,10 +301,3 @@ def _nothing() -> None:
 def _is_consumed_here(items: Any) -> bool:
     """Whether taking more of `items` than Python would have goes unnoticed."""
     return isinstance(items, Unnamed) or not isinstance(items, Iterator)
-
-
-def collect(items: Any, of_item: Callable[[Any], list[Any]]) -> list[Any]:
-    """A list comprehension."""
-    found: list[Any] = []
-    Flow().for_loop(items, lambda item: found.extend(of_item(item)), None, of_item.__code__)
-    return found

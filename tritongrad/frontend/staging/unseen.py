@@ -26,7 +26,7 @@ from tritongrad.frontend.code_names import imports_in, is_rewritten, names_in
 from tritongrad.frontend.containers import EMPTY, cell_contents, slots_of
 from tritongrad.frontend.python_state import read, recording_snapshots, will_change, will_run
 from tritongrad.frontend.reads import Reads, listed, values_of
-from tritongrad.frontend.staging import effects
+from tritongrad.frontend.staging import effects, leaks
 from tritongrad.frontend.value_kinds import is_a, is_data
 from tritongrad.torch_internals import FakeTensor
 
@@ -92,6 +92,7 @@ class _Reach:
         self._dormant: list[Any] = []  # which only the user's code would look into, or advance
         self._functions: dict[types.CodeType, list[Any]] = defaultdict(list)  # not yet started
         self._started: set[types.CodeType] = set()
+        self._placeholders: list[Any] = []
         self._names = {"__wrapped__"}
         self._is_users = self._reflects = False  # whether such code has started
         self._ignored: types.FrameType | None = None
@@ -151,6 +152,8 @@ class _Reach:
                 found.append(sys.modules.get(name))
         self._hold_all(found)
         self.learn(names, is_users)
+        if is_users:
+            leaks.prevent(code, self._placeholders)
 
     def learn(self, names: set[str], is_users: bool) -> None:
         new, self._names = names - self._names, self._names | names
@@ -185,6 +188,7 @@ class _Reach:
         pending = list(values)[::-1]
         while pending:
             x = pending.pop()
+            self._placeholders += [x] * leaks.may_leak(x)
             is_real = is_a(x, Tensor) and not is_a(x, FakeTensor)
             if x is not EMPTY and id(x) not in self._held and (is_real or not is_data(x)):
                 self._held[id(x)] = x
