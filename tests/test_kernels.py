@@ -193,6 +193,16 @@ def test_a_carry_that_is_transposed_on_every_trip(target, size):
     target.agree(fn, (rand(size, size), rand(3, size, size)))
 
 
+def test_a_state_that_all_rows_share_is_not_computed_once_for_each_element():
+    def fn(shared, xs):
+        return tritongrad.scan(lambda c, x: (c / 2 + c.T.sin(), x.relu()), shared, xs)
+
+    args = torch.randn(32, 32), torch.randn(3, 32, 64)
+    with kernel_audit.executing() as launches:
+        torch.testing.assert_close(TRITON.compile(fn)(*args), fn(*args))
+    assert [launch.grid for launch in launches] == [(2, 1, 1)]
+
+
 def test_an_inner_loops_tape_is_written_between_two_barriers():
     """Without the first, a warp could overwrite what another still reads from the trip before."""
 
