@@ -134,6 +134,27 @@ def an_arm_changes_the_dict_that_it_gives(x):
     return update(state) if x[0] > 0 else {"h": x[2]}
 
 
+@refused("the order of this dict's keys differs")
+def branches_give_a_dict_two_orders(x):
+    entries = {"a": x[0], "b": x[1]} if x[0] < 0 else {"b": x[2], "a": x[3]}
+    return torch.stack([*entries.values()])
+
+
+@agrees
+def a_dict_with_two_orders_is_indexed(x):
+    entries = {"a": x[0], "b": x[1]} if x[0] < 0 else {"b": x[2], "a": x[3]}
+    return entries["a"] - 2 * entries["b"]
+
+
+@agrees
+def a_loop_gives_a_dict_another_order(x):
+    entries = {"a": x[0], "b": x[1]}
+    for item in x:
+        first, second = entries.values()
+        entries = {"b": first + item, "a": second / 2}
+    return entries["a"] - 2 * entries["b"]
+
+
 @refused("in a way that cannot be compiled")
 def a_branch_reorders_a_dict(x):
     entries = collections.OrderedDict(a=x[0], b=x[1])

@@ -178,6 +178,16 @@ class Architecture:
             return []
         return [*ways, LoopTiles(blocks)] if by_rows else ways
 
+    def sharing_tiles(
+        self, extents: Mapping[int, Dim], ratio: int, usual: LoopTiles
+    ) -> Sequence[LoopTiles]:
+        """Better ways than the `usual`, where every program would repeat work that is the same at
+        all points, and `ratio` times the work of one. So that many points cost little more."""
+        grid = share_out(extents, power_of_two(ratio + 1) // 2)
+        is_repeated = count_programs(usual.grid.values()) > self.parallelism
+        is_fewer = count_programs(grid.values()) < count_programs(usual.grid.values())
+        return [LoopTiles(grid)] if is_repeated and is_fewer else []
+
     def is_library_dot(self, op: Op) -> bool:
         """Whether a `dot` outside any loop kernel is left to the vendor's library."""
         return op.result.dtype.is_floating_point

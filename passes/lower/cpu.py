@@ -70,6 +70,11 @@ class Cpu(Architecture):
         lanes = _TILE_LANES // self.padded(per_point)
         return self._share_out(extents, max(lanes, _COLUMNS if sums_columns else 1))
 
+    def sharing_tiles(
+        self, extents: Mapping[int, Dim], ratio: int, usual: LoopTiles
+    ) -> Sequence[LoopTiles]:
+        return []  # a few threads take all the blocks between them, and those are large already
+
     def loop_tiles(
         self, extents: Mapping[int, Dim], per_point: int, weights: Sequence[TensorType]
     ) -> Sequence[LoopTiles]:

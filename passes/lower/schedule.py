@@ -107,7 +107,7 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
         if free := [axis for axis in extents.keys() - taken if extents[axis] == size]:
             axes[c] = min(free)
 
-    per_row = _widest_row(op, classes, axes, architecture)
+    per_row, per_point = _widest_rows(op, classes, axes, architecture)
     if per_row > architecture.max_row_work:
         raise DoesNotFit(f"each trip mixes {per_row:,} values, too many for one program")
     weights = [_weights(dot, inside, classes, axes) for dot in dots]
@@ -119,6 +119,8 @@ def _tilings(op: Op, architecture: Architecture) -> list[Tiling]:
         raise DoesNotFit(
             f"its {size:,} bytes of weights are too many to keep on chip, or to stream"
         )
+    if not weights:
+        ways = [*architecture.sharing_tiles(extents, per_row // per_point, ways[0]), *ways]
     limits = _limits(op, classes, axes)
     return [Tiling(classes, axes, per_row, one_each | grid, depth, limits) for grid, depth in ways]
 
@@ -147,10 +149,11 @@ def _weights(
     return x.type.with_shape(size for axis, size in enumerate(x.shape) if axis not in shared)
 
 
-def _widest_row(
+def _widest_rows(
     op: Op, classes: AxisClasses, on_grid: Collection[AxisClass], architecture: Architecture
-) -> int:
-    """The most lanes that a value in registers has for one point of the grid."""
+) -> tuple[int, int]:
+    """The most lanes that a value in registers has for one point of the grid, and the same among
+    the values that differ from point to point."""
     stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
     views = {x for x in flow.dependents([op], stacks) if x.made_by(*INLINED)}
     arrays = own_arrays(op)
@@ -163,4 +166,6 @@ def _widest_row(
             architecture.padded(dims.estimate(size)) for c, size in pairs if c not in on_grid
         )
 
-    return max(map(lanes, classes.computed.keys() - in_memory), default=1)
+    held = classes.computed.keys() - in_memory
+    varying = (x for x in held if any(c in on_grid for c in classes.of(x)))
+    return max(map(lanes, held), default=1), max(map(lanes, varying), default=1)

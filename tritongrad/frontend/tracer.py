@@ -89,6 +89,7 @@ class Staging:
     native_loops: dict[Any, int] = field(default_factory=dict)  # see staging/native_loops.py
     given: Snapshot | None = None  # what the call can reach
     caller: FrameType | None = None  # the user's frame that made the call
+    orders: dict[int, Any] = field(default_factory=dict)  # see `forms.require_order`
     assumed: list[tuple[Value, bool]] = field(default_factory=list)  # by the enclosing branches
     trace: Any = None  # of the innermost loop around this point; see nests.py
     depth: int = 0  # of staged statements around this point

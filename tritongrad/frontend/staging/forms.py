@@ -10,7 +10,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from tritongrad.frontend.size_equations import equate
 from tritongrad.frontend.sizes import same_size
 from tritongrad.frontend.staging import copies, numbers
 from tritongrad.frontend.staging.numbers import Number, class_of
-from tritongrad.frontend.tracer import Site, active, type_of
+from tritongrad.frontend.tracer import Site, active, current, type_of
 from tritongrad.ir import TensorType, build
 from tritongrad.torch_internals import pytree
 
@@ -76,6 +76,25 @@ class _Node:
     kind: Any  # equal for containers that have the same parts
     children: Sequence[Any]
     rebuild: Callable[[Sequence[Any]], Any]
+    orders: frozenset[tuple[Any, ...]] = frozenset()  # that the keys of a dict may be in
+
+
+class _Orders(NamedTuple):
+    """A dict whose order depends on the path. Holding it keeps its id valid."""
+
+    owner: Any
+    keys: frozenset[tuple[Any, ...]]
+    sites: frozenset[Site]
+
+
+_ONE_ORDER = _Orders(None, frozenset(), frozenset())
+
+
+def require_order(x: Any) -> None:
+    """The program goes through `x` in order."""
+    if (tracer := current()) and (orders := tracer.staging.orders.get(id(x))):
+        cause = "the order of this dict's keys differs between iterations or branches"
+        numbers.refuse(cause, "Give it the same order everywhere, or index it.", orders.sites)
 
 
 def _open(x: Any) -> _Node | None:
@@ -84,7 +103,12 @@ def _open(x: Any) -> _Node | None:
     read_parts(x)
     if type(x) is dict:  # in any order
         keys = sorted(x, key=repr)
-        return _Node(keys, [x[k] for k in keys], lambda new: x | dict(zip(keys, new, strict=True)))
+        return _Node(
+            keys,
+            [x[k] for k in keys],
+            lambda new: x | dict(zip(keys, new, strict=True)),
+            frozenset([tuple(x)]) | active().staging.orders.get(id(x), _ONE_ORDER).keys,
+        )
     parts, spec = pytree.tree_flatten(x, lambda part: part is not x)
     if not spec.is_leaf():
         return _Node(spec, parts, spec.unflatten)
@@ -170,6 +194,8 @@ def join(a: Any, b: Any) -> Any:
     if not left or not right or left.kind != right.kind:
         raise Conflict
     children = [*map(join, left.children, right.children)]
+    if not right.orders <= left.orders:  # after a loop, the order is that of its body
+        return dataclasses.replace(right, children=children, orders=left.orders | right.orders)
     return _with_children(left if copies.is_mutable(a) else a, left, children)
 
 
@@ -242,6 +268,8 @@ def rebuild(form: Any, tensors: Iterator[Tensor], sites: frozenset[Site] | None)
     """With no `sites` the tensors are real, and numbers are read from them."""
     if isinstance(form, _Node):
         value = form.rebuild([rebuild(child, tensors, sites) for child in form.children])
+        if len(form.orders) > 1 and sites is not None:
+            active().staging.orders[id(value)] = _Orders(value, form.orders, sites)
         if form.kind is OrNone and type(value.is_set) is bool:
             return value.value if value.is_set else None
         return value.value if form.kind is Maybe and value.is_assigned is True else value

@@ -40,7 +40,7 @@ from tritongrad.frontend import value_kinds as kinds
 from tritongrad.frontend.containers import EMPTY
 from tritongrad.frontend.python_state import read, read_tree, recording_snapshots, will_change
 from tritongrad.frontend.reads import Reads
-from tritongrad.frontend.staging import attributes, effects, natives, operators, unseen
+from tritongrad.frontend.staging import attributes, effects, forms, natives, operators, unseen
 from tritongrad.frontend.staging.attributes import called, special
 from tritongrad.frontend.staging.operators import iterated
 from tritongrad.frontend.tracer import active
@@ -379,6 +379,8 @@ def _on_collection(
     def rule(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
         if note:
             read(note, collection)
+        if note in (Reads.keys, Reads.contents):
+            forms.require_order(collection)
         if changes:
             will_change(collection)
         return natives.call(function, collection, *(map(take, args) if take else args), **kwargs)

@@ -26,7 +26,7 @@ from tritongrad.frontend import value_kinds as kinds
 from tritongrad.frontend.containers import EMPTY
 from tritongrad.frontend.python_state import read, read_parts, will_change
 from tritongrad.frontend.reads import Reads
-from tritongrad.frontend.staging import attributes, effects, leaks, unseen
+from tritongrad.frontend.staging import attributes, effects, forms, leaks, unseen
 from tritongrad.frontend.staging.attributes import bind, called, lookup, special
 from tritongrad.frontend.staging.expressions import indexed, truth
 from tritongrad.frontend.value_kinds import is_a, is_data
@@ -233,6 +233,7 @@ def iterated(x: Any) -> Any:
         return iter(stand_in) if hasattr(type(x), "__next__") else stand_in
     if kinds.collection_class(x):
         read(Reads.keys, x)
+        forms.require_order(x)
         return x
     unseen.reads(x)
     return x
