@@ -47,6 +47,8 @@ def check(path, seconds=CPU_SECONDS, is_loud=False):
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         return worlds.check(path, path.name.partition("_")[0])
+    except worlds.KnownLimit:
+        return {"outcome": "known limit"}
     except Unsuitable:
         return {"outcome": "unsuitable"}
     except (Exception, Hung) as error:
@@ -90,7 +92,7 @@ def run(options):
             print(dict(ledger.tally()), flush=True)
     tally = ledger.tally()
     print(f"{ledger.path}: {dict(tally)}")
-    return bool(tally["FAIL"]) or 2 * tally["loop"] < sum(tally[x] for x in AGREEMENTS)
+    return bool(tally["FAIL"]) or 2 * (tally["loop"] + tally["downgraded"]) < sum(tally[x] for x in AGREEMENTS)
 
 
 def main():

@@ -35,7 +35,7 @@ VECTOR = {
     "custom gradients": (
         *("Reverse.apply($state, $number)", "Reverse.apply($weight, $number)"),
         *("Late.apply($state, lambda: $late)", "Late.apply($weight, product_width)"),
-        *("OneSided.apply($state, $weight)", "Needy.apply($weight, $state)"),
+        *("OneSided.apply($state, $weight)", "Needy.apply($state, $weight)"),
         *("Fork.apply($state)[0]", "Fork.apply($weight)[1]", "torch.mul(*Fork.apply($state))"),
     ),
     "modules": ("$module($x)", "$module($x + $state)"),
@@ -104,7 +104,7 @@ TEST = {
     "lists": ("$length > 1", "not $list", "bool(Path($list))"),
     "modes": ("torch.is_grad_enabled()", "torch.is_autocast_enabled('cpu')"),
     "modules": ("$module.training",),
-    "shapes": ("len(xs) > 4", "$t == len(xs) - 1", "xs.shape == (4, 2, 3)"),
+    "shapes": ("len(xs) > 6", "$t == len(xs) - 1", "xs.shape == (6, 2, 3)"),
 }
 
 # Vectors that raise on some trips, or for some data.

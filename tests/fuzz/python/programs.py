@@ -16,6 +16,7 @@ from fuzz.python.places import Link, Place
 
 MOST_DEPTH = 4  # of pieces in pieces
 STEPS = 4
+LENGTH = 6  # of `xs`. A loop is left of it after its first trips are peeled.
 
 MODULES = "argparse array collections contextlib contextvars copy dataclasses enum functools io"
 MODULES += " json logging math numbers operator os threading types torch"
@@ -36,7 +37,7 @@ HEADERS = (  # each with the trip's number and its item
     *[("for {t} in range(len(xs)):", "{t}", "xs[{t}]")] * 2,
     ("for {t}, {x} in zip(range(len(xs)), reversed(xs)):", "{t}", "{x}"),
     ("{t} = -1\nfor {x} in xs:\n    {t} += 1", "{t}", "{x}"),
-    ("{t} = -1\nwhile {t} < 2 + (xs.sum() > 0):\n    {t} += 1", "{t}", "xs[{t}]"),
+    ("{t} = -1\nwhile {t} < 4 + (xs.sum() > 0):\n    {t} += 1", "{t}", "xs[{t}]"),
 )
 
 
@@ -330,11 +331,12 @@ class Writer:
 
     def training(self, callee, source):
         """Most changes cost a compilation, and one change would hide another. So there are few."""
-        sizes, options = [(4, 2)] * STEPS, ""
+        sizes, options = [(LENGTH, 2)] * STEPS, ""
         if "shapes" in self.habits:
             is_batch_free = source != "fed back" and not any("kept" in x for x in self.setup)
             rows = self.pick(2, 3) if is_batch_free else 2
-            sizes, options = [(4, 2), (5, rows), (6, 2), (4, 2)], ", dynamic=True" * self.one_in(2)
+            sizes[1:3] = (LENGTH + 1, rows), (LENGTH + 2, 2)
+            options = ", dynamic=True" * self.one_in(2)
         yield f"call = compile({callee}{options})"
         yield {"upstream": "u = weight(3)", "fed back": "y = [batch(2, 3)]"}.get(source, "")
         tracked = ", requires_grad=True" * self.one_in(4)

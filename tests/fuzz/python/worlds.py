@@ -41,6 +41,10 @@ class Difference(Mismatch):
         self.kind = kind
 
 
+class KnownLimit(Unsuitable):
+    """docs/limits.md: the items of a loop's list share their `requires_grad` and their edges."""
+
+
 class _Raised(BaseException):
     """A call has raised. That ends a run, since only eager's will have had some of its effects."""
 
@@ -216,25 +220,36 @@ def _compare_errors(what, actual, expected):
         raise Difference(kind, actual or expected) from actual
 
 
-def _compare_facts(what, actual, expected):
+def _is_spare_history(what, key, actual, expected):
+    """Whether it requires grad where eager's does not, or has a gradient of zeros for None."""
+    if key[1] == "requires_grad":
+        return actual.get(key) is True
+    is_tensor = what == "gradient" and (actual[key], expected[key]) == ("Tensor", "NoneType")
+    return is_tensor and not actual[key[0], "value"].any()
+
+
+def _compare_facts(what, actual, expected, has_list):
     """Types and shapes come before values, so the first difference is the plainest."""
     for key in [*expected, *actual.keys() - expected.keys()]:
         ours, eagers = actual.get(key, "missing"), expected.get(key, "missing")
         if not _is_close(ours, eagers):
+            if has_list and _is_spare_history(what, key, actual, expected):
+                raise KnownLimit
             kind = f"{key[1]} of a {what}" + f" is {ours}, not {eagers}" * (key[1] == "type")
             raise Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
 
 
 def check(path, target, compiler=tritongrad.compile):
     """Raises a `Difference`, or returns what became of the program."""
-    record = eager_run(path)
-    remaining = iter(record)
+    remaining, has_list = iter(eager_run(path)), bool(re.search(r"items\d", path.read_text()))
 
     def see(what, actual):
         if seen.bugs:
             raise Difference("an internal error", seen.bugs[0]) from seen.bugs[0]
-        compare = _compare_facts if isinstance(actual, dict) else _compare_errors
-        compare(what, actual, next(remaining)[1])
+        if isinstance(actual, dict):
+            _compare_facts(what, actual, next(remaining)[1], has_list)
+        else:
+            _compare_errors(what, actual, next(remaining)[1])
 
     with captures.watching() as seen, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
