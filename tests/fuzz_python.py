@@ -92,7 +92,9 @@ def run(options):
             print(dict(ledger.tally()), flush=True)
     tally = ledger.tally()
     print(f"{ledger.path}: {dict(tally)}")
-    return bool(tally["FAIL"]) or 2 * (tally["loop"] + tally["downgraded"]) < sum(tally[x] for x in AGREEMENTS)
+    return bool(tally["FAIL"]) or 2 * (tally["loop"] + tally["downgraded"]) < sum(
+        tally[x] for x in AGREEMENTS
+    )
 
 
 def main():

@@ -416,6 +416,34 @@ def attribute_counts(xs, w):
 
 
 @among(UNROLLED)
+def attribute_is_set_on_one_iteration(xs, w):
+    h = xs[0] * 1
+    for t, x in enumerate(xs):
+        if t == 2:
+            h.gain = 0.7
+        h = torch.tanh(h * w * getattr(h, "gain", 0.25) + x)
+    return h
+
+
+@among(UNROLLED)
+def attribute_of_an_outer_tensor_counts(xs, w):
+    h = scale = w * 1
+    scale.uses = 0
+    for x in xs:
+        scale.uses += 1
+        h = torch.tanh(h * scale + x[0])
+    return h / scale.uses
+
+
+@among(REFUSED)
+def a_tensor_decides_whether_an_attribute_is_set(xs, w):
+    h = xs[0] * w
+    if xs.sum() > 0:
+        h.gain = 0.7
+    return h * getattr(h, "gain", 0.25)
+
+
+@among(UNROLLED)
 def items_of_a_list_have_attributes(xs, w):
     ys = []
     for x in xs:

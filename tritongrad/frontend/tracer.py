@@ -314,6 +314,10 @@ class Tracer:
         """The indices of the loops that `tensor` was made in."""
         return self._aliases[id(self.fake(tensor))][1].scope.indices
 
+    def is_made_here(self, tensor: Tensor) -> bool:
+        """Whether the innermost region that is being traced has made `tensor`."""
+        return self._aliases[id(tensor)][1].scope is self.scope
+
     def is_visible(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases and self._aliases[id(tensor)][1].scope.is_open
 

@@ -153,11 +153,22 @@ def put(x: Any, name: str, value: Any = EMPTY) -> None:
     """Assign to an attribute, or with no `value` delete it."""
     x, given = _referent(x), () if value is EMPTY else (value,)
     if _has_no_state(x, name):
+        _refuse_uncarried(x, name, value)
         (setattr if given else delattr)(x, name, *given)
     elif custom := special(x, "__setattr__" if given else "__delattr__"):
         custom(name, *given)
     else:
         put_plainly(x, name, value)
+
+
+def _refuse_uncarried(x: Any, name: str, value: Any) -> None:
+    """No snapshot watches a traced tensor, so a body cannot carry or undo a change to one."""
+    tracer = current()
+    if not (tracer and tracer.staging.depth and tracer.is_traced(x)) or hasattr(Tensor, name):
+        return
+    if not tracer.is_made_here(x) and vars(x).get(name, EMPTY) is not value:
+        cause = f"a loop or a branch sets `{name}` on a tensor from outside it"
+        effects.refuse(cause, "Keep it in a variable of its own, beside the tensor.")
 
 
 def put_plainly(x: Any, name: str, value: Any = EMPTY) -> None:
@@ -202,7 +213,12 @@ _target, _set_target = vars(_Attributes)["target"].__get__, vars(_Attributes)["t
 
 
 def attributes(x: Any) -> Any:
-    if is_a(x, FakeTensor) or (is_data(x) and not is_a(x, Tensor)):
+    return x if is_a(x, FakeTensor) else assigned_to(x)
+
+
+def assigned_to(x: Any) -> Any:
+    """Stands for `x` in `x.name = value`."""
+    if is_data(x) and not is_a(x, Tensor):
         return x
     _set_target(proxy := _Attributes(), x)
     return proxy

@@ -3,6 +3,7 @@
 from tritongrad.frontend.caught_errors import note_error
 from tritongrad.frontend.handlers import managed
 from tritongrad.frontend.staging.attributes import (
+    assigned_to,
     attributes,
     class_attribute,
     noted,
@@ -48,6 +49,7 @@ __all__ = [
     "Clause",
     "Filter",
     "Flow",
+    "assigned_to",
     "attributes",
     "binary",
     "both",

@@ -108,7 +108,8 @@ class _Reads(ast.NodeTransformer):
         if node.attr == "__class__" and isinstance(node.ctx, ast.Load):
             return _hook("class_attribute", node, self.visit(node.value))
         if not _is_ours(node.value):
-            node.value = _hook("attributes", node.value, self.visit(node.value))
+            hook = "attributes" if isinstance(node.ctx, ast.Load) else "assigned_to"
+            node.value = _hook(hook, node.value, self.visit(node.value))
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
