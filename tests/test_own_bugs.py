@@ -8,7 +8,7 @@ import torch
 
 import tritongrad
 from tritongrad.frontend import dispatch, positions, retries, sizes
-from tritongrad.frontend.staging import forms
+from tritongrad.frontend.staging import forms, statements
 from tritongrad.passes import pipeline
 
 XS = torch.linspace(-1, 1, 36).reshape(12, 3)
@@ -57,6 +57,13 @@ def test_a_bug_warns_that_it_is_ours_and_runs_eagerly(plant):
     plant(AssertionError)
     with pytest.warns(tritongrad.FallbackWarning, match="tritongrad has a bug"):
         assert torch.equal(compile(recurrence, dynamic=True)(XS), recurrence(XS))
+
+
+def test_a_slip_in_code_that_acts_for_the_program_is_ours(monkeypatch):
+    slip = eval("lambda self: self.misspelled", vars(statements))
+    monkeypatch.setattr(statements.Flow, "_clear", slip)
+    with pytest.raises(tritongrad.InternalError, match="misspelled"):
+        compile(recurrence, fullgraph=True)(XS)
 
 
 def with_a_handler(xs):

@@ -42,6 +42,9 @@ _ONLY_PASS_CALLS_ON = tuple(
     for name in ("dispatch", "extern_gradient", "interception", "staging.calls")
 )
 _LOWER = "DispatchCapture.lower", "DispatchCapture.apply_rule"
+# Staging looks names up for the program by calls, such as `getattr`, and never by instructions.
+_STAGING = "tritongrad.frontend.staging.", "tritongrad.frontend.size_numbers"
+_LOOK_UPS = "LOAD_", "STORE_ATTR", "UNPACK_"
 
 
 def is_ours(error: BaseException) -> bool:
@@ -62,6 +65,8 @@ def is_ours(error: BaseException) -> bool:
         return True
     if not callee and instruction == "RAISE_VARARGS" and _imitates_eager(frame, error):
         return False
+    if not callee and instruction.startswith(_LOOK_UPS) and _module(frame).startswith(_STAGING):
+        return True
     if _module(frame) in _ONLY_PASS_CALLS_ON:
         is_passed_on = source.is_library(_module(callee)) if callee else "CALL" in instruction
         return not is_passed_on or frame.f_code.co_qualname in _LOWER
