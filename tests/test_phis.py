@@ -324,6 +324,19 @@ def number_meets_a_tensor_of_fewer_axes_first(xs, w):
 
 
 @among(PEELED)
+def number_is_the_carry_of_a_reversed_scan(xs, w):
+    def step(alive, x):
+        return alive * x.sigmoid(), (alive * w).sum()
+
+    return tritongrad.scan(step, 1.0, xs, reverse=True)
+
+
+@among(LOOP)
+def number_is_the_carry_of_a_while_loop(xs, w):
+    return tritongrad.while_loop(lambda i, _: i < 3, lambda i, s: (i + 1, s + xs[i] * w), (0, 0.0))
+
+
+@among(PEELED)
 def class_is_tested(xs, w):
     v = -0.5
     for x in xs:

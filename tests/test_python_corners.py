@@ -287,14 +287,14 @@ def a_loop_takes_an_item_from_its_list_and_ends(x):
     return x * sum(work)
 
 
-@refused("`y` is .* if a condition holds, but None if not")
+@refused("`y` is None or .*, as a tensor decides")
 def a_key_reads_a_variable_of_two_types(x):
     y = None
     if x[0] > 0:
         y = x * 2
 
     def key(k):
-        return y.dim() * k
+        return torch.is_tensor(y) * k
 
     return x * sorted([1, 2], key=key)[0]
 

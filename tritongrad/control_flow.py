@@ -128,7 +128,8 @@ def scan(
     if tracer := current():
         with tracer.at_user_line():
             body, policy = _with_policy(tracer, step, checkpoint)
-            return loops.scan(tracer, body, init, xs, length, reverse, policy)
+            site = getattr(step, "__code__", scan.__code__)
+            return loops.scan(tracer, body, init, xs, length, reverse, policy, site)
     return eager.scan(step, init, xs, length, reverse)
 
 

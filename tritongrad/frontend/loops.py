@@ -8,6 +8,7 @@ starts as a Python number takes the type that the body gives it. Then the body i
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from tritongrad.frontend.memory import Storage
 from tritongrad.frontend.nests import TraceAgain, Traces
 from tritongrad.frontend.phis import building
 from tritongrad.frontend.phis.record import Loops, Narrow, Source
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.tracer import Site, Tracer
 from tritongrad.ir import Value, build
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.torch_internals import pytree
@@ -41,11 +42,43 @@ def scan(
     length: int,
     reverse: bool,
     policy: Policy,
+    site: Site | None = None,
 ) -> tuple[Any, Any]:
+    """With a `site`, the first steps can be peeled."""
+
     def checked_step(carry: Any, x: Any) -> tuple[Any, Any]:
         return step_result(call_body(tracer, "the loop's body", step, carry, x))
 
-    return LoopCapture(tracer, checked_step, init, xs, length, reverse, policy).run()
+    carry, peeled = init, list[Any]()
+    while site and length > len(peeled) and tracer.must_peel(site, len(peeled)):
+        x = _rows(xs, -1 - len(peeled) if reverse else len(peeled))
+        carry, y = checked_step(_as_tensors(carry, xs), x)
+        peeled.append(pytree.tree_map_only(Tensor, lambda y: y[None].clone(), _as_tensors(y)))
+    if peeled:
+        xs = _rows(xs, slice(-len(peeled)) if reverse else slice(len(peeled), None))
+    length -= len(peeled)
+    loops = Loops(to_peel=frozenset([site] if site and length > 0 else []))
+    capture = LoopCapture(tracer, checked_step, init, xs, length, reverse, policy, None, loops)
+    if peeled:
+        capture.start_from(_as_tensors(carry, xs))
+    carry, ys = capture.run()
+    parts = [ys, *peeled[::-1]] if reverse else [*peeled, ys]
+    return carry, pytree.tree_map(_joined, *parts) if peeled else ys
+
+
+def _rows(xs: Any, index: int | slice) -> Any:
+    return pytree.tree_map_only(Tensor, operator.itemgetter(index), xs)
+
+
+def _joined(*parts: Any) -> Any:
+    return None if parts[0] is None else torch.cat(parts)
+
+
+def _as_tensors(tree: Any, xs: Any = None) -> Any:
+    """A number becomes a tensor with no axes, as it does eagerly."""
+    return pytree.tree_map_only(
+        NUMBER, lambda x: torch.full((), x, dtype=agreement.number_dtype(x, (tree, xs))), tree
+    )
 
 
 def step_result(result: Any) -> tuple[Any, Any]:
@@ -118,9 +151,14 @@ class LoopCapture:
         ]
         self.narrow: dict[int | Storage, Narrow] = {}  # what a trip may leave in a carry
         self.with_history: set[int] = set()  # the carries that a trip gives one, under no_grad
+        self.is_resumed = False
         self.y: Any = None  # of the latest trace
         # Carries that are one tensor on every trip, which the body may update in place.
         self.pinned = {i for i, x in enumerate(self.starts) if not isinstance(x, Tensor)}
+
+    def start_from(self, carry: Any) -> None:
+        """Some steps have run already. What began as a number may still take a wider type."""
+        self.starts, self.is_resumed = agreement.matching_leaves(CARRIES, self.init, carry), True
 
     def run(self) -> tuple[Any, Any]:
         return self.traces.run(functools.partial(self.attempt, self.starts_at_all()))
@@ -213,7 +251,10 @@ class LoopCapture:
         tracer.obscure([*scope.obscured, *memory.written_later()])
         results, sources = list(self.starts), []
         for i in free:
-            results[i] = building.fake(tracer, carries[i].result(after, loop_runs), nexts[i].device)
+            value = carries[i].result(after, loop_runs)
+            if isinstance(self.given[i], NUMBER) and not self.loops.to_peel:
+                tracer.phis.narrow.pop(value, None)  # even with no trips, it has the body's type
+            results[i] = building.fake(tracer, value, nexts[i].device)
             sources.append((results[i], memory.origins(i, loop_runs)))
         branches.link_results(tracer, sources)
         ys = pytree.tree_map_only(
@@ -259,9 +300,13 @@ class LoopCapture:
                 )
                 shape = start.shape or new.shape
                 if (dtype, shape) != (start.dtype, start.shape):
-                    self.starts[i] = torch.full(shape, number, dtype=dtype, device=new.device)
-                    narrow = Narrow(missing=frozenset(range(-len(shape), 0)))
-                    self.narrow |= {i: narrow} if shape else {}
+                    self.starts[i] = (
+                        start.to(new.device, dtype).expand(shape).clone()
+                        if self.is_resumed
+                        else torch.full(shape, number, dtype=dtype, device=new.device)
+                    )
+                    if shape != start.shape:
+                        self.narrow[i] = Narrow(missing=frozenset(range(-len(shape), 0)))
                     widened = True
         return bool(pinned or widened)
 

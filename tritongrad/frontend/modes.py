@@ -32,11 +32,13 @@ _THREAD_MODES = (
 @contextlib.contextmanager
 def kept(tracer: Tracer, what: str) -> Iterator[None]:
     """Undo what the block switches, and refuse that if nothing else went wrong."""
-    before = [(mode, mode.get()) for mode in (*_THREAD_MODES, *PROCESS_MODES)]
+    with tracer.paused():
+        before = [(mode, mode.get()) for mode in (*_THREAD_MODES, *PROCESS_MODES)]
     try:
         yield
     finally:
-        changed = [(mode, old) for mode, old in before if _is_switched(tracer, mode, old)]
+        with tracer.paused():
+            changed = [(mode, old) for mode, old in before if _is_switched(tracer, mode, old)]
         for mode, old in changed:
             mode.put(old)
     if changed:

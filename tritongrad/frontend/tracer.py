@@ -176,6 +176,15 @@ class Tracer:
         """Note for `explain` that the user's line is compiled rightly, but not at its best."""
         self.staging.downgrades[self.pinned_location or source.caller(), what] = None
 
+    def must_peel(self, site: Site, done: int) -> bool:
+        """Whether an earlier attempt found that trip number `done` differs from the later ones."""
+        if site in self.decisions.unrolled or done >= self.decisions.peeled_trips(site):
+            return False
+        trips, cause = self.decisions.peeled[site]
+        first = "iteration runs" if trips == 1 else f"{trips} iterations run"
+        self.downgrade(f"the first {first} before the loop, as {cause}")
+        return True
+
     def reconsider(self, decisions: Decisions) -> NoReturn:
         """Capture again from the start, with these."""
         self.next_decisions = decisions

@@ -174,7 +174,7 @@ class Flow:
             )
 
         length = None if steps.length is None else steps.length - first
-        if _must_peel(site, first):
+        if active().must_peel(site, first):
             return self.branch(length is None or truth(length > 0), peel, None)
         if isinstance(length, Number):
             return self._stage(trip, [body], length, length > 0, site)
@@ -217,7 +217,7 @@ class Flow:
 
         def tensor_decides(go: Any, done: int) -> None:
             """The trips from number `done` on, if `go`."""
-            if _must_peel(site, done):
+            if active().must_peel(site, done):
                 self.branch(go, lambda: tensor_decides(trip(None), done + 1), None)
             elif go is not False:
                 stage = functools.partial(self._stage, trip, [test, body], None, go, site)
@@ -228,7 +228,7 @@ class Flow:
         while go is True:
             if is_unrolled:
                 _note_unrolled(tried, calls)
-            elif not _must_peel(site, done):
+            elif not active().must_peel(site, done):
                 if not (obstacle := self._speculate(trip, [test, body], None, site)):
                     break
                 is_unrolled, tried = not obstacle.may_pass(done, tried), obstacle.cause
@@ -274,17 +274,6 @@ class Flow:
             return _Obstacle(error.cause, lasts=False)
         tracer.staging.speculated[site] = length
         return None
-
-
-def _must_peel(site: Site, done: int) -> bool:
-    """Whether an earlier attempt found that this trip differs from the later ones."""
-    tracer = active()
-    if site in tracer.decisions.unrolled or done >= tracer.decisions.peeled_trips(site):
-        return False
-    trips, cause = tracer.decisions.peeled[site]
-    first = "iteration runs" if trips == 1 else f"{trips} iterations run"
-    tracer.downgrade(f"the first {first} before the loop, as {cause}")
-    return True
 
 
 def _note_unrolled(cause: str, calls_before: int) -> None:
