@@ -1,6 +1,8 @@
 """Guards cover what a call really reads, however it reads it, and nothing else."""
 
+import abc
 import array
+import builtins
 import collections
 import contextlib
 import copy
@@ -10,6 +12,8 @@ import datetime
 import enum
 import functools
 import importlib
+import inspect
+import io
 import itertools
 import json
 import logging
@@ -187,6 +191,14 @@ def make_world():
         cls=type("Child", (type("Base", (), {"gain": 2}),), {}),
         defaults=collections.defaultdict(lambda: box.gain),
         logger=logger,
+        attributes=type("Attributes", (dict,), {"__getattr__": dict.__getitem__})(gain=2),
+        view=memoryview(bytearray([2])),
+        text=io.StringIO("2"),
+        lock=threading.Lock(),
+        generator=torch.Generator().manual_seed(2),
+        dispatch=functools.singledispatch(lambda _: 2),
+        function=lambda a: 0,
+        abstract=abc.ABCMeta("Abstract", (), {"__module__": __name__}),
     )
 
 
@@ -195,6 +207,13 @@ def change(w):
     w.weak[w.box] = w.by_id[id(w.box)] = w.local.gain = w.member.gain = w.cls.gain = 3
     w.set.symmetric_difference_update({2, 3})
     w.defaults.clear()
+    w.attributes["gain"] = w.view[0] = 3
+    w.text.write("3")
+    w.lock.acquire()
+    w.generator.manual_seed(3)
+    w.dispatch.register(torch.Tensor, lambda _: 3)
+    w.function = lambda a, b: 0
+    w.abstract.register(Box)
     w.logger.setLevel(30)
 
 
@@ -260,6 +279,14 @@ READS = [
     lambda w: w.cls().gain,
     lambda w: w.cls.__dict__.get("gain", 2),
     lambda w: w.defaults["new"],
+    lambda w: w.attributes.gain,
+    lambda w: w.view[0],
+    lambda w: int(w.text.getvalue()),
+    lambda w: w.lock.locked(),
+    lambda w: w.generator.initial_seed(),
+    lambda w: w.dispatch(X + 1),
+    lambda w: len(inspect.signature(w.function).parameters),
+    lambda w: isinstance(w.box, w.abstract),
     lambda w: w.logger.level,
     lambda w: w.logger.isEnabledFor(20),
     lambda w: torch.utils._pytree.tree_map(lambda box: box.gain, [w.box])[0],
@@ -410,6 +437,31 @@ def test_a_setting_of_torch_is_asked_again(monkeypatch):
     assert compiled(X).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("name", ["sin", "brand_new"])
+def test_a_patched_method_of_tensors(monkeypatch, name):
+    compiled, box = compile(lambda x: (x + 1).sin() + getattr(x, "brand_new", x.cos)()), Box(2)
+    compiled(X)
+    monkeypatch.setattr(torch.Tensor, name, lambda x: x * box.gain, raising=False)
+    for box.gain in (2, 3):
+        torch.testing.assert_close(compiled(X), compiled.__wrapped__(X))
+
+
+def test_a_name_that_was_added_to_the_builtins(monkeypatch):
+    compiled = compile(lambda x: x * GAIN)  # noqa: F821
+    for gain in (2, 3):
+        monkeypatch.setattr(builtins, "GAIN", gain, raising=False)
+        assert compiled(X).tolist() == [gain, gain]
+
+
+def test_a_weak_dictionary_is_filled_as_it_would_be_eagerly():
+    def fn(x, box):
+        table[box] = x + 1
+
+    table, box = weakref.WeakKeyDictionary(), Box(2)
+    compile(fn)(X, box)
+    assert table[box].tolist() == [2, 2]
+
+
 def test_logging_that_is_switched_on_later_is_noticed():
     logger = make_world().logger
     compiled = compile(lambda x: (logger.debug("called"), x + 1)[1])
@@ -529,19 +581,57 @@ def test_a_loop_under_cached_parametrizations_stays_a_loop(where):
     assert compilations(compiled) == 1 and not parametrize._cache
 
 
-def test_a_debugger_and_a_profiler_stay_in_place():
-    fn, lines = without_source("lambda x: x * box.gain", box=Box(2)), []
+class Recorder:
+    """A profiler or a debugger that is written in Python."""
 
-    def trace(frame, event, _):
-        lines.append(frame.f_code)
+    def __init__(self, get, put):
+        self.get, self.put, self.seen = get, put, set()
 
-    debugger = sys.gettrace()
-    with cProfile.Profile():
-        profiler = sys.getprofile()
-        sys.settrace(trace)
-        try:
-            compile(fn)(X)
-            assert sys.gettrace() is trace and sys.getprofile() is profiler
-        finally:
-            sys.settrace(debugger)
-    assert fn.__code__ in lines
+    def __call__(self, frame, event, _):
+        self.seen.add(frame.f_code)
+
+    def __enter__(self):
+        self.before = self.get()
+        self.put(self)
+        return self
+
+    def __exit__(self, *raised):
+        self.put(self.before)
+
+
+PROFILERS = {
+    "python": lambda: Recorder(sys.getprofile, sys.setprofile),
+    "cProfile": cProfile.Profile,
+    "torch": lambda: torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], with_stack=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROFILERS)
+def test_a_debugger_and_a_profiler_stay_in_place(name):
+    compiled = compile(fn := without_source("lambda x: x * box.gain", box=(box := Box(2))))
+    clock = compile(without_source("lambda x: x * time.time()", time=time))
+    with PROFILERS[name]() as profiler, Recorder(sys.gettrace, sys.settrace) as debugger:
+        before = sys.getprofile()
+        compiled(X)
+        with pytest.raises(CaptureError, match="`time` only once"):
+            clock(X)
+        assert sys.gettrace() is debugger and sys.getprofile() is before
+    assert all(fn.__code__ in x.seen for x in (profiler, debugger) if isinstance(x, Recorder))
+    box.gain = 3
+    assert compiled(X).tolist() == [3, 3]
+
+
+def test_a_call_at_a_debuggers_prompt_is_guarded():
+    compiled = compile(without_source("lambda x: x * box.gain", box=(box := Box(2))))
+
+    def prompt(*_):
+        sys.settrace(before)
+        compiled(X)
+
+    before = sys.gettrace()
+    sys.settrace(prompt)
+    Box(0)
+    box.gain = 3
+    assert compilations(compiled) == 1 and compiled(X).tolist() == [3, 3]

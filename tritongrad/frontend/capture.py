@@ -14,6 +14,7 @@ from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import final_checks, missing_gpu, modes, size_equations
 from tritongrad.frontend.backward_reads import BackwardReads, Recorder
+from tritongrad.frontend.call_events import audible
 from tritongrad.frontend.decisions import Decisions, SizeDecision
 from tritongrad.frontend.global_state import GlobalState
 from tritongrad.frontend.gradient_requests import refuse_across_trips
@@ -72,7 +73,9 @@ def capture(
 
     def attempt(tracer: Tracer) -> Captured:
         with global_state.kept(), missing_gpu.imitated(state):
-            return contextvars.copy_context().run(_attempt, tracer, fn, args, kwargs, state)
+            return contextvars.copy_context().run(
+                audible, _attempt, tracer, fn, args, kwargs, state
+            )
 
     return until_captured(new_tracer, attempt, varying or Varying({}))
 

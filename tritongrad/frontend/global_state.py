@@ -10,7 +10,6 @@ import contextlib
 import functools
 import pickle
 import random
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
@@ -21,6 +20,7 @@ import torch
 
 from tritongrad import source, torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.call_events import listening
 from tritongrad.frontend.sizes import StartOver
 
 
@@ -113,7 +113,7 @@ class GlobalState:
         """Undo what the block changes, and refuse it if nothing else went wrong."""
         self._is_noting = self._must_note
         try:
-            with self._noting_names() if self._is_noting else contextlib.nullcontext():
+            with listening(self._note_names) if self._is_noting else contextlib.nullcontext():
                 yield
         except Exception:
             self._undo()
@@ -134,16 +134,8 @@ class GlobalState:
             setting.put(self._before[setting.get])
         return changed
 
-    @contextlib.contextmanager
-    def _noting_names(self) -> Iterator[None]:
-        def note(frame: FrameType, event: str, _: Any) -> None:
+    def _note_names(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
             self._names.add(frame.f_code.co_name)
             if not source.is_library(frame.f_globals.get("__name__")):
                 self._names.update(frame.f_code.co_names)
-
-        debugger = sys.gettrace()
-        sys.settrace(note)
-        try:
-            yield
-        finally:
-            sys.settrace(debugger)

@@ -7,6 +7,7 @@ call made it, from values that it had read already.
 
 from __future__ import annotations
 
+import builtins
 import operator
 import types
 import weakref
@@ -234,7 +235,7 @@ class Reads:
             return path
         if type(value) is weakref.ref and (path := self.path_of(value())):
             return self._step(weakref.ref, (path,), value)
-        return EMPTY
+        return value if is_a(value, type) and not _is_local(value) else EMPTY
 
     def _step(self, getter: Callable[..., Any], operands: tuple[Any, ...], value: Any) -> Path:
         """A path that only computes a key."""
@@ -285,7 +286,7 @@ class Reads:
     def class_members(self, cls: type) -> Path | None:
         """The path to the `__dict__` of `cls`. A class that the call itself defines has none."""
         if id(cls) not in self._class_members:
-            if not self.path_of(cls) and "<locals>" in cls.__qualname__:
+            if not self.path_of(cls) and _is_local(cls):
                 return None
             known = self.constant(cls, cls.__name__)
             is_internal = known.is_internal or source.is_library(cls.__module__)
@@ -332,6 +333,8 @@ class Reads:
             self.item(members, name, as_global=True)
         elif not source.is_library(members.get("__name__")):  # a builtin, until a global hides it
             self.membership(members, name)
+            if not is_a(vars(builtins).get(name, len), (type, types.BuiltinFunctionType)):
+                self.member(builtins, vars(builtins), name)  # it has been put there
 
     def setting(self, getter: Callable[..., Any], args: tuple[Any, ...], label: str) -> None:
         """The call may have switched it for a while, so the guard asks for its value by itself."""
@@ -355,6 +358,10 @@ class Reads:
             self._again(self.follow(function, operands, label, result, is_internal), result)
         elif not is_value(result):  # a region does not know the arguments, but must watch this
             self.constant(result, label)
+
+
+def _is_local(cls: type) -> bool:
+    return "<locals>" in cls.__qualname__
 
 
 def _is_constant(value: Any) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +77,8 @@ class _Writer(pickle.Pickler):
                 None,
                 refill_cell,
             )
+        if type(value) is weakref.ref and value() is not None:
+            return weakref.ref, (value(), value.__callback__)
         if not isinstance(value, types.FunctionType) or "<" not in value.__qualname__:
             return NotImplemented
         self.keep(value.__globals__)

@@ -55,7 +55,10 @@ def special(x: Any, name: str) -> Callable[..., Any] | None:
     if is_data(x) or not kinds.can_change(type(x)):
         return None
     member = lookup(type(x), name)
-    if member is EMPTY or member is None or is_a(member, kinds.NATIVE_FUNCTIONS):
+    if member is EMPTY or member is None:
+        return None
+    # `__getattr__ = dict.get` borrows a native method for another purpose.
+    if is_a(member, kinds.NATIVE_FUNCTIONS) and member.__name__ == name != "__getattr__":
         return None
     return called(bind(member, x, type(x)))  # type: ignore[no-any-return]
 
@@ -80,6 +83,12 @@ def _has_no_state(x: Any, name: str) -> bool:
     return is_data(x) and (not is_a(x, Tensor) or is_a(x, FakeTensor) or hasattr(Tensor, name))
 
 
+def _note_tensor_member(x: Any, name: str) -> None:
+    """A program may patch the class of tensors, like any other."""
+    if is_a(x, Tensor):
+        read(Reads.class_member, Tensor, name, name in vars(Tensor))
+
+
 def _referent(x: Any) -> Any:
     return (effects.native_state(x) or [x])[0] if is_a(x, weakref.ProxyTypes) else x
 
@@ -91,6 +100,7 @@ def class_attribute(x: Any) -> Any:
 
 def get(x: Any, name: str) -> Any:
     if _has_no_state(x, name):
+        _note_tensor_member(x, name)
         return getattr(x, name)
     x = _referent(x)
     try:
@@ -212,7 +222,8 @@ class _Attributes:
 _target, _set_target = vars(_Attributes)["target"].__get__, vars(_Attributes)["target"].__set__
 
 
-def attributes(x: Any) -> Any:
+def attributes(x: Any, name: str) -> Any:
+    _note_tensor_member(x, name)
     return x if is_a(x, FakeTensor) else assigned_to(x)
 
 

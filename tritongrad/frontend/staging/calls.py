@@ -61,7 +61,10 @@ def callee(function: Any) -> Any:
 
 def _method(method: Any) -> Any:
     owner = method.__self__
-    if is_a(owner, Tensor) and kinds.is_data(owner) and hasattr(Tensor, method.__name__):
+    inner: Any = getattr(method, "__func__", None)
+    is_patch = is_a(inner, types.FunctionType) and not source.is_library(kinds.module_of(inner))
+    is_tensor = is_a(owner, Tensor) and kinds.is_data(owner)
+    if is_tensor and not is_patch and hasattr(Tensor, method.__name__):
         return functools.partial(known_calls.call, method)
     if is_a(method, types.MethodType):
         return functools.partial(callee(method.__func__), owner)

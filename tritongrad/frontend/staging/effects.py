@@ -48,7 +48,7 @@ _PURE_PACKAGES = {
 }
 _HARMLESS = {os.fspath, os.getpid, os.getcwd, os.cpu_count, os.uname}
 _EFFECTS = {
-    *(print, input, breakpoint, open, sys.exit),
+    *(print, input, breakpoint, open, sys.exit, sys.setrecursionlimit),
     *(torch.load, torch.save, np.load, np.save, np.loadtxt, np.fromfile),
 }
 _METHODS = (
@@ -66,6 +66,7 @@ _HOLDERS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
     (weakref.ref, weakref.ref.__call__),
     (weakref.ProxyTypes, lambda proxy: proxy.__getattribute__.__self__),
     (contextvars.ContextVar, lambda variable: variable.get(EMPTY)),
+    (memoryview, lambda view: (view.obj, view.format, view.shape, view.tobytes())),
     (collections.defaultdict, lambda table: table.default_factory),
 )
 

@@ -63,6 +63,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _rule_by_class(function: Any) -> Rule | None:
     if is_a(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+        if function.__name__ in _NATIVE_QUERIES:
+            return _query
         if function.__objclass__ in (*kinds.COLLECTIONS, collections.defaultdict):
             return _COLLECTION_METHODS.get(function.__name__)
         return _ATTRIBUTE_METHODS.get(function.__name__)
@@ -75,6 +77,8 @@ def _rule_by_class(function: Any) -> Rule | None:
     if is_a(function, type):
         return _reads_nothing if issubclass(function, BaseException) else None
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if getattr(function, "__qualname__", "") == _DISPATCH:
+        return _query
     if module == "logging":
         return _log if name in _LEVELS else _repeated if name in _LOGGING_QUERIES else _trees
     is_own = is_a(function, types.FunctionType) and kinds.module_of(function).startswith(
@@ -158,6 +162,11 @@ def _repeated(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         effects.refuse(cause, "Call it outside the function.")
     _report_call(function, args, kwargs, result := function(*args, **kwargs))
     return result
+
+
+def _query(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The guard asks again, unless the call has made the object that it asks."""
+    return (_repeated if _can_repeat(args, kwargs) else _unseen)(function, *args, **kwargs)
 
 
 def _setting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -329,7 +338,10 @@ def _id(function: Any, x: Any, /) -> Any:
 def _isinstance(function: Any, x: Any, cls: Any, /) -> Any:
     checker = getattr(type(cls).__instancecheck__ if is_a(cls, type) else None, "__module__", "abc")
     is_plain = checker == "abc" or checker.startswith("torch.")
-    return (_reads_nothing if is_plain else _unseen)(function, x, cls)
+    result = (_reads_nothing if is_plain else _unseen)(function, x, cls)
+    if result is False and type(cls) is abc.ABCMeta and not source.is_library(cls.__module__):
+        read(Reads.call, issubclass, (type(x), cls), False, cls.__name__)  # until it is registered
+    return result
 
 
 def _vars(function: Any, /, *args: Any) -> Any:
@@ -431,9 +443,17 @@ _LEVELS = {
     **{name.lower(): level for name, level in logging.getLevelNamesMapping().items()},
     **{"exception": logging.ERROR, "log": None},
 }
+# Methods that tell of state which native code keeps, and change none of it.
+_NATIVE_QUERIES = "getvalue", "tell", "locked", "qsize", "empty", "initial_seed", "hexdigest"
+_DISPATCH = functools.singledispatch(len).dispatch.__qualname__
 _LOGGING_QUERIES = "getLogger", "getChild", "isEnabledFor", "getEffectiveLevel"
 _SETTING = re.compile(r"_?(is|are|has|get|current)_\w+|\w+_(count|enabled)")
+_LAZY_ITERATORS = (
+    *("accumulate", "combinations", "compress", "cycle", "dropwhile", "filterfalse"),
+    *("groupby", "islice", "pairwise", "permutations", "starmap", "takewhile"),
+)
 _QUERIES = (
+    *(torch.initial_seed, sys.getrecursionlimit, type.__subclasses__),
     *(os.path.exists, os.path.isfile, os.path.isdir, os.path.getsize, os.path.getmtime),
     *(pathlib.Path.exists, pathlib.Path.is_file, pathlib.Path.is_dir),
     *(os.getpid, os.getcwd, os.listdir, threading.get_ident, threading.current_thread),
@@ -461,29 +481,7 @@ _RULES: dict[Any, Rule] = {
         (zip, itertools.chain, itertools.product, itertools.zip_longest), _iterates(_ALL)
     ),
     **dict.fromkeys((map, filter), _iterates(slice(1, None))),
-    **dict.fromkeys(
-        (
-            x
-            for x in vars(itertools).values()
-            if is_a(x, type)
-            and x.__name__
-            in (
-                "accumulate",
-                "combinations",
-                "compress",
-                "cycle",
-                "dropwhile",
-                "filterfalse",
-                "groupby",
-                "islice",
-                "pairwise",
-                "permutations",
-                "starmap",
-                "takewhile",
-            )
-        ),
-        _calls_later,
-    ),
+    **{getattr(itertools, name): _calls_later for name in _LAZY_ITERATORS},
     itertools.chain.from_iterable: _flatten,
     **dict.fromkeys(
         (sum, sorted, set, frozenset, math.prod, math.fsum), _iterates(_FIRST, _consumes)
@@ -510,4 +508,4 @@ _RULES: dict[Any, Rule] = {
 
 
 def has_rule(function: Any) -> bool:
-    return function in _RULES
+    return function in _RULES or function.__qualname__ == _DISPATCH

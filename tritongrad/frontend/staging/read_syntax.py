@@ -1,6 +1,6 @@
 """Rewrites the reads of one function, and what Python would call implicitly, into `hooks`.
 
-    y = cfg.gains[k] * x         y = binary("mul", items(attributes(cfg).gains)[k], x)
+    y = cfg.gains[k] * x         y = binary("mul", items(attributes(cfg, "gains").gains)[k], x)
     for a, b in PAIRS: ...       for a, b in each_unpacked(variable(lambda: PAIRS) or PAIRS, ...)
 
 A lambda that names a variable tells whether it is a global or a closure's, and which. This runs
@@ -108,8 +108,11 @@ class _Reads(ast.NodeTransformer):
         if node.attr == "__class__" and isinstance(node.ctx, ast.Load):
             return _hook("class_attribute", node, self.visit(node.value))
         if not _is_ours(node.value):
-            hook = "attributes" if isinstance(node.ctx, ast.Load) else "assigned_to"
-            node.value = _hook(hook, node.value, self.visit(node.value))
+            owner = self.visit(node.value)
+            if isinstance(node.ctx, ast.Load):
+                node.value = _hook("attributes", node.value, owner, node.attr)
+            else:
+                node.value = _hook("assigned_to", node.value, owner)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:

@@ -3,7 +3,7 @@
 Such code reports no read, so all that it could read counts as read. It is *held*: at first the
 arguments, and whatever is in the collections among them. Most often that is only data.
 
-An object may have methods, and those may be Python. So the call then runs under `sys.setprofile`,
+An object may have methods, and those may be Python. So the call then runs under `call_events`,
 which tells of each function that really starts, and of each native one that it calls. Any name in
 such a function may be an attribute of a held object, or one of its globals, and is held in turn.
 """
@@ -21,6 +21,7 @@ import numpy as np
 from torch import Tensor
 
 from tritongrad import source
+from tritongrad.frontend import call_events
 from tritongrad.frontend import value_kinds as kinds
 from tritongrad.frontend.code_names import imports_in, is_rewritten, names_in
 from tritongrad.frontend.containers import EMPTY, cell_contents, slots_of
@@ -36,6 +37,7 @@ _PASS_CALLS_ON = tuple(
     f"tritongrad.frontend.staging.{x}" for x in ("natives", "builtins", "unseen", "operators")
 )
 _REFLECTION = {"getattr", "hasattr", "vars", "dir", "__dict__", "__reduce_ex__", "attrgetter"}
+_FUNCTION_FIELDS = {"__code__", "__defaults__", "__kwdefaults__"}  # as `inspect` reads them
 
 
 def reads(x: Any, names: types.CodeType | None = None) -> None:
@@ -63,16 +65,8 @@ def watching(*given: Any) -> Iterator[_Reach]:
         if not is_data(x):
             effects.refuse_if_hidden_state(x)
         reach.hold(x)
-    profiler: Any = sys.getprofile()
-    try:
-        reach.is_running = True
-        reach.listen()
+    with reach.running():
         yield reach
-    finally:
-        reach.is_running = False
-        if sys.getprofile() is not profiler:
-            # cProfile gives an object that is no function.
-            sys.setprofile(profiler) if callable(profiler or len) else profiler.enable()
 
 
 def _is_ignored(module: str) -> bool:
@@ -86,7 +80,8 @@ def _is_logging(x: Any) -> bool:
 
 class _Reach:
     def __init__(self) -> None:
-        self.is_running = False
+        self._exits: contextlib.ExitStack | None = None  # while the call runs
+        self._is_listening = False
         self._held: dict[int, Any] = {}
         self._objects: list[Any] = []  # those that have attributes
         self._dormant: list[Any] = []  # which only the user's code would look into, or advance
@@ -97,26 +92,33 @@ class _Reach:
         self._is_users = self._reflects = False  # whether such code has started
         self._ignored: types.FrameType | None = None
 
-    def listen(self) -> None:
-        if self.is_running and self._objects:
-            sys.setprofile(self._event)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as self._exits:
+            try:
+                self._listen()
+                yield
+            finally:
+                self._exits = None
+
+    def _listen(self) -> None:
+        if self._exits and self._objects and not self._is_listening:
+            self._is_listening = True
+            self._exits.enter_context(call_events.listening(self._event))
 
     def passing(self, items: Iterable[Any]) -> Iterator[Any]:
         """Hold each of the `items` as native code takes it."""
         for item in items:
             if not is_data(item):
                 self.hold(item)
-                self.listen()
+                self._listen()
             yield item
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self._ignored:
             if event == "return" and frame is self._ignored:
                 self._ignored = None
-        elif (
-            not self.is_running
-            or (module := str(frame.f_globals.get("__name__"))) in _PASS_CALLS_ON
-        ):
+        elif not self._exits or (module := str(frame.f_globals.get("__name__"))) in _PASS_CALLS_ON:
             return
         elif event == "call" and (_is_ignored(module) or is_rewritten(frame.f_code)):
             self._ignored = frame
@@ -278,7 +280,11 @@ class _Reach:
                 Reads.member, x, members, name
             )
             yield members[name]
-        if not is_shared and not is_a(x, (types.FunctionType, Tensor)):
+        if is_a(x, types.FunctionType):
+            for name in sorted(_FUNCTION_FIELDS & (names or self._names)):
+                read(Reads.field, x, name, value := getattr(x, name))
+                yield value
+        elif not is_shared and not is_a(x, Tensor):
             for name in slots_of(type(x)):
                 if names is None or name in names:
                     read(Reads.field, x, name, value := getattr(x, name, EMPTY))
