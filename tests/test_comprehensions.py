@@ -79,6 +79,16 @@ def test_explain_lists_what_is_unrolled(name):
     assert location.file == __file__
 
 
+def test_any_and_all_take_no_more_from_an_iterator():
+    def fn(xs):
+        seen = torch.zeros(())
+        is_late = map(lambda x: seen.add_(1) > 3 + x[0], xs)  # noqa: C417
+        is_early = (seen.add_(1) < 8 + x[0] for x in xs)
+        return any(is_late), all(is_early), any(iter(xs[:, 0] > 9)), seen
+
+    REFERENCE.agree(fn, (rand(12, 2),))
+
+
 SOURCE = "def fn(xs):\n    h = xs[0]\n    for é in xs:\n        h = h.sin() + é\n    return h\n"
 
 

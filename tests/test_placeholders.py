@@ -96,6 +96,13 @@ def test_a_shape_prints_as_its_numbers():
     REFERENCE.agree(lambda x: (x * 2, f"{x.shape} {x.stride()}"), (rand(2, 3),), (rand(4, 5),))
 
 
+def test_an_index_as_a_bound_takes_no_share_of_the_gradient():
+    def fn(xs):
+        return sum(x.clamp(min=t) + x.clamp_max(t) + x.clip(-t, t) for t, x in enumerate(xs))
+
+    REFERENCE.agree(fn, (torch.arange(12.0).double().requires_grad_(),))
+
+
 OF_A_LIST = {
     "a property": lambda ys: Box(ys).count,
     "a generator": lambda ys: sum(1 for _ in Box(ys)),

@@ -66,6 +66,7 @@ def rejected_in_a_branch(x):
     return x.half().masked_fill(x > 0, -1e9).float() if x.sum() < 0 else x
 
 
+X, EMPTY = torch.ones(2, 3), torch.ones(0, 3)
 LABELS, ZERO = tensor([0, 2]), tensor([2, 0])
 TABLE = torch.arange(12.0).view(3, 4)
 # A function, an argument that it takes, and one of the same shape that it rejects.
@@ -96,6 +97,10 @@ BY_DATA = {
     "negative power": (each_trip(lambda v: v**-2), rows(2), rows(0)),
     "modulo": (each_trip(lambda v: 7 % int(v)), rows(2), rows(0)),
     "shift": (each_trip(lambda v: 8 >> int(v)), rows(2), rows(-1)),
+    "a number in a half": (lambda v: X.half().fill_(v.item()), tensor(-INF), tensor(-1e9)),
+    "a number in a byte": (lambda v: X.char().clamp(min=v.item()), tensor(127), tensor(128)),
+    "NaN in an integer": (lambda v: torch.tensor(v.item(), dtype=int), tensor(1.0), tensor(NAN)),
+    "an integer's power": (lambda v: LABELS ** v.item(), tensor(2), tensor(-2)),
     "torch._check": (checked, tensor(2.0), tensor(-2.0)),
     "torch._assert": (lambda x: torch._assert(x > 0, "no") or x * 2, tensor(2.0), tensor(-2.0)),
     "an unset variable": (set_in_a_branch, tensor([1.0]), tensor([-1.0])),
@@ -121,7 +126,6 @@ def test_an_error_also_has_the_class_that_the_manual_names():
             REFERENCE.compile(fn)(bad)
 
 
-X, EMPTY = torch.ones(2, 3), torch.ones(0, 3)
 BY_ARGUMENTS = {
     "max of nothing": (lambda x: x.max(), EMPTY),
     "argmax of nothing": (lambda x: x.argmax(), EMPTY),
@@ -144,6 +148,13 @@ BY_ARGUMENTS = {
     "two dtypes": (lambda x: x @ x.T.double(), X),
     "bits of floats": (lambda x: ~x, X),
     "the deviation of integers": (lambda x: x.std(), X.long()),
+    "no classes": (lambda x: F.one_hot(x, 0), X.long()),
+    "a difference of bools": (lambda x: x - x, X.bool()),
+    "a view across strides": (lambda x: x.T.view(-1), X),
+    "a shifted copy": (lambda x: x[1:].copy_(x[:-1]), torch.ones(4)),
+    "its own transpose": (lambda x: x.add_(x.T), torch.ones(2, 2)),
+    "a tensor of rows": (lambda x: torch.tensor([row * 2 for row in x]), X),
+    "a check of a tensor": (lambda x: torch._check(x.sum() > 0), X),
     "an axis that is not there": (lambda x: x.softmax(2), X),
 }
 
@@ -154,6 +165,25 @@ def test_arguments_that_eager_rejects(name):
     with pytest.raises(error_of(fn, x)) as caught:
         REFERENCE.compile(fn)(x)
     assert not isinstance(caught.value, CaptureError)
+
+
+def test_what_only_resembles_an_error():
+    def fn(x):
+        y = x.clone()
+        y[0] += y[1]
+        y[:, 0] = y[:, 1]
+        for t in range(1, len(y)):
+            y[t, :2] = y[t - 1, 1:]
+        return y.mul_(y.detach().sign()), torch.tensor([row[:1] for row in x.detach()])
+
+    REFERENCE.agree(fn, (rand(4, 3),), (rand(5, 3),))
+
+
+def test_a_size_that_outgrows_a_dtype():
+    compiled = REFERENCE.compile(lambda x: x.new_full((2,), len(x), dtype=torch.int8))
+    assert [compiled(rand(n))[0] for n in (5, 127)] == [5, 127]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(rand(128))
 
 
 @pytest.mark.parametrize(
@@ -221,8 +251,15 @@ def over_a_size(xs):
         return xs
 
 
+def flattened(xs):
+    try:
+        return xs.T.view(-1)
+    except RuntimeError:
+        return xs.T.reshape(-1)
+
+
 @pytest.mark.parametrize(
-    "fn", [inverse_or_zero, lookahead, first_trip_has_no_previous, over_a_size]
+    "fn", [inverse_or_zero, lookahead, first_trip_has_no_previous, over_a_size, flattened]
 )
 def test_a_handler_that_is_sure_to_run_is_compiled(fn):
     REFERENCE.agree(fn, *((rand(n, 2),) for n in (12, 10, 11, 10)))

@@ -21,13 +21,16 @@ _ACT_FOR_THE_PROGRAM = (
     *("tritongrad.recurrence", "tritongrad.tensor_array", "tritongrad.torch_internals"),
     *(
         f"tritongrad.frontend.{name}"
-        for name in ("dispatch", "interception", "recurrent_layers", "stand_ins")
+        for name in ("dispatch", "interception", "preconditions", "recurrent_layers", "stand_ins")
     ),
     *(
         f"tritongrad.frontend.staging.{name}"
         for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
     ),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("builtins", "comprehensions", "natives")),
+    *(
+        f"tritongrad.frontend.staging.{name}"
+        for name in ("assertions", "builtins", "comprehensions", "natives")
+    ),
     *(
         f"tritongrad.frontend.staging.{name}"
         for name in ("attributes", "known_calls", "operators", "unseen")

@@ -149,7 +149,10 @@ class DispatchCapture(TorchDispatchMode):
             return result
         except torch_internals.DATA_DEPENDENT:
             raise reads_values(f"the result of {_name(func)}") from None
-        except (*torch_internals.NO_FAKE_KERNEL, NotImplementedError):
+        except (*torch_internals.NO_FAKE_KERNEL, NotImplementedError) as error:
+            real = self.is_users_call and rehearsal.real_error(func, args, kwargs, None, sizes)
+            if real and str(real)[:30] == str(error)[:30]:  # both object to the arguments
+                raise real from None
             cause = f"torch cannot tell the shape of {_name(func)} without running it"
             raise CaptureError(
                 cause, "Register a fake kernel for it, or call it outside."
@@ -164,6 +167,8 @@ class DispatchCapture(TorchDispatchMode):
                 cause = f"{_name(func)} got tensors on both {' and '.join(devices)}"
                 raise InputError(cause, "Move them to one device with .to().") from None
             real = self.is_users_call and rehearsal.real_error(func, args, kwargs, None, sizes)
+            if self.is_users_call and func is aten.view.default and type(error) is ValueError:
+                real = real or RuntimeError(str(error))  # a miniature's strides always fit
             if real and not isinstance(error, type(real)):
                 raise real from None
             raise
@@ -273,6 +278,9 @@ class DispatchCapture(TorchDispatchMode):
         if changes_view and (not functional.is_view or tracer.alias(args[0]).storage.is_input):
             cause = f"{_name(func)} changes a tensor's shape or storage in place"
             raise CaptureError(cause, "Use the out-of-place form.")
+        if self.is_users_call and (torch.Tag.pointwise in func.tags or func is aten.copy_.default):
+            for source in extern.tensors(args):
+                preconditions.require_no_overlap(targets[0], source)
         # The dispatcher leaves out trailing defaults, which the other overload may not have.
         omitted = [arg for arg in schema(func).arguments[len(args) :] if not arg.kwarg_only]
         args = (*args, *(kwargs.pop(arg.name, arg.default_value) for arg in omitted))

@@ -1,6 +1,7 @@
 """What torch's kernels require of their operands' values, for the operators that capture replaces.
 
     a // b          on the CPU, no integer in b is zero
+    x.fill_(t)      the number t fits the dtype of x
     x.max()         x has elements, where the data or the call decides its size
 
 `rehearsal.py` finds the errors that depend on neither.
@@ -9,14 +10,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.frontend import checks
 from tritongrad.frontend.lowering.table import arithmetic_dtype
+from tritongrad.frontend.tracer import Site, active
 from tritongrad.ir import Size, Value, build
 from tritongrad.ir.ops import kind
 
@@ -36,6 +40,52 @@ def error_for_no_tensors(join: Callable[..., Any]) -> tuple[type[Exception], str
     except (RuntimeError, ValueError) as error:
         return type(error), str(error)
     raise AssertionError(f"{join} takes an empty list")
+
+
+def require_fit(number: Value, dtype: torch.dtype, sites: frozenset[Site]) -> None:
+    """Torch converts a number to a half or an integer on the host, and raises if it does not fit."""
+    if dtype == torch.float16:
+        size = build.apply("abs", build.cast(number, torch.float64))
+        fits = ~((size > torch.finfo(dtype).max) & (size < math.inf))
+    elif number.dtype in (dtype, torch.bool):
+        return
+    elif number.dtype.is_floating_point:
+        fits = (number > torch.iinfo(dtype).min - 1.0) & (number < torch.iinfo(dtype).max + 1.0)
+    else:  # a negative integer may wrap into an unsigned dtype
+        most = torch.iinfo(dtype).max
+        fits = (number >= (torch.iinfo(dtype).min or -most)) & (number <= most)
+    message = f"value cannot be converted to type {dtype} without overflow"
+    checks.require(fits, RuntimeError, message, sites)
+
+
+def require_no_overlap(target: Tensor, source: Tensor) -> None:
+    """An elementwise kernel does not read memory that it writes at another position."""
+    tracer, pair = active(), (target, source)
+    if tracer.storage(target) is not tracer.storage(source):
+        return
+    if any(op.name == "gather" for x in pair for op in tracer.alias(x).chain):
+        return  # only the device knows where it lies
+    layouts = [(x.storage_offset(), *x.shape, *x.stride()) for x in pair]
+    if not all(tracer.sizes.is_known(n) for layout in layouts for n in layout):
+        return
+    first, second = (_dense_span(x, tracer.sizes.example) for x in pair)
+    strides = [[*map(tracer.sizes.example, x.stride())] for x in pair]
+    is_same = first == second and strides[0] == strides[1]
+    if not is_same and max(first.start, second.start) < min(first.stop, second.stop):
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor "
+            "refer to a single memory location. Clone the input first."
+        )
+
+
+def _dense_span(x: Tensor, example: Callable[[Any], int]) -> range:
+    """The elements of its storage that `x` covers. With gaps, torch does not look for overlap."""
+    count, start = 1, example(x.storage_offset())
+    for stride, size in sorted(zip(map(example, x.stride()), map(example, x.shape), strict=True)):
+        if size > 1 and stride != count:
+            return range(0)
+        count *= size
+    return range(start, start + count)
 
 
 def _division(result: Tensor, _: Any, divisor: Any, **__: Any) -> None:

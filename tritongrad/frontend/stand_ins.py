@@ -68,7 +68,7 @@ def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
 
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     """On fake tensors, torch compares each label with each class, and checks nothing."""
-    if input.dtype == torch.int64 and not isinstance(num_classes, Number) and num_classes > 0:
+    if input.dtype == torch.int64 and not isinstance(num_classes, Number) and num_classes >= 0:
         labels = active().read(input)
         is_class = (labels >= 0) & (labels < value_of(num_classes, labels.type))
         checks.require(is_class, RuntimeError, "Class values must be in [0, num_classes)")

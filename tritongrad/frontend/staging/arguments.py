@@ -15,9 +15,11 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
+from tritongrad.frontend import checks, preconditions
 from tritongrad.frontend.staging import numbers
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
+from tritongrad.ir.ops import kind
 from tritongrad.torch_internals import pytree
 
 # Their last argument is a number that torch would read on the host.
@@ -27,9 +29,46 @@ _LITERALS = *_INFER_THEIR_DTYPE, torch.scalar_tensor, Tensor.new_tensor
 _OPERATORS = "add", "sub", "mul", "div"  # they take numbers, and are too common to call twice
 # For these a number is an axis, but a tensor is an operand.
 _EXTREMES = torch.max, torch.min, Tensor.max, Tensor.min
+# By name, the functions that check a number's value. Some let one overflow to a half's infinity.
+_POWERS = {"pow", "ipow"}
+_SATURATING = {"setitem", "where", "tensor", "as_tensor", "new_tensor"}
+_CHECKED = {
+    *("fill", "masked_fill", "index_fill", "scatter", "full", "full_like", "new_full"),
+    *("clamp", "clamp_min", "clamp_max", "clip", *_POWERS, *_SATURATING),
+}
 
 
 def call(func: Any, args: Any, kwargs: Any) -> Any:
+    result = _call(func, args, kwargs)
+    if getattr(func, "__name__", "").strip("_") in _CHECKED:
+        _check_values(func, args, kwargs, args[0] if result is None else result)
+    return result
+
+
+def _check_values(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Raise what torch would, on the host, for the numbers that it has been given as values."""
+    name, dtype = func.__name__.strip("_"), getattr(result, "dtype", None)
+    values = [*args[1:]] if name.startswith(("clamp", "clip")) else [*args[-1:]]
+    values += (kwargs.get(key) for key in ("value", "fill_value", "min", "max", "exponent"))
+    if "fill_value" in kwargs:  # the last argument is the size
+        values = [kwargs["fill_value"]]
+    is_half = dtype == torch.float16 and name not in (*_POWERS, *_SATURATING)
+    if not dtype or not (is_half or kind(dtype) == "i"):
+        return
+    # A size is not worth a check against 32 bits or more.
+    classes = (Number, torch.SymInt) if name in _POWERS or dtype.itemsize < 4 else Number
+    for x in pytree.tree_leaves(values):
+        if not isinstance(x, classes):
+            continue
+        number = Number.held(x)
+        if name in _POWERS:
+            message = "Integers to negative integer powers are not allowed."
+            checks.require(number.value >= 0, RuntimeError, message, number.sites)
+        else:
+            preconditions.require_fit(number.value, dtype, number.sites)
+
+
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
     leaves = pytree.tree_leaves((args, kwargs))
     found = [x for x in leaves if isinstance(x, Number)]
     if not found:

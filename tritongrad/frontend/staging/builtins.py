@@ -9,11 +9,12 @@ A twin takes a placeholder where the builtin would need its value, or would see 
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +24,7 @@ from torch import Tensor
 from tritongrad.frontend.phis import attributes, identity, narrow
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.staging import assertions, lists, numbers, steps
-from tritongrad.frontend.staging.expressions import choose, identical, truth
+from tritongrad.frontend.staging.expressions import both, choose, either, identical, truth
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
 from tritongrad.torch_internals import FakeTensor
@@ -57,14 +58,23 @@ def _extreme(function: Any, beats: Callable[[Any, Any], Any], /, *args: Any, **k
 
 
 def _fold(decides: bool, items: Any, /) -> Any:
-    """`any` and `all`. Only Python's values cut them short."""
+    """`any` and `all`. An iterator's next item is computed only if it is needed."""
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.any() if decides else items.all())
     found: Any = not decides
-    for test in map(truth, items):
-        if test is decides:
+    tests, taken = map(truth, items), collections.deque[Any](maxlen=1)
+
+    def following() -> Any:
+        taken.append(test := next(tests, None))
+        return not decides if test is None else test
+
+    while not taken or taken[0] is not None:
+        if isinstance(items, Iterator):
+            found = (either if decides else both)(found, following)
+        else:
+            found = found | following() if decides else found & following()
+        if taken[0] is decides:
             return decides
-        found = found | test if decides else found & test
     return found
 
 

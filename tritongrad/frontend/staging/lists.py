@@ -227,11 +227,13 @@ def _tensor(data: list[Any], dtype: Any = None, device: Any = None) -> Tensor:
     run = dense(data)
     if not isinstance(run.form, Slot):
         refuse(data)
+    if any(n != 1 for n in run.rows[0].shape[1:]):  # torch raises, unless there is no item
+        refuse(data)
     is_float = run.form.device is None and run.rows[0].is_floating_point()
     if is_float and dtype is None and active().staging.has_numpy_floats:
         refuse(data)
     dtype = dtype or (torch.get_default_dtype() if is_float else None)
-    return run.rows[0].detach().to(device=device, dtype=dtype, copy=True)
+    return run.rows[0].detach().flatten().to(device=device, dtype=dtype, copy=True)
 
 
 def _sum(entries: list[Any], start: Any = 0) -> Any:
