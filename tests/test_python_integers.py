@@ -75,6 +75,13 @@ def test_an_integer_that_fits_keeps_its_loop(target, name):
     assert "scan %" in REFERENCE.explain(FITTING[name], rand(12, 2)).stages["capture"]
 
 
+def test_the_sum_of_a_loops_list_does_not_wrap():
+    compiled = REFERENCE.compile(lambda xs: xs * (sum([x.item() for x in xs]) / 2**61))
+    assert compiled(torch.full((3,), 2**61))[0] == 3 * 2**61
+    with pytest.raises(OverflowError, match="does not fit in 64 bits"):
+        compiled(torch.full((8,), 2**61))
+
+
 def test_an_overflow_that_the_data_decides_is_found_at_run_time():
     def fn(xs):
         product = 1

@@ -37,6 +37,15 @@ def kept(xs):
     return found
 
 
+def mean_of_positives(xs):
+    total = count = 0
+    for x in xs:
+        if x.sum() > 0:
+            total, count = total + x, count + 1
+    total /= count
+    return total
+
+
 def each_trip(number):
     def fn(xs):
         h = torch.zeros(2)
@@ -87,6 +96,8 @@ BY_DATA = {
     "stack": (lambda xs: torch.stack(kept(xs)).mean(0), rows(1), -rows(1)),
     "cat": (lambda xs: torch.cat(kept(xs)).sum(), rows(1), -rows(1)),
     "max": (lambda xs: torch.stack(kept(xs))[9:].max(), rows(1), rows(-9)),
+    "the mean of a list": (lambda xs: sum(ys := kept(xs)) / len(ys), rows(1), -rows(1)),
+    "the mean of a total": (mean_of_positives, rows(1), -rows(1)),
     "one over a length": (lambda xs: xs * (1 / len(kept(xs))), rows(1), -rows(1)),
     "int of NaN": (each_trip(int), rows(1), rows(NAN)),
     "round of infinity": (each_trip(round), rows(1), rows(INF)),
@@ -251,6 +262,16 @@ def over_a_size(xs):
         return xs
 
 
+def masked(xs):
+    h = xs[0]
+    for x in xs:
+        try:
+            h = h + x.half().masked_fill(x > 0, -1e9)
+        except RuntimeError:
+            h = h - x
+    return h
+
+
 def flattened(xs):
     try:
         return xs.T.view(-1)
@@ -259,7 +280,7 @@ def flattened(xs):
 
 
 @pytest.mark.parametrize(
-    "fn", [inverse_or_zero, lookahead, first_trip_has_no_previous, over_a_size, flattened]
+    "fn", [inverse_or_zero, lookahead, first_trip_has_no_previous, over_a_size, masked, flattened]
 )
 def test_a_handler_that_is_sure_to_run_is_compiled(fn):
     REFERENCE.agree(fn, *((rand(n, 2),) for n in (12, 10, 11, 10)))
@@ -307,7 +328,32 @@ def under_a_manager(b):
     return b
 
 
+class Translating:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, error, *_):
+        if error:
+            raise KeyError("no such row")
+
+
+def translated(i):
+    with contextlib.suppress(KeyError), Translating():
+        return TABLE[i]
+    return TABLE[:2]
+
+
+class RowsFrom:
+    def __init__(self, start):
+        self.start = start
+
+    def __getitem__(self, i):
+        return TABLE[self.start + [0, 1][i]]
+
+
 HANDLED = {
+    "a manager that raises another": (translated, LABELS, LABELS + 1),
+    "iteration by index": (lambda i: sum(RowsFrom(i)), tensor(0), tensor(2)),
     "cholesky": (with_jitter, torch.eye(2), -torch.eye(2)),
     "in a loop": (skipping, rows(2), rows(-1)),
     "around a callee": (with_default, LABELS, LABELS + 1),

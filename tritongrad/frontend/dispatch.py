@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError, InputError
-from tritongrad.frontend import checks, preconditions, rehearsal, size_arithmetic
+from tritongrad.frontend import checks, handlers, preconditions, rehearsal, size_arithmetic
 from tritongrad.frontend.global_state import TORCH_GENERATOR
 from tritongrad.frontend.lowering import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.lowering.table import Rule, takes
@@ -135,7 +135,7 @@ class DispatchCapture(TorchDispatchMode):
         shapes = [n for x in extern.tensors([*args, *kwargs.values(), result]) for n in x.shape]
         pytree.tree_map_only(SYMBOLIC, _guarded, (args, kwargs, shapes))  # other sizes may do
         sizes.check()
-        if tracer.scope is tracer.root:
+        if tracer.scope is tracer.root or handlers.catcher(type(error)):
             raise error
         checks.require(build.constant(False, PREDICATE), type(error), str(error), frozenset())
         return True

@@ -101,7 +101,7 @@ def _overrules(node: ast.AST) -> bool:
             return bool(value)
         case ast.Return(ast.Call(ast.Attribute(attr="__exit__"))):  # it wraps another manager
             return False
-    return isinstance(node, ast.Return) and node.value is not None
+    return isinstance(node, ast.Raise) or (isinstance(node, ast.Return) and node.value is not None)
 
 
 def _catching_line(frame: FrameType, error: Error) -> int | None:

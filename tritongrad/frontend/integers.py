@@ -45,9 +45,13 @@ def doubtful(body: Region, live: Collection[Value | Op]) -> set[Op]:
 
 
 def check_overflow(result: Value) -> None:
-    """Do the same in float64. A result that has wrapped is at least 2**64 away from that."""
     assert result.op
     rough = build.apply(result.op.name, *(build.cast(x, torch.float64) for x in result.op.operands))
+    check_against(rough, result)
+
+
+def check_against(rough: Value, result: Value) -> None:
+    """`rough` is the same done in float64. A result that has wrapped is 2**64 away from that."""
     gap = build.apply("abs", rough - build.cast(result, torch.float64))
     build.check(gap < 2.0**62, NumberLimitError, "a Python integer does not fit in 64 bits")
 

@@ -43,7 +43,7 @@ def error_for_no_tensors(join: Callable[..., Any]) -> tuple[type[Exception], str
 
 
 def require_fit(number: Value, dtype: torch.dtype, sites: frozenset[Site]) -> None:
-    """Torch converts a number to a half or an integer on the host, and raises if it does not fit."""
+    """Torch makes a number a half or an integer on the host, and raises if it does not fit."""
     if dtype == torch.float16:
         size = build.apply("abs", build.cast(number, torch.float64))
         fits = ~((size > torch.finfo(dtype).max) & (size < math.inf))

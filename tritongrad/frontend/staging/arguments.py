@@ -16,9 +16,11 @@ from torch import Tensor
 from tritongrad import torch_internals
 from tritongrad.errors import CaptureError
 from tritongrad.frontend import checks, preconditions
+from tritongrad.frontend.phis import narrow
 from tritongrad.frontend.staging import numbers
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import active
+from tritongrad.ir import build
 from tritongrad.ir.ops import kind
 from tritongrad.torch_internals import pytree
 
@@ -29,6 +31,7 @@ _LITERALS = *_INFER_THEIR_DTYPE, torch.scalar_tensor, Tensor.new_tensor
 _OPERATORS = "add", "sub", "mul", "div"  # they take numbers, and are too common to call twice
 # For these a number is an axis, but a tensor is an operand.
 _EXTREMES = torch.max, torch.min, Tensor.max, Tensor.min
+_DIVISIONS = {"div", "truediv", "itruediv"}
 # By name, the functions that check a number's value. Some let one overflow to a half's infinity.
 _POWERS = {"pow", "ipow"}
 _SATURATING = {"setitem", "where", "tensor", "as_tensor", "new_tensor"}
@@ -39,15 +42,28 @@ _CHECKED = {
 
 
 def call(func: Any, args: Any, kwargs: Any) -> Any:
+    name = getattr(func, "__name__", "").strip("_")
+    if name in _DIVISIONS and len(args) == 2:
+        _check_mean(*args)
     result = _call(func, args, kwargs)
-    if getattr(func, "__name__", "").strip("_") in _CHECKED:
-        _check_values(func, args, kwargs, args[0] if result is None else result)
+    if name in _CHECKED:
+        _check_values(name, args, kwargs, args[0] if result is None else result)
     return result
 
 
-def _check_values(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+def _check_mean(total: Any, count: Any) -> None:
+    """A total that no tensor has been added to is still Python's 0, and Python's 0 / 0 raises."""
+    tracer = active()
+    if isinstance(count, Number | torch.SymInt) and (x := narrow.of(tracer, total)) and x.classes:
+        value, count = build.stop_gradient(tracer.read(total)), Number.held(count)
+        is_counted = build.broadcast(build.apply("ne", count.value, 0), value.shape, ())
+        is_defined = is_counted | build.apply("ne", value, 0)
+        checks.require(is_defined, ZeroDivisionError, "division by zero", count.sites)
+
+
+def _check_values(name: str, args: Any, kwargs: Any, result: Any) -> None:
     """Raise what torch would, on the host, for the numbers that it has been given as values."""
-    name, dtype = func.__name__.strip("_"), getattr(result, "dtype", None)
+    dtype = getattr(result, "dtype", None)
     values = [*args[1:]] if name.startswith(("clamp", "clip")) else [*args[-1:]]
     values += (kwargs.get(key) for key in ("value", "fill_value", "min", "max", "exponent"))
     if "fill_value" in kwargs:  # the last argument is the size

@@ -149,7 +149,7 @@ def _generate(part: Any) -> Iterator[Any]:
 
 def unrolled(items: Any, where: str) -> Iterator[Any]:
     """The items of a loop that Python itself runs. `explain` lists it if its trips call torch."""
-    iterator = iter(operators.iterated(lists.whole(items)))
+    iterator: Iterator[Any] = iter(operators.iterated(lists.whole(items)))
     if not current():
         return iterator
     staging, location = active().staging, source.caller()

@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tritongrad.frontend import checks, preconditions
+from tritongrad.frontend import checks, integers, preconditions
 from tritongrad.frontend.branches import may_alias
 from tritongrad.frontend.phis import attributes
+from tritongrad.frontend.phis.record import Narrow
 from tritongrad.frontend.staging import copies, forms, numbers
 from tritongrad.frontend.staging.forms import ANY, Conflict, Slot
 from tritongrad.frontend.staging.numbers import Number
@@ -241,7 +242,17 @@ def _sum(entries: list[Any], start: Any = 0) -> Any:
     if not isinstance(run.form, Slot):
         refuse(entries)
     total = run.rows[0].sum(0, dtype=None if run.rows[0].dtype == torch.bool else run.rows[0].dtype)
-    return start + (total if run.form.device else Number.of(total))
+    if not run.form.device:
+        if run.rows[0].dtype == torch.int64:
+            rough = Number.of(run.rows[0].sum(0, dtype=torch.float64))
+            with active().at_user_line():
+                integers.check_against(rough.value, active().read(total))
+        return start + Number.of(total)
+    count = run.rows[0].shape[0]
+    if all(type(entry) is Run for entry in entries) and not active().sizes.is_known(count):
+        # The sum of no items is Python's 0.
+        active().phis.narrow[active().storage(total).value] = Narrow(frozenset([int]))
+    return start + total
 
 
 def _reverse(entries: list[Any]) -> None:

@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tritongrad.frontend import handlers
 from tritongrad.frontend import value_kinds as kinds
 from tritongrad.frontend.containers import EMPTY
 from tritongrad.frontend.python_state import read, read_parts, will_change
@@ -210,9 +211,10 @@ def _iterable_named(name: str) -> type[_Iterable]:
 
 def _by_index(x: Any, indices: Iterator[int]) -> Iterator[Any]:
     for i in indices:
-        try:
+        item = EMPTY
+        with handlers.managed(contextlib.suppress(IndexError, StopIteration)):
             item = _Items(x)[i]
-        except (IndexError, StopIteration):
+        if item is EMPTY:
             return
         yield item
 
