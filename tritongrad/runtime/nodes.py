@@ -161,7 +161,8 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
     if len(seeds) < len(arrived):
         arrived = tuple([j for j, g in zip(arrived, cotangents, strict=True) if g is not None])
     if watch := call.watch:
-        watch.refuse_attributes(vars(ctx))
+        if len(vars(ctx)) > len(NODE_ATTRIBUTES):
+            watch.refuse_attributes(vars(ctx))
         if (label := watch.change()) is not None:
             return watch.revised(call, part, cotangents, label)
     backward = owner.backward_of(arrived, None if part.is_whole else part.inputs)
