@@ -103,7 +103,7 @@ class Interpreter:
             case "custom_gradient":
                 return operands[: len(op.results)]
             case "check":
-                return [] if operands[0].all() else checks.fail(checks.report(op))
+                return [] if operands[0].is_meta or operands[0].all() else checks.fail(checks.report(op))
             case "extern":
                 return extern.run(op, operands, self.device)
             case "linear_call" | "gradients":
@@ -165,7 +165,8 @@ class Interpreter:
             case "stop_gradient" | "copy" | "fence":
                 return xs[0]
             case "check_index":
-                if ((xs[0] < 0) | (xs[0] >= self.size(attrs["size"]))).any():
+                is_outside = (xs[0] < 0) | (xs[0] >= self.size(attrs["size"]))
+                if not is_outside.is_meta and is_outside.any():
                     checks.fail(checks.report(op))
                 return xs[0]
             case "broadcast":

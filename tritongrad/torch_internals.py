@@ -114,6 +114,7 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     return functools.partial(op._op_dk, key) if has_one else None
 
 
+NO_VERSION = -1
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 NODE_CLASS_ATTRIBUTE = "_backward_cls"
 
@@ -198,6 +199,19 @@ def outside_dynamo(fn: F) -> F:
     return cast(F, torch.compiler.disable(fn))
 
 
+def unless_exporting(call: F) -> F:
+    """`outside_dynamo` for a wrapper's `__call__`. A strict export traces what that wraps."""
+    opaque, result = outside_dynamo(call), outside_dynamo(call)
+
+    def traced(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return self.__wrapped__(*args, **kwargs)
+        return opaque(self, *args, **kwargs)
+
+    vars(result)["_torchdynamo_inline"] = traced
+    return result
+
+
 @contextlib.contextmanager
 def own_autograd(pack: Callable[[torch.Tensor], Any]) -> Iterator[None]:
     """Keep the caller's saved-tensor hooks, anomaly checks and tangents away from fake tensors."""
@@ -219,7 +233,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def version(tensor: torch.Tensor | int) -> int:
-    return 0 if isinstance(tensor, int) or tensor.is_inference() else tensor._version
+    """Integers and inference tensors have none, and give `NO_VERSION`."""
+    try:
+        return tensor._version  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return NO_VERSION
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:
@@ -252,6 +270,8 @@ def native_apply(function: Any) -> Callable[..., Any]:
 
 has_storage = torch._C._has_storage
 is_view = torch.Tensor._is_view
+# Given sizes, strides and a dtype. It does without the dispatcher, unlike `torch.empty`.
+empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 under_functorch = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

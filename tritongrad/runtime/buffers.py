@@ -7,6 +7,7 @@ times as long as a kernel takes to fill them.
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -94,7 +95,14 @@ os.register_at_fork(after_in_child=release)  # another thread may hold the lock
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALL:
-        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # a keyword parses faster
+    sizes, strides, count = _dense(*shape)
+    if (nbytes := count * dtype.itemsize) < _SMALL:
+        return torch_internals.empty_on_cpu(sizes, strides, dtype)
     return _pool.take(nbytes, shape, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(*sizes: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The sizes, their strides, and the number of elements."""
+    steps = [max(size, 1) for size in sizes]
+    return sizes, tuple(math.prod(steps[i + 1 :]) for i in range(len(sizes))), math.prod(sizes)

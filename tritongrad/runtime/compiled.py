@@ -105,7 +105,7 @@ class CompiledFunction:
         is_sibling = isinstance(named, CompiledFunction) and named.__wrapped__ is self.__wrapped__
         return type(self), (named if is_sibling else self.__wrapped__, self.options)
 
-    @torch_internals.outside_dynamo
+    @torch_internals.unless_exporting
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if outer := tracer.current():  # another compiled function takes this one in
             return outer.callee(self.__wrapped__)(*args, **kwargs)

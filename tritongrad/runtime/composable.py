@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad.ir import Function, flow
+from tritongrad.ir import Function, dims, flow
 from tritongrad.ir.derivatives import gradient_edges
 from tritongrad.ir.types import is_differentiable
 from tritongrad.passes.autodiff.connections import Connections
@@ -46,6 +46,13 @@ class Composable:
         pairs = zip(inputs, self.is_reached, strict=True)
         edges = (x.detach() if x.requires_grad and not reached else x for x, reached in pairs)
         return [*_ComposableFunction.apply(self, *edges)[1:]]
+
+    def no_results(self) -> list[Tensor]:
+        """Those of a batch with no entries."""
+        results, device = self.function.results, self.compiler.device
+        shapes = ([dims.evaluate(size, lambda _: 0) for size in y.shape] for y in results)
+        pairs = zip(results, shapes, strict=True)
+        return [torch.zeros(0, *shape, dtype=y.dtype, device=device) for y, shape in pairs]
 
     def _reverse_mode(
         self, wrt: tuple[int, ...], given: tuple[bool, ...]
@@ -121,5 +128,5 @@ class _ComposableFunction(torch.autograd.Function):
             )
             for i in range(info.batch_size)
         ]
-        outputs = tuple(map(torch.stack, zip(*calls, strict=True)))
+        outputs = [*map(torch.stack, zip(*calls, strict=True))] if calls else owner.no_results()
         return (None, *outputs), (None, *[0] * len(outputs))

@@ -15,8 +15,11 @@ from tritongrad.runtime.guard_source import GuardSource
 
 
 def signature(x: Tensor) -> tuple[Any, ...]:
-    strides = x.stride() if x.layout == torch.strided else None
-    return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad, x.is_leaf
+    try:
+        strides = x.stride() if x.layout is torch.strided else None
+        return type(x), x.dtype, x.device, x.shape, strides, x.requires_grad, x.is_leaf
+    except RuntimeError:  # a nested tensor has no shape
+        return (type(x),)
 
 
 def outline(x: Tensor) -> tuple[Any, ...]:

@@ -75,8 +75,11 @@ def record(
     parts, dropped = call.parts, wiring.dropped
     if len(parts) > 1:
         dropped = dropped + [i for part in parts if not part.is_whole for i in part.inputs]
-    call.inputs = saving.hold(inputs, dropped and set(dropped) - owner.second_order)
-    saving.protect(residuals, owner.borrowed, dropped and [inputs[i] for i in dropped])
+    if dropped and owner.second_order:
+        dropped = [i for i in dropped if i not in owner.second_order]
+    call.inputs = saving.hold(inputs, residuals, dropped)
+    if owner.borrowed:
+        saving.copy_borrowed(residuals, owner.borrowed)
     if len(parts) == 1:
         (part,) = parts
         values = [*map(outputs.__getitem__, part.results)]
@@ -126,6 +129,8 @@ class TritongradFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.compiler.is_dynamo_compiling():  # as compiled autograd does
+            return _untraced_backward(ctx, *cotangents)
         call, part = ctx.call, ctx.part
         if len(call.parts) == 1:
             gradients = _pull_back(ctx, call, part, cotangents)
@@ -134,6 +139,7 @@ class TritongradFunction(torch.autograd.Function):
         return None, *map(gradients.get, part.inputs)
 
 
+_untraced_backward = torch_internals.outside_dynamo(TritongradFunction.backward)
 _apply, _join = map(torch_internals.native_apply, (TritongradFunction, _Joined))
 
 

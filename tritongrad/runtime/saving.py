@@ -19,23 +19,45 @@ _COPIED_BYTES = 64 << 10  # a larger copy would take a noticeable part of a call
 _MODIFIED = "modified by an inplace operation"  # torch's words, which users search for
 
 
-def hold(inputs: Sequence[Any], dropped: Collection[int]) -> list[Held]:
+def hold(inputs: Sequence[Any], residuals: list[Any], dropped: Collection[int]) -> list[Held]:
     """Keep the inputs, to run the function again. To save them would forbid harmless writes.
 
     The history of a `dropped` one is not this call's to keep alive. Nor is a tensor itself kept if
     it may get a history: after `x += f(x)` each would keep the other.
+
+    This also replaces the `residuals` that cannot be saved as they are.
     """
     held: list[Held] = []
     for i, x in enumerate(inputs):
-        if isinstance(x, int):
-            held.append((x, x, 0))
-        elif not x.requires_grad or i in dropped:
-            held.append((data := x.detach(), data, torch_internals.version(x)))
+        if type(x) is int:
+            held.append((x, x, torch_internals.NO_VERSION))
+            continue
+        if (version := torch_internals.version(x)) == torch_internals.NO_VERSION:
+            _replace_inference_tensors(residuals)
+        if not x.requires_grad:
+            held.append((data := x.detach(), data, version))
         elif x.is_leaf:
-            held.append((x, x, torch_internals.version(x)))
+            held.append((x, x, version))
+        elif i in dropped:
+            held.append((data := x.detach(), data, version))
+            _detach(residuals, x)
         else:
-            held.append((torch_internals.twin(x), x.detach(), torch_internals.version(x)))
+            held.append((torch_internals.twin(x), x.detach(), version))
     return held
+
+
+def _replace_inference_tensors(residuals: list[Any]) -> None:
+    """Autograd refuses to save one, and eager may not have needed to."""
+    for k, x in enumerate(residuals):
+        if isinstance(x, Tensor) and x.is_inference():
+            residuals[k] = x.detach().clone()
+
+
+def _detach(residuals: list[Any], tensor: Tensor) -> None:
+    """Those that may hold on to the history of `tensor`."""
+    for k, x in enumerate(residuals):
+        if x is tensor or (type(x) is not int and torch_internals.is_view(x)):
+            residuals[k] = x.detach()
 
 
 def with_history(x: Tensor) -> Tensor:
@@ -56,22 +78,11 @@ def unchanged(inputs: Sequence[Held] | None) -> list[Any]:
     return [x for x, _, _ in inputs]
 
 
-def protect(residuals: list[Any], borrowed: Sequence[int], dropped: Sequence[Any]) -> None:
-    """Replace the residuals that cannot be saved as they are.
-
-    Those at `borrowed` lie in memory that the caller may write to. And an input that is no edge
-    of the graph, being `dropped`, must not bring its history along.
-    """
+def copy_borrowed(residuals: list[Any], borrowed: Sequence[int]) -> None:
+    """Those at `borrowed` lie in memory that the caller may write to."""
     for k in borrowed:
         if not isinstance(x := residuals[k], int) and x.nbytes <= _COPIED_BYTES:
             residuals[k] = x.detach().clone()
-    for k, x in enumerate(residuals):
-        if isinstance(x, int):
-            continue
-        if x.is_inference():  # autograd refuses to save one, and eager may not have needed to
-            residuals[k] = x.clone()
-        elif dropped and (torch_internals.is_view(x) or id(x) in map(id, dropped)):
-            residuals[k] = x.detach()
 
 
 class Saved:
