@@ -103,7 +103,11 @@ class Interpreter:
             case "custom_gradient":
                 return operands[: len(op.results)]
             case "check":
-                return [] if operands[0].is_meta or operands[0].all() else checks.fail(checks.report(op))
+                return (
+                    []
+                    if operands[0].is_meta or operands[0].all()
+                    else checks.fail(checks.report(op))
+                )
             case "extern":
                 return extern.run(op, operands, self.device)
             case "linear_call" | "gradients":

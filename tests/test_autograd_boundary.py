@@ -441,3 +441,59 @@ def test_a_none_from_a_custom_backward_depends_on_the_run():
     signs = [(LENGTH, 1), (LENGTH, -1), (LENGTH + 1, 1), (LENGTH + 2, -1)]
     calls = [(rand(3), sign * torch.ones(n, 3).double(), rand(3)) for n, sign in signs]
     REFERENCE.agree(fn, *calls)
+
+
+def states(h, xs, w):
+    ys = [h]
+    for t, x in enumerate(xs):
+        if t == 4:
+            h = h.detach()
+        h = torch.tanh(h * w + x)
+        ys.append(h)
+    return ys
+
+
+PICKS = {
+    "the last": lambda ys: ys[-1],
+    "near the end": lambda ys: ys[-3],
+    "the first without": lambda ys: ys[5],
+    "the last with": lambda ys: ys[4],
+    "after the cut": lambda ys: torch.stack(ys[5:]),
+    "across the cut": lambda ys: torch.stack(ys[4:-2]),
+    "a tail": lambda ys: sum(ys[-2:]),
+    "of a stack": lambda ys: torch.stack(ys)[-1],
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_only_the_items_that_are_picked_reach_an_input(name):
+    calls = [(rand(3), rand(LENGTH + n, 3), rand(3)) for n in range(3)]
+    REFERENCE.agree(lambda *args: PICKS[name](states(*args)), *calls)
+
+
+def test_each_row_of_a_scan_reaches_what_any_does():
+    def fn(xs, w):
+        def step(t, x):
+            return t + 1, tritongrad.cond(t < 2, lambda: x * w, lambda: x * 2)
+
+        return tritongrad.scan(step, torch.tensor(0), xs)[1][-1]
+
+    REFERENCE.agree(fn, (rand(4, 3), rand(3)))
+
+
+def test_a_hook_that_misses_a_gradient_warns(recwarn):
+    def fn(xs, w):
+        h, total = xs[0], 0
+        for x in xs:
+            h = torch.tanh(h * w + x)
+            total = total + h.sum()
+        return h, total
+
+    def warned(watched, used):
+        results = REFERENCE.compile(fn)(rand(LENGTH, 3), rand(3))
+        results[watched].retain_grad()
+        recwarn.clear()
+        results[used].sum().backward()
+        return any("retain_grad" in str(warning.message) for warning in recwarn)
+
+    assert [warned(0, 1), warned(0, 0), warned(1, 0)] == [True, False, False]

@@ -14,11 +14,14 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import tritongrad
 from support.targets import Target, rand
 from tritongrad.runtime.executable import Executable
 
 CPU = Target("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:Iterating over a tensor")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.*", "ignore:Iterating over a tensor", "ignore:.*nested tensors is in"
+)
 
 
 def roll(xs, w):
@@ -50,6 +53,7 @@ RECORDERS = {
     "make_fx": lambda model, xs: make_fx(model)(xs),
     "before dispatch": lambda model, xs: make_fx(model, pre_dispatch=True)(xs),
     "export": lambda model, xs: torch.export.export(model, (xs,)).module(),
+    "strict": lambda model, xs: torch.export.export(model, (xs,), strict=True).module(),
     "functionalize": lambda model, xs: torch.func.functionalize(model),
 }
 MODELS = {
@@ -95,6 +99,32 @@ def test_fake_tensors_give_fake_results():
     assert all(is_fake(y) and y.shape == (2, 3) for y in results)
 
 
+def test_tensors_without_values_pass_their_checks():
+    table, tokens = rand(5, 3).to("meta"), torch.arange(12, device="meta")
+    assert tritongrad.compile(look_up, fullgraph=True)(table, tokens).shape == (3,)
+
+
+def test_a_nested_tensor_fails_the_guard_of_a_plain_one():
+    compiled, rows = tritongrad.compile(torch.sin), torch.ones(2, 3)
+    compiled(rows)
+    with pytest.warns(tritongrad.FallbackWarning, match="nested"):
+        found = compiled(torch.nested.nested_tensor([*rows]))
+    torch.testing.assert_close(torch.stack(found.unbind()), rows.sin())
+
+
+def test_an_empty_batch():
+    xs, w = arguments()
+    assert torch.vmap(COMPILED, (0, None))(xs[None][:0], w).shape == (0, 2, 3)
+
+
+def test_compiled_autograd_leaves_our_backward_alone():
+    args = arguments()
+    loss = COMPILED(*args).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close([x.grad for x in args], torch.autograd.grad(roll(*args).sum(), args))
+
+
 class FunctionSwap(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         return (torch.sin if func is torch.tanh else func)(*args, **(kwargs or {}))
@@ -131,6 +161,13 @@ def test_a_default_device_is_no_reason_to_run_the_original(monkeypatch):
     with torch.device("cpu"):
         COMPILED(*arguments())
     assert ran
+
+
+def test_a_default_device_does_not_move_the_call():
+    args = arguments()
+    with torch.device("meta"):
+        found = COMPILED(*args)
+    torch.testing.assert_close(found, roll(*args))
 
 
 def test_selective_checkpointing_keeps_none_of_our_buffers():

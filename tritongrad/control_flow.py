@@ -15,7 +15,7 @@ from tritongrad.frontend import agreement, branches, loops
 from tritongrad.frontend.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
 from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import outside_dynamo
+from tritongrad.torch_internals import outside_dynamo, pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,7 +129,9 @@ def scan(
         with tracer.at_user_line():
             body, policy = _with_policy(tracer, step, checkpoint)
             site = getattr(step, "__code__", scan.__code__)
-            return loops.scan(tracer, body, init, xs, length, reverse, policy, site)
+            carry, ys = loops.scan(tracer, body, init, xs, length, reverse, policy, site)
+            # Unlike the items of a loop's list, the rows of a stack all share one gradient.
+            return carry, pytree.tree_map_only(Tensor, torch.clone, ys)
     return eager.scan(step, init, xs, length, reverse)
 
 

@@ -263,8 +263,16 @@ def has_backward_work(tensor: torch.Tensor) -> bool:
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def native_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply`, without the microseconds that it spends on looking for `torch.func`."""
+    """`function.apply`, without the microseconds that it spends on looking for `torch.func`.
+
+    Its nodes are also made to call its `backward` directly.
+    """
+    function._backward_cls.apply = function.backward
     return cast(Callable[..., Any], vars(torch._C._FunctionBase)["apply"].__get__(None, function))
 
 
@@ -412,8 +420,14 @@ assert_true: Callable[..., None] = torch._assert
 
 
 def default_device() -> torch.device:
-    """`torch.get_default_device` takes microseconds, and only a function mode can change it."""
-    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
+    """`torch.get_default_device` takes microseconds, and makes a tensor that capture would see."""
+    if not function_mode_count():
+        return _CPU
+    modes = torch.overrides._get_current_function_mode_stack()
+    device = next((x.device for x in reversed(modes) if type(x) is DeviceContext), _CPU)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def allows_tf32() -> bool:

@@ -23,6 +23,7 @@ from tritongrad.ir.flow import Edges
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import INDEX
+from tritongrad.passes.autodiff.picks import Pick, find_picks
 from tritongrad.passes.autodiff.reach import Reach, Reaches, bits, members
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
@@ -157,6 +158,7 @@ class _Marker(Rewriter):
         self.sources = {i: params[i] for i in inputs} | reaches.carries
         self.followed = bits(self.sources)
         self.words.update({params[i]: _Word(1 << k) for k, i in enumerate(inputs)})
+        self.picks = find_picks(function.ops)
         self.new = self.words.get(params[-1], _Word())
 
     def is_doubtful(self, old: Value) -> bool:
@@ -183,7 +185,7 @@ class _Marker(Rewriter):
             return self.loop(op)
         if op.name in ("cond", "recompute"):
             return self.branches(op, doubtful)
-        for source, target in self.reaches.edges(op):
+        for source, target in () if op.results[0] in self.words else self.reaches.edges(op):
             if target in doubtful:
                 self.words[target] = self.words.get(target, _Word()).joined(self.word(source))
         return self.copy(op)
@@ -204,6 +206,8 @@ class _Marker(Rewriter):
         loop = self.open_loop(old)
         currents = {c: loop.carry(self.word(c.init).emit(), "reached") for c in old.carries}
         totals = {y: loop.carry(_Word().emit(), "reached") for y in old.ys}
+        picks = [(y, pick) for y in old.ys for pick in self.picks.get(y.whole, ())]
+        picked = [loop.carry(_Word().emit(), "reached") for _ in picks]
         self.words.update({c.current: _Word.of(word) for c, word in currents.items()})
         self.words.update({x.item: self.word(x.whole) for x in old.xs})
         with build.block(loop.ops):
@@ -212,7 +216,20 @@ class _Marker(Rewriter):
                 self.words[carry.final] = _Word.of(loop.advance(word, self.word(carry.next).emit()))
             for y, word in totals.items():
                 self.words[y.whole] = _Word.of(loop.advance(word, word | self.word(y.item).emit()))
+            for (y, pick), word in zip(picks, picked, strict=True):
+                after = self.after_trip(pick, loop.index, word, self.word(y.item).emit())
+                self.words[pick.result] = _Word.of(loop.advance(word, after))
         return self.close_loop(old, loop)
+
+    def after_trip(self, pick: Pick, index: Value, so_far: Value, item: Value) -> Value:
+        """The word of the items that are picked."""
+        if pick.trips is None:
+            return item
+        start, end = pick.trips
+        is_picked = build.size(self.dim(start - 1)) < index
+        if end is not None:
+            is_picked &= index < build.size(self.dim(end))
+        return build.select(is_picked, so_far | item, so_far)
 
 
 def _for_host(marked: Function, count: int) -> tuple[Function, list[Value]] | None:

@@ -17,6 +17,7 @@ from tritongrad.ir.derivatives import read_by_custom_gradients, sent_edges
 from tritongrad.ir.ops import kind
 from tritongrad.passes.autodiff.connections import Connections
 from tritongrad.passes.autodiff.exposure import exposure
+from tritongrad.passes.autodiff.feeding import feeding
 from tritongrad.passes.autodiff.reach import members
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.sparse import sparse_tables
@@ -70,6 +71,7 @@ class Differentiable:
         self.borrowed = [k for k, i in exposed.inputs if i in volatile]
         self.second_order = read_by_custom_gradients(function).difference(self.reached)
         self.saves_results = bool(exposed.results)
+        self.feeding = feeding(function, self.tracked)
         self._wirings = Wirings(connections, wrt, compiler.device)
         self.backward_of = compiled_once(self._compile_backward)
         self.higher_order = compiled_once(self._compile_higher_order)

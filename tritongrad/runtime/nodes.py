@@ -6,6 +6,7 @@ Every call with a gradient comes through here, so the usual way through each fun
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tritongrad import torch_internals
+from tritongrad import source, torch_internals
 from tritongrad.runtime import batches, saving
 from tritongrad.runtime.arguments import measured, plain
 from tritongrad.runtime.wiring import Part, Wiring
@@ -29,7 +30,17 @@ NODE_ATTRIBUTES = frozenset({"call", "part", "histories", "saved"})  # set by `T
 class Call:
     """What the nodes of one call share."""
 
-    __slots__ = ("handed_on", "histories", "inputs", "owner", "parts", "sizes", "watch", "wiring")
+    __slots__ = (
+        "fed",
+        "handed_on",
+        "histories",
+        "inputs",
+        "owner",
+        "parts",
+        "sizes",
+        "watch",
+        "wiring",
+    )
 
     def __init__(
         self, owner: Differentiable, wiring: Wiring, inputs: Sequence[Any], watch: Watch | None
@@ -40,6 +51,7 @@ class Call:
         # A node that has only some of the results keeps the history of its own inputs, as the
         # others may outlive it. These are weak references to those.
         self.histories: dict[int, weakref.ref[Tensor]] = {}
+        self.fed: Sequence[weakref.ref[Tensor]] = ()  # the results in `owner.feeding`
         positions = owner.forward.parameters.sizes
         self.sizes = positions and [inputs[i] for i in positions]
         # By pass of backward and node: the gradients that another node has computed for it.
@@ -83,13 +95,23 @@ def record(
     if len(parts) == 1:
         (part,) = parts
         values = [*map(outputs.__getitem__, part.results)]
+        # Autograd gives the history to the very tensors that forward returns.
         _apply((call, part, values, residuals, ()), *map(inputs.__getitem__, part.inputs))
-        return outputs  # autograd gives the history to the very tensors that forward returns
+    else:
+        _record_several(call, inputs, outputs, residuals)
+    if owner.feeding:
+        call.fed = [weakref.ref(outputs[j]) for j in owner.feeding]
+    return outputs
+
+
+def _record_several(
+    call: Call, inputs: Sequence[Any], outputs: list[Tensor], residuals: list[Any]
+) -> None:
     found = defaultdict(list)
-    for part in parts:
+    for part in call.parts:
         values, saved, histories = [outputs[j] for j in part.results], residuals, []
         if not part.is_whole:
-            values, saved = [y.detach() for y in values], _needed_by(part, owner, residuals)
+            values, saved = [y.detach() for y in values], _needed_by(part, call.owner, residuals)
             histories = [saving.with_history(inputs[i]) for i in part.inputs]
             call.histories.update(zip(part.inputs, map(weakref.ref, histories), strict=True))
         _apply((call, part, values, saved, histories), *[inputs[i] for i in part.inputs])
@@ -97,7 +119,6 @@ def record(
             found[j].append(y)
     for j, ys in found.items():
         outputs[j] = ys[0] if len(ys) == 1 else _join(*ys)
-    return outputs
 
 
 def _needed_by(part: Part, owner: Differentiable, residuals: Sequence[Any]) -> list[Any]:
@@ -166,6 +187,8 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
         return {}
     if len(seeds) < len(arrived):
         arrived = tuple([j for j, g in zip(arrived, cotangents, strict=True) if g is not None])
+    if call.fed:
+        _warn_of_hooks(call, arrived)
     if watch := call.watch:
         if len(vars(ctx)) > len(NODE_ATTRIBUTES):
             watch.refuse_attributes(vars(ctx))
@@ -189,6 +212,20 @@ def _pull_back(ctx: Any, call: Call, part: Part, cotangents: Sequence[Any]) -> d
         if part.is_whole and backward.spared is None:
             call.inputs = None
     return gradients
+
+
+def _warn_of_hooks(call: Call, arrived: Sequence[int]) -> None:
+    for (j, others), result in zip(call.owner.feeding.items(), call.fed, strict=True):
+        y = result()
+        is_watched = y is not None and torch_internals.has_gradient_hooks(y)
+        if is_watched and j in call.wiring.tracked and not others.isdisjoint(arrived):
+            op = call.owner.function.results[j].op
+            cause = (
+                "this result has a hook or retain_grad(), which does not see the gradient of the "
+                "other results that the compiled call computes from it"
+            )
+            remedy = "Compute those outside the compiled function."
+            warnings.warn(source.describe(op and op.location, cause, remedy), stacklevel=1)
 
 
 def _run(

@@ -177,6 +177,7 @@ class Indexed:
         if isinstance(index, slice):
             if index == slice(None, None, -1):
                 return backwards(entries)
+            entries, index = _narrowed(entries, index)
             run = dense(entries)
             return [replace(run, rows=[x[index] for x in run.rows])]
         if type(index) is int:
@@ -185,12 +186,31 @@ class Indexed:
                 return entries[index]
             if index == -1 and entries[-1].last is not ANY:
                 return entries[-1].last
+            entries, span = _narrowed(entries, slice(index, None))
+            index = span.start
         return dense(entries).item(Number(build.size(index)) if type(index) is int else index)
 
     def __setitem__(self, *_: Any) -> NoReturn:
         refuse(self.entries)
 
     __delitem__ = __setitem__
+
+
+def _narrowed(entries: list[Any], span: slice) -> tuple[list[Any], slice]:
+    """The same items from fewer entries, so that no gradient goes to those that are left out."""
+    start, stop, last = span.start, span.stop, entries[-1]
+    if type(start) is not int or type(stop) not in (int, type(None)) or span.step is not None:
+        return entries, span
+    ends_by_start = stop is not None and stop >= 0
+    if start < 0:
+        if len(entries) == 1 or ends_by_start or type(last) is not Run or last.valid is not None:
+            return entries, span
+        count = last.rows[0].shape[0] if last.rows else 0
+        return [last] if active().sizes.is_known(count) and count >= -start else entries, span
+    skipped = min(start, next(i for i, entry in enumerate(entries) if type(entry) is Run))
+    return entries[skipped:], slice(
+        start - skipped, max(stop - skipped, 0) if ends_by_start else stop
+    )
 
 
 def _tensors(entries: Sequence[Any]) -> Tensor:
