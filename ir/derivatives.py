@@ -42,6 +42,11 @@ def read_by_custom_gradients(function: Function) -> set[int]:
     return {i for i, x in enumerate(function.params) if x in found}
 
 
+def first_order_edges(op: Op) -> Iterator[tuple[Value, Value]]:
+    """The `sent_edges`, but none through `gradients`, whose results may not depend on a `wrt`."""
+    return iter(()) if op.name == "gradients" else sent_edges(op)
+
+
 class Request(NamedTuple):
     """The gradient of `ys`, weighted by `seeds`, by each of `wrt`. None flows through `stops`."""
 

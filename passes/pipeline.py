@@ -58,11 +58,15 @@ class PassManager:
         function, active = linearize(function, wrt, self.extern_rule)
         return separate(self.after("linearize", simplify(function)), *counts, active, self.after)
 
-    def backward(self, linearized: Linearized, given: Sequence[bool]) -> tuple[Function, list[int]]:
+    def backward(
+        self, linearized: Linearized, given: Sequence[bool], masks_zeros: bool = False
+    ) -> tuple[Function, list[int]]:
         """See `transpose`. `given` has an entry for each of the function's results."""
         mask = [given[i] for i in linearized.active]
         linear = drop_repeated_checks(linearized.linear)
-        function, reached = transpose(linear, len(linearized.residuals), mask)
+        function, reached = transpose(
+            linear, len(linearized.residuals), mask, masks_zeros=masks_zeros
+        )
         return self.after("transpose", function), reached
 
     def forward_mode(self, function: Function, wrt: Sequence[int]) -> tuple[Function, list[int]]:

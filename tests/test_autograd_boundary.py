@@ -497,3 +497,22 @@ def test_a_hook_that_misses_a_gradient_warns(recwarn):
         return any("retain_grad" in str(warning.message) for warning in recwarn)
 
     assert [warned(0, 1), warned(0, 0), warned(1, 0)] == [True, False, False]
+
+
+def test_an_unused_value_makes_no_nan_in_a_second_derivative():
+    xs = leaf([[t / 9, t / 7] for t in range(LENGTH)])
+    REFERENCE.agree(LEAVES_VALUES_UNUSED["an item"], (xs, leaf([0.5, 0.7])), order=2)
+
+
+def test_a_function_that_turns_gradients_on_has_its_writes_recorded():
+    def fn(total, w):
+        unrecorded = w[1:]
+        with torch.enable_grad():
+            return total.add_(w.sin())[1:], unrecorded
+
+    def scenario(call):
+        with torch.no_grad():
+            tail, unrecorded = call(total := torch.ones(3).double(), w := rand(3))
+        return unrecorded.grad_fn is None, *torch.autograd.grad(total.sum() + tail.sum(), w)
+
+    alike(REFERENCE, fn, scenario)

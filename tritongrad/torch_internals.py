@@ -279,7 +279,7 @@ def native_apply(function: Any) -> Callable[..., Any]:
 has_storage = torch._C._has_storage
 is_view = torch.Tensor._is_view
 # Given sizes, strides and a dtype. It does without the dispatcher, unlike `torch.empty`.
-empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cpu: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 under_functorch = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -19,7 +19,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tritongrad.ir import Value, build
+from tritongrad.ir import Function, Value, build
+from tritongrad.ir.nodes import walk
 
 
 def of_product(product: Value, g: Value) -> Value:
@@ -46,6 +47,11 @@ def of_call(gradient: Value, cotangents: Sequence[Value]) -> Value:
         return gradient
     is_absent = functools.reduce(operator.and_, [_all_zero(g, range(g.rank)) for g in cotangents])
     return _without_nan(gradient, build.broadcast(is_absent, gradient.shape, ()))
+
+
+def is_used_in(backward: Function) -> bool:
+    """If so, the gradient of `backward` itself sends zeros to the same unused values."""
+    return any(op.name == "ne" and op.operands[0] is op.operands[1] for op in walk(backward.ops))
 
 
 def _without_nan(x: Value, is_absent: Value) -> Value:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.ir import Function, flow
-from tritongrad.ir.derivatives import read_by_custom_gradients, sent_edges
+from tritongrad.ir.derivatives import first_order_edges, read_by_custom_gradients, sent_edges
 from tritongrad.ir.ops import kind
+from tritongrad.passes.autodiff import masking
 from tritongrad.passes.autodiff.connections import Connections
 from tritongrad.passes.autodiff.exposure import exposure
 from tritongrad.passes.autodiff.feeding import feeding
@@ -47,8 +48,13 @@ class Differentiable:
         wrt: Sequence[int],
         compiler: Compiler,
         volatile: Collection[int] = (),
+        masks_zeros: bool = False,
     ) -> None:
-        """The gradient is by the parameters at `wrt`. Those at `volatile` may be written later."""
+        """The gradient is by the parameters at `wrt`. Those at `volatile` may be written later.
+
+        For `masks_zeros`, see `transpose`.
+        """
+        self._masks_zeros = masks_zeros
         self.function, self.compiler, self.wrt = function, compiler, wrt
         self.sparse = sparse_tables(function)
         # What requires grad is read from the function as captured, as eager would see it.
@@ -110,9 +116,9 @@ class Differentiable:
         """
         assert self.linearized
         given = [j in arrived for j in range(len(self.tracked))]
-        function, reached = self.compiler.passes.backward(self.linearized, given)
+        function, reached = self.compiler.passes.backward(self.linearized, given, self._masks_zeros)
         gradients = {self.reached[i]: x for i, x in zip(reached, function.results, strict=True)}
-        results = itertools.compress(self.function.results, given)
+        results = [*itertools.compress(self.function.results, given)]
         sent = flow.sources(self.function.ops, results, sent_edges)
         wanted = [i for i in wanted or self.reached if self.function.params[i] in sent]
         if gradients.keys() - wanted:
@@ -122,7 +128,8 @@ class Differentiable:
         sparse = [position for position, i in enumerate(gradients) if i in self.sparse]
         executable = Executable(function, self.compiler, sparse)
         seeded = [n for n, j in enumerate(arrived) if j in self.linearized.active]
-        zero = [i for i in wanted if i not in gradients]
+        flat = flow.sources(self.function.ops, results, first_order_edges)
+        zero = [i for i in wanted if i not in gradients and self.function.params[i] in flat]
         parameters, count = executable.parameters, len(self.linearized.residuals)
         reads = [k for k in parameters.used if k < count and k not in parameters.sizes]
         spared = self.linearized.spared(given)
@@ -153,7 +160,8 @@ class Differentiable:
 
     def _compile_higher_order(self, backward: Function, wrt: tuple[int, ...]) -> Differentiable:
         assert self.linearized
-        return Differentiable(self.linearized.from_inputs(backward), wrt, self.compiler)
+        function, masks_zeros = self.linearized.from_inputs(backward), masking.is_used_in(backward)
+        return Differentiable(function, wrt, self.compiler, masks_zeros=masks_zeros)
 
     def _compile_transformable(self, backward: Function) -> Composable:
         assert self.linearized

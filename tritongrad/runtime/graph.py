@@ -57,6 +57,8 @@ class Graph:
         )
         self.revisions = captured.backward_reads and Revisions(captured, captured.backward_reads)
         self._pick = picker(captured)
+        has_gradient = isinstance(self.compiled, Differentiable) and any(self.compiled.tracked)
+        self._turns_grad_on = has_gradient and not torch.is_grad_enabled()
         # Do not keep the first batch.
         self.captured = dataclasses.replace(captured, inputs=(), backward_reads=None)
 
@@ -103,6 +105,9 @@ class Graph:
                 x.copy_(results[position])
 
     def __call__(self, fetched: Sequence[Any]) -> Any:
+        if self._turns_grad_on and not torch.is_grad_enabled():
+            with torch.enable_grad():  # for its writes and views too
+                return self(fetched)
         captured, inputs = self.captured, fetched[: self.count]
         for i in captured.marked:
             inputs[i].requires_grad_()

@@ -220,12 +220,13 @@ def _warn_of_hooks(call: Call, arrived: Sequence[int]) -> None:
         is_watched = y is not None and torch_internals.has_gradient_hooks(y)
         if is_watched and j in call.wiring.tracked and not others.isdisjoint(arrived):
             op = call.owner.function.results[j].op
+            location = op.location if op else None
             cause = (
                 "this result has a hook or retain_grad(), which does not see the gradient of the "
                 "other results that the compiled call computes from it"
             )
             remedy = "Compute those outside the compiled function."
-            warnings.warn(source.describe(op and op.location, cause, remedy), stacklevel=1)
+            warnings.warn(source.describe(location, cause, remedy), stacklevel=1)
 
 
 def _run(
