@@ -195,29 +195,16 @@ def test_explain_lists_sizes_that_could_not_be_symbolic():
     assert not tritongrad.explain(compile(recurrence, dynamic=True), XS).downgrades
 
 
-def states(xs):
-    for name in ("a", "b"):
-        name.upper()
-    for x in xs:
-        yield x.sin()
+def test_explain_lists_a_while_in_a_generator_if_it_calls_torch():
+    def states(x):
+        names = ["a", "b"]
+        while names:
+            names.pop()
+        while len(x):
+            yield (x := x[1:]).sum()
 
-
-def reads_its_frame(xs):
-    for x in xs:
-        h = x + len(locals())
-    return h
-
-
-def test_explain_lists_the_loops_of_a_function_that_cannot_be_staged():
-    scope = {"__name__": "typed_at_a_prompt"}
-    exec("def fn(xs):\n h = 0\n for x in xs:\n  h = h + x\n return h", scope)
-    for fn, line, cause in [
-        (lambda xs: [*states(xs)], states.__code__.co_firstlineno + 3, "generator"),
-        (reads_its_frame, reads_its_frame.__code__.co_firstlineno + 1, "`locals`"),
-        (scope["fn"], 3, "no source"),
-    ]:
-        ((location, why),) = tritongrad.explain(compile(fn), XS).unrolled
-        assert location.line == line and cause in why
+    ((location, why),) = tritongrad.explain(compile(lambda xs: [*states(xs)]), XS).unrolled
+    assert location.line == states.__code__.co_firstlineno + 4 and "generator" in why
 
 
 @torch.library.custom_op("tritongrad_tests::gap", mutates_args=())

@@ -23,7 +23,6 @@ from tritongrad.frontend.staging import (
     effects,
     functions,
     known_calls,
-    native_loops,
     natives,
     operators,
     steps,
@@ -93,8 +92,6 @@ def _converted(function: types.FunctionType) -> Any:
         hooks = importlib.import_module("tritongrad.frontend.staging.hooks")
         if (twin := functions.converted(function, hooks, calls_only=is_library)) is not function:
             return twin
-        if not is_library:
-            native_loops.note_without_source(function.__code__)
     if attributes.is_generated_init(function):
         return functools.partial(attributes.initialize_dataclass, function)
     return functools.partial(known_calls.call, function)

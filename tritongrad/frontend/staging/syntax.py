@@ -51,7 +51,7 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     else:
         expressions.is_lazy = not calls_only
         function.body = [expressions.visit(statement) for statement in function.body]
-        for loop in () if calls_only else (x for x in blocks if isinstance(x, ast.For | ast.While)):
+        for loop in () if calls_only else (x for x in blocks if isinstance(x, ast.While)):
             note = method_call(HOOKS, "note_iteration", ast.Constant(obstacle))
             loop.body.insert(0, _at(loop, ast.Expr(note)))
     for item in () if calls_only else (item for node in withs for item in node.items):
