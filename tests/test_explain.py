@@ -99,6 +99,7 @@ GATED = torch.randn(50, 8, 32), torch.randn(32, 32, requires_grad=True)
 
 def test_the_manual_shows_the_real_summary(tmp_path, capsys):
     page = (Path(__file__).parent.parent / "docs" / "inspecting.md").read_text()
+    page = page.partition("## Explaining a call")[2]
     code, output = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL).groups()
     (tmp_path / "example.py").write_text(code)
     runpy.run_path(str(tmp_path / "example.py"))
