@@ -30,6 +30,7 @@ from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.sizes import SYMBOLIC
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.value_kinds import is_a
 from tritongrad.ir import Op, Value
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
@@ -75,7 +76,7 @@ class Recorder:
         given = applied.tracer.staging.given
 
         def is_hole(x: Any) -> bool:
-            if type(x) in (Number, *SYMBOLIC, torch.Size) or isinstance(x, Tensor):
+            if is_a(x, (Number, *SYMBOLIC, torch.Size, Tensor)):
                 return True
             return bool(given and not isinstance(x, tuple) and given.label_of(x) is not None)
 
@@ -94,9 +95,9 @@ class Recorder:
     def _hole(self, tracer: Tracer, x: Any) -> Hole:
         if type(x) is torch.Size:
             return Hole(torch.Size, [*map(tracer.sizes.dim, x)])
-        if type(x) is torch.SymInt:
+        if is_a(x, torch.SymInt):
             return Hole(torch.SymInt, tracer.sizes.dim(x))
-        if type(x) in (Number, *SYMBOLIC):
+        if is_a(x, (Number, *SYMBOLIC)):
             return Hole(Number, Number.held(x).value)
         if isinstance(x, Tensor) and not _has_attributes(tracer, x):
             return Hole(Tensor, tracer.read(x), x.device)

@@ -24,6 +24,7 @@ from tritongrad.frontend.interception import recording
 from tritongrad.frontend.paths import Path
 from tritongrad.frontend.python_state import Snapshot
 from tritongrad.frontend.retries import Varying, until_captured
+from tritongrad.frontend.size_numbers import disguised
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Staging, Tracer
 from tritongrad.ir import Function, Op, Value, build
@@ -94,9 +95,9 @@ def _retraced(tracer: Tracer, op: Op, site: Site, reads: BackwardReads, roots: S
         if hole.kind is Tensor and hole.device:
             return tracer.wrap(renamed[hole.content], hole.device)
         if hole.kind is torch.Size:
-            return torch.Size(sizes.shape(map(renamed.dim, hole.content)))
+            return disguised(torch.Size(sizes.shape(map(renamed.dim, hole.content))))
         if hole.kind is torch.SymInt:
-            return sizes.size(renamed.dim(hole.content))
+            return disguised(sizes.size(renamed.dim(hole.content)))
         return Number(renamed[hole.content]) if hole.kind is Number else roots[hole.content]
 
     assert site.template
