@@ -4,8 +4,9 @@ def check(roots):
     v3 = roots[3]
     if type(v3) is not c0: return 'layer'
     v4 = v3.__dict__
-    v5 = v4.get('scale', c1)
-    if v5 is not c2 and not same_value(v5, c2): return 'layer.scale'
+    if not v4.keys().isdisjoint(c1): return first_present(v4, c1)
+    v5 = v4.get('scale', c2)
+    if v5 is not c3 and not same_value(v5, c3): return 'layer.scale'
     ...
     return [v7, v9]
 """
@@ -13,8 +14,9 @@ def check(roots):
 from __future__ import annotations
 
 import operator
+import types
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tritongrad.frontend.containers import EMPTY, cell_contents, same_value
@@ -41,10 +43,11 @@ _MODULE_PARTS = *MODULE_MEMBERS, *MODULE_HOOKS
 
 class GuardSource:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._scope: dict[str, Any] = {"same_value": same_value}
+        self._scope: dict[str, Any] = {"same_value": same_value, "first_present": _first_present}
         self._lines: list[str] = []
         self._names: dict[Path, str] = {ARGUMENTS: "roots"}
         self._first: dict[int, Path] = {}  # by the id of an object
+        self._absent: dict[Path, dict[str, str]] = {}  # by namespace: names, and their labels
         self._needed = {
             x for path in paths for x in (*path.operands, path.same_as) if isinstance(x, Path)
         }
@@ -85,6 +88,13 @@ class GuardSource:
             return
         if test is Test.NONE and path not in self._needed:
             return
+        if _is_absent_name(path) and path not in self._needed:
+            self._require_absent(path)
+            return
+        is_question = getattr(path.getter, "__name__", "") in ("bool", "__contains__")
+        if is_question and test is Test.EQUAL and path not in self._needed:
+            self._fail_if("not " * bool(value) + self._expression(path), path.label)
+            return
         name = self._names[path] = f"v{len(self._names)}"
         self._lines.append(f"{name} = {self._expression(path)}")
         if test is Test.SETTING:
@@ -100,6 +110,20 @@ class GuardSource:
             self._fail_if(f"type({name}) is not {self._constant(type(value))}", path.label)
         elif test is Test.ALIAS and path.same_as:
             self._fail_if(f"{name} is not {self._names[path.same_as]}", path.label)
+
+    def _require_absent(self, path: Path) -> None:
+        """Most places that an attribute is looked for lack it. One test covers each namespace."""
+        namespace, name = path.operands[:2]
+        if namespace not in self._absent:
+            members = self._names[namespace]
+            keys = (
+                f"{members}.keys()" if namespace.getter else self._constant(namespace.value.keys())
+            )
+            names = self._constant(self._absent.setdefault(namespace, {}))
+            self._lines.append(
+                f"if not {keys}.isdisjoint({names}): return first_present({members}, {names})"
+            )
+        self._absent[namespace][name] = path.label
 
     def _require_distinct(self) -> None:
         """Two objects must not become one: the call may have compared them, or written to one."""
@@ -131,6 +155,20 @@ class GuardSource:
         lines = [*self._lines, f"return [{', '.join(map(self._name_of, values))}]"]
         exec("def check(roots):\n    " + "\n    ".join(lines), self._scope)
         return self._scope["check"]
+
+
+def _is_absent_name(path: Path) -> bool:
+    """Whether it says that the `__dict__` of an instance, a class or a module lacks a name."""
+    method = getattr(path.getter, "__name__", "")
+    is_absent = path.value is (EMPTY if method == "get" else False)
+    if method not in ("get", "__contains__") or not is_absent or not path.parent:
+        return False
+    is_plain = type(path.parent.value) in (dict, types.MappingProxyType)
+    return is_plain and path.parent.owner is not None and type(path.operands[1]) is str
+
+
+def _first_present(members: Mapping[str, Any], labels: Mapping[str, str]) -> str:
+    return next((label for name, label in labels.items() if name in members), "an attribute")
 
 
 def _is_part(path: Path) -> bool:

@@ -13,6 +13,9 @@ from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.paths import Path
 from tritongrad.runtime.guard_source import GuardSource
 
+# What a guard raises when it can no longer follow a path.
+_LEADS_NOWHERE = AttributeError, LookupError, TypeError, ValueError, OSError
+
 
 def signature(x: Tensor) -> tuple[Any, ...]:
     try:
@@ -82,13 +85,7 @@ class Guard:
             return "grad mode, autocast or another setting of torch"
         try:
             inputs = self._check(roots)
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            OSError,
-        ):  # a path no longer leads anywhere
+        except _LEADS_NOWHERE:
             return "the structure of an argument or attribute"
         if isinstance(inputs, str):
             return inputs

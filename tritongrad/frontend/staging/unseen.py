@@ -222,6 +222,9 @@ class _Reach:
                 yield from self._enter(x)
             else:
                 self._functions[x.__code__].append(x)
+            if source.is_library(kinds.module_of(x)) and not vars(x):
+                self._objects.append(x)  # it may run, but has no attribute to guard
+                return
         elif parts := kinds.wrapped_parts(x):
             yield from (getattr(x, name) for name in parts)
             return
