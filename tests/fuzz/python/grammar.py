@@ -13,7 +13,8 @@ VECTOR = {
         *("torch.zeros_like($weight)", "($weight > $x) * $x", "$weight * 0", "h", "h.detach()"),
         "($state1.sqrt() if ($state1 > 0.11).all() else $x)",
         "(($state * 0).sqrt(), $x * $weight)[1]",
-        "torch.where($x > 0, $weight, $x)",
+        *("torch.where($x > 0, $weight, $x)", "$weight.sign() * $x", "$weight.sum().item() * $x"),
+        *("max($weight.sum(), $x.sum())", "$weight.clone().zero_()", "$x.clone().copy_($weight)"),
     ),
     "settings": (
         *("$x * $setting", "$state * $setting", "$activation($x)", "$x * $constant"),
@@ -42,6 +43,11 @@ VECTOR = {
     "closures": (
         *("(lambda v: v * $state)($vector)", "(lambda v=$state: v * $weight)()"),
         *("sum(v * 0.5 for v in ($x, $vector))", "functools.reduce(torch.mul, [$x, $weight])"),
+        *("$getter()", "$getter()", "next(halves($state))"),
+    ),
+    "containers": (
+        *("$box.value", "$box.value", "$table.get('b', $x)", "sum($table.values()) * 0.3"),
+        *("$window[0]", "sum($window) * 0.3", "$pair.first", "$pair[1]"),
     ),
 }
 
@@ -55,6 +61,10 @@ NUMBER = {
     ),
     "big integers": ("($integer % 7 / 6)", "2 ** -$t", "(10 / $counter)", "math.log($counter, 99)"),
     "lists": ("(1 / (1 + $length))",),
+    "flags": (
+        *("$level", "$level", "($level % 0.75)", "($flag + 0.5)", "(len($word) / 5)"),
+        *("min($level, 1)", "($flag and 0.3 or $level)"),
+    ),
     "modes": ("(product_width() / 4)", "(0.5 if torch.is_grad_enabled() else 0.9)"),
     "shapes": ("(1 / len(xs))", "(xs.numel() / 50)", "(6**30 / len(xs) ** 30 % 1)"),
 }
@@ -90,10 +100,11 @@ TEST = {
     "identity": (
         *("$unmoved", "$unmoved", "$alias is $even", "$alias is not $even", "$state is $state"),
         *("$state is $x", "id($alias) == id($even)", "any($alias is v for v in [$even])"),
+        *("($state if $test else $x) is $x", "$state1.double() is $state1", "$state is h"),
     ),
     "requires_grad": (
         *("$state.requires_grad", "$state.requires_grad", "($state * $x).requires_grad"),
-        *("$state.grad_fn is None", "$state.is_leaf", "$weight.requires_grad"),
+        *("not $state.requires_grad", "$state.is_leaf", "$weight.requires_grad"),
     ),
     "layout": ("$matrix.is_contiguous()", "$matrix1.contiguous() is $matrix1"),
     "attributes": ("hasattr($marked, 'gain')",),
@@ -104,6 +115,11 @@ TEST = {
     "lists": ("$length > 1", "not $list", "bool(Path($list))"),
     "modes": ("torch.is_grad_enabled()", "torch.is_autocast_enabled('cpu')"),
     "modules": ("$module.training",),
+    "containers": ("$box is $box", "'b' in $table", "len($window) > 1", "$pair.first is h"),
+    "flags": (
+        *("$flag", "$flag", "$flag is True", "$word == 'up'", "$level > 0.6"),
+        *("($test) and ($test)", "($test) or ($test)", "isinstance($level, int)"),
+    ),
     "shapes": ("len(xs) > 6", "$t == len(xs) - 1", "xs.shape == (6, 2, 3)"),
 }
 
@@ -177,7 +193,17 @@ STATEMENT = {
         "        torch.set_autocast_enabled('cpu', False)\n"
         "    $state1 = $state1 * product_width() / 5",
     ),
-    "closures": ("$inner_function",),
+    "closures": ("$inner_function", "$getter = lambda: $state", "$getter = lambda v=$x: v * 0.5"),
+    "containers": (
+        *("$box.value = $x + $vector", "$box1, $box2 = $box2, $box1", "$box = Box($x * $weight)"),
+        *("$table['b'] = $x * $weight", "$table.pop('b', None)", "$table.update(a=$state)"),
+        *("$window.append($state)", "$pair1 = $pair1._replace(first=$state)", "$branch"),
+        *("$pair1 = Pair(*$pair1[::-1])", "$branch", "$branch"),
+    ),
+    "flags": (
+        *("$flag1 = not $flag1", "$flag = bool($test)", "$word = 'down'", "$branch", "$branch"),
+        *("$level1 = $level1 / 2", "$level = $t % 2", "$level = $x.sum().item()", "$branch"),
+    ),
     "nesting": ("$loop",),
 }
 
@@ -192,7 +218,7 @@ MAIN = {
         *("$loop", "with torch.autocast('cpu'):\n    $loop"),
         "with torch.no_grad():\n    $switching_loop",
     ),
-    "nesting": ("if $test:\n    $loop", "$loop\n$loop"),
+    "nesting": ("if $test:\n    $loop", "$loop\n$loop", "$loop\nelse:\n    $update"),
 }
 
 TABLES = {name.lower(): table for name, table in dict(vars()).items() if name.isupper()}

@@ -7,6 +7,7 @@ import enum
 import functools
 import threading
 import types
+import typing
 
 import numpy as np
 import torch
@@ -39,6 +40,11 @@ class Slotted:
 @dataclasses.dataclass
 class Record:
     value: object
+
+
+class Pair(typing.NamedTuple):
+    first: object
+    second: object
 
 
 class Guarded:
@@ -77,6 +83,12 @@ class Proxy:
 
 def closure(value):
     return lambda: value
+
+
+def halves(x):
+    while True:
+        x = x * 0.5
+        yield x
 
 
 def cached(value):

@@ -19,7 +19,7 @@ STEPS = 4
 LENGTH = 6  # of `xs`. A loop is left of it after its first trips are peeled.
 
 MODULES = "argparse array collections contextlib contextvars copy dataclasses enum functools io"
-MODULES += " json logging math numbers operator os threading types torch"
+MODULES += " json logging math numbers operator os threading types typing torch"
 DEFINITIONS = {name: f"import {name}\n" for name in MODULES.split()}
 DEFINITIONS |= {"np": "import numpy as np\n", "nn": "from torch import nn\n"}
 DEFINITIONS |= {"F": "import torch.nn.functional as F\n"}
@@ -268,6 +268,42 @@ class Writer:
         self.results[-1] = self.pick(*uses).format(name)
         self.upkeep.append(f"{name}.append({self.pick('$state', '$x * $weight')})")
         return name
+
+    @variable(most=2)
+    def box(self):
+        """The second may be the first under another name."""
+        first = self.variables["box"][:1] * self.one_in(2)
+        return self.inside("b", self.pick(*first or ["Box(h)", "Record(xs[0])"]))
+
+    @variable(most=1)
+    def table(self):
+        return self.inside("d", self.pick("{'a': h}", "{'a': h, 'b': xs[0]}"))
+
+    @variable(most=1)
+    def window(self):
+        return self.inside("q", f"collections.deque([h] * {self.pick(1, 2, 2)}, maxlen=2)")
+
+    @variable(most=1)
+    def pair(self):
+        return self.inside("p", "Pair(h, xs[0])")
+
+    @variable(most=1)
+    def getter(self):
+        self.locals.append(name := self.name("get"))
+        self.entry.append(f"{name} = lambda: h")
+        return name
+
+    @variable(most=1)
+    def flag(self):
+        return self.inside("f", self.pick("True", "False"))
+
+    @variable(most=1)
+    def word(self):
+        return self.inside("u", "'up'")
+
+    @variable(most=1)
+    def level(self):
+        return self.inside("v", self.pick("1", "0.5"))
 
     @variable(most=1)
     def note(self):

@@ -241,7 +241,8 @@ def _compare_facts(what, actual, expected, has_list):
 
 def check(path, target, compiler=tritongrad.compile):
     """Raises a `Difference`, or returns what became of the program."""
-    remaining, has_list = iter(eager_run(path)), bool(re.search(r"items\d", path.read_text()))
+    remaining, source = iter(eager_run(path)), path.read_text()
+    has_list = bool(re.search(r"items\d", source))
 
     def see(what, actual):
         if seen.bugs:
@@ -259,8 +260,9 @@ def check(path, target, compiler=tritongrad.compile):
         return {"outcome": "eager", "detail": str(refusals[0])}
     if not seen.made:
         return {"outcome": "raises"}
-    if seen.unrolled:
-        return {"outcome": "unrolled", "detail": next(iter(seen.unrolled.values()))}
+    loops = [i for i, line in enumerate(source.split("\n"), 1) if re.match(" +(for|while) ", line)]
+    if causes := [seen.unrolled[i] for i in loops if i in seen.unrolled]:
+        return {"outcome": "unrolled", "detail": causes[0]}
     if not all(seen.loops):  # as when Python skips the loop, or leaves it on the first trip
         return {"outcome": "no loop"}
     if seen.downgrades:
