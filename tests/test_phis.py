@@ -387,6 +387,14 @@ def tensor_chooses_a_number(xs, w):
     return (gain * w).sum()
 
 
+@among(UNROLLED)
+def contiguous_is_the_same_tensor_in_turn(xs, w):
+    h = xs[0, :3] * w
+    for x in xs:
+        h = torch.tanh(h * (0.5 if h.contiguous() is h else 2) + x[0]).T
+    return h
+
+
 # Attributes and classes
 
 
@@ -553,6 +561,19 @@ def test_what_a_tensor_decides_is_refused_with_its_line(name):
         compile(REFUSED[name])(*calls()[0])
     assert raised.value.location.file == __file__
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_a_guard_does_not_repeat_a_switch():
+    def fn(x):
+        with torch.autocast("cpu"):
+            torch.set_autocast_enabled("cpu", False)
+            return x @ x
+
+    compiled = compile(fn)
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            assert compiled(torch.eye(2)).dtype == torch.float32
+            assert torch.is_autocast_enabled("cpu")
 
 
 def test_a_view_that_fails_on_a_later_iteration_fails_compiled():

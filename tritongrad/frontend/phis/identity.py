@@ -23,6 +23,7 @@ QUESTION = "is"
 def identical(tracer: Tracer, a: Tensor, b: Tensor) -> Any:
     """`a is b`, as a bool or a Number."""
     a, b = tracer.twin(a), tracer.twin(b)
+    tracer.phis.compared.update(tracer.storage(x) for x in (a, b) if tracer.is_traced(x))
     if a is b or not (_varies(tracer, a) or _varies(tracer, b)):
         return a is b
     with tracer.paused():

@@ -1,8 +1,8 @@
 """The strides of a phi, and of what is computed from it.
 
-A phi takes the strides of a source. If another source has other strides, that shows in three ways:
-the program reads them, a `view` fails, or it writes to one side of a `reshape` that copies in one
-layout and not in the other.
+A phi takes the strides of a source. If another source has other strides, that shows in four ways:
+the program reads them, a `view` fails, it asks whether `contiguous` gave the same tensor, or it
+writes to one side of a `reshape` that copies in one layout and not in the other.
 
     flat = h.reshape(-1)    # a copy on the iterations where h is transposed
     flat[0] = 0
@@ -81,7 +81,9 @@ def _check(tracer: Tracer, func: Any, storage: Storage, value: Value, sides: set
         unusual = (phi for phi in phis if not phi.is_open and _ends_unusual(tracer, phi))
         questions.peel(tracer, unusual, "the layout of a tensor that is viewed changes")
         return
-    if func not in _READS and not is_written:
+    # It gives the very tensor back in some layouts.
+    is_compared = func is Tensor.contiguous and sides <= tracer.phis.compared
+    if func not in _READS and not is_written and not is_compared:
         return
     if phis := _with_other_strides(tracer, storage) | _with_other_order(tracer, value):
         remedy = "Make it contiguous on every path, or clone it before writing to it."

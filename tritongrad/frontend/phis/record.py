@@ -54,4 +54,5 @@ class Phis:
         default_factory=set
     )  # the questions that some carry loses track of
     to_ask_again: list[tuple[Callable[[], object], Location | None]] = field(default_factory=list)
+    compared: set[Storage] = field(default_factory=set)  # of the tensors that `is` was asked of
     has_outer_writes: bool = False  # whether a region has written a tensor from outside it

@@ -447,7 +447,7 @@ _LEVELS = {
 _NATIVE_QUERIES = "getvalue", "tell", "locked", "qsize", "empty", "initial_seed", "hexdigest"
 _DISPATCH = functools.singledispatch(len).dispatch.__qualname__
 _LOGGING_QUERIES = "getLogger", "getChild", "isEnabledFor", "getEffectiveLevel"
-_SETTING = re.compile(r"_?(is|are|has|get|current)_\w+|\w+_(count|enabled)")
+_SETTING = re.compile(r"_?(is|are|has|get|current)_\w+|(?!(\w*_)?set_)\w+_(count|enabled)")
 _LAZY_ITERATORS = (
     *("accumulate", "combinations", "compress", "cycle", "dropwhile", "filterfalse"),
     *("groupby", "islice", "pairwise", "permutations", "starmap", "takewhile"),
