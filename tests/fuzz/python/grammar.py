@@ -118,7 +118,7 @@ TEST = {
     "containers": ("$box is $box", "'b' in $table", "len($window) > 1", "$pair.first is h"),
     "flags": (
         *("$flag", "$flag", "$flag is True", "$word == 'up'", "$level > 0.6"),
-        *("($test) and ($test)", "($test) or ($test)", "isinstance($level, int)"),
+        *("($test) and ($test)", "($test) or ($test)", "$flag == $flag"),
     ),
     "shapes": ("len(xs) > 6", "$t == len(xs) - 1", "xs.shape == (6, 2, 3)"),
 }

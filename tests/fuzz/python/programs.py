@@ -303,7 +303,9 @@ class Writer:
 
     @variable(most=1)
     def level(self):
-        return self.inside("v", self.pick("1", "0.5"))
+        name = self.inside("v", self.pick("1", "0.5"))
+        self.results[-1] = f"float({name})"  # docs/limits.md: an int may come out as a float
+        return name
 
     @variable(most=1)
     def note(self):
