@@ -3,6 +3,7 @@
 A program is a function of its seed. Each outcome is added to a ledger in the output folder as it
 comes, and a later run goes on from there. A program that fails is kept beside the ledger, and makes
 this exit with 1. So does a run in which most programs do not compile with their loops.
+Several processes may share the folder and the count, if their first seeds are far apart.
 """
 
 import argparse
@@ -77,8 +78,8 @@ def shrink(path):
 
 
 def run(options):
-    ledger = Ledger(options.output)
-    for seed in ledger.new_seeds(options.seed):
+    for seed in Ledger(options.output).new_seeds(options.seed):
+        ledger = Ledger(options.output)  # other processes may have added to it
         if sum(map(ledger.tally().__getitem__, [*AGREEMENTS, "FAIL"])) >= options.count:
             break
         path, start = write_program(seed, options.output), time.process_time()
