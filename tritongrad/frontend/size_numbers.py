@@ -167,7 +167,8 @@ def _method(name: str, inherited: Callable[..., Any] | None) -> Callable[..., An
             return inherited(*operands)
         if word in _OPERATORS and any(_decided(x) is not x for x in operands):
             return python(*map(_decided, operands))  # sympy has no arithmetic on truths
-        is_numeric = all(isinstance(x, (*_OPERANDS, numbers.Number)) for x in operands)
+        # A run-time number would tell `isinstance` that it is one, but has methods of its own.
+        is_numeric = all(issubclass(type(x), (*_OPERANDS, numbers.Number)) for x in operands)
         if not inherited and not is_numeric:
             return NotImplemented
         if not inherited or (is_numeric and _needs_python(word, operands)):
