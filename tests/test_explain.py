@@ -129,7 +129,8 @@ def test_symbolic_sizes_are_measured_on_the_call(checkpoint):
         compiled(*GATED)
     assert "[any number of trips]" in str(report) and "%n: i64" in report.stages["capture"]
     assert not any(x.per_trip for x in report.saved)
-    tensors = [x.nbytes for x in saved if x.ndim and all(x is not y for y in GATED)]  # no sizes
+    # Sizes do not count. Nor do the arguments, of which a small one may be saved as a copy.
+    tensors = [x.nbytes for x in saved if x.ndim and not any(map(x.equal, GATED))]
     assert [x.nbytes for x in report.saved if x.nbytes > 8] == tensors
 
 
