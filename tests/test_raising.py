@@ -95,7 +95,7 @@ BY_DATA = {
     "a partly used index": (lambda i: (TABLE[i] * 2)[0], LABELS, LABELS + 1),
     "stack": (lambda xs: torch.stack(kept(xs)).mean(0), rows(1), -rows(1)),
     "cat": (lambda xs: torch.cat(kept(xs)).sum(), rows(1), -rows(1)),
-    "max": (lambda xs: torch.stack(kept(xs))[9:].max(), rows(1), rows(-9)),
+    "max": (lambda xs: tensor([x[0] for x in kept(xs)]).max(), rows(1), -rows(1)),
     "the mean of a list": (lambda xs: sum(ys := kept(xs)) / len(ys), rows(1), -rows(1)),
     "the mean of a total": (mean_of_positives, rows(1), -rows(1)),
     "one over a length": (lambda xs: xs * (1 / len(kept(xs))), rows(1), -rows(1)),
