@@ -21,6 +21,7 @@ import math
 import operator
 import os
 import random
+import re
 import secrets
 import sys
 import threading
@@ -260,6 +261,7 @@ READS = [
     lambda w: w.list[:1][0],
     lambda w: w.list == [2, 0],
     lambda w: w.list.count(2),
+    lambda w: int(re.compile(r"\d").search(str(w.list))[0]),
     lambda w: torch.tensor(w.list)[0],
     lambda w: torch.arange(4)[w.list][0],
     lambda w: next(a for a, _ in [w.list]),

@@ -70,7 +70,8 @@ def _method(method: Any) -> Any:
     classes = type(owner).__mro__ if kinds.wrapped_parts(method) else ()
     for unbound in (vars(cls).get(method.__name__) for cls in classes):
         is_method = is_a(unbound, (types.MethodDescriptorType, types.WrapperDescriptorType))
-        if is_method and unbound.__get__(owner) == method:  # type: ignore[union-attr]
+        # Without the class, Python 3.11 crashes on some methods, such as those of a pattern.
+        if is_method and unbound.__get__(owner, type(owner)) == method:  # type: ignore[union-attr]
             return functools.partial(known_calls.call, unbound, owner)
     return functools.partial(known_calls.call, method)
 
