@@ -85,8 +85,9 @@ def record(
         return outputs
     call = Call(owner, wiring, inputs, watch)
     parts, dropped = call.parts, wiring.dropped
-    if len(parts) > 1:
-        dropped = dropped + [i for part in parts if not part.is_whole for i in part.inputs]
+    for part in parts:
+        if not part.is_whole:
+            dropped = [*dropped, *part.inputs]
     if dropped and owner.second_order:
         dropped = [i for i in dropped if i not in owner.second_order]
     call.inputs = saving.hold(inputs, residuals, dropped)
@@ -109,12 +110,13 @@ def _record_several(
 ) -> None:
     found = defaultdict(list)
     for part in call.parts:
-        values, saved, histories = [outputs[j] for j in part.results], residuals, []
+        values, saved, histories = [*map(outputs.__getitem__, part.results)], residuals, []
         if not part.is_whole:
-            values, saved = [y.detach() for y in values], _needed_by(part, call.owner, residuals)
-            histories = [saving.with_history(inputs[i]) for i in part.inputs]
-            call.histories.update(zip(part.inputs, map(weakref.ref, histories), strict=True))
-        _apply((call, part, values, saved, histories), *[inputs[i] for i in part.inputs])
+            values, saved = [*map(Tensor.detach, values)], _needed_by(part, call.owner, residuals)
+            for i in part.inputs:
+                histories.append(x := saving.with_history(inputs[i]))
+                call.histories[i] = weakref.ref(x)
+        _apply((call, part, values, saved, histories), *map(inputs.__getitem__, part.inputs))
         for j, y in zip(part.results, values, strict=True):
             found[j].append(y)
     for j, ys in found.items():
@@ -132,7 +134,7 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *same: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         return same[0].detach()
 
     @staticmethod

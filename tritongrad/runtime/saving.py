@@ -97,7 +97,7 @@ class Saved:
         self.spared: dict[int, tuple[Tensor, int]] | None = None
         if exact:
             residuals = [None if isinstance(x, int) else x for x in residuals]
-        ctx.save_for_backward(*residuals)
+        ctx.to_save = tuple(residuals)  # all that `save_for_backward` does
 
     def unpack(self, ctx: Any, backward: Backward, call: Call) -> list[Any]:
         """None stands for one that `backward` does not read."""

@@ -49,7 +49,7 @@ class Wiring:
         """Those with more results come later, so that backward runs them first."""
         if not self._partial:
             return self._parts[()]
-        apart = tuple(i for i in self._partial if torch_internals.has_backward_work(inputs[i]))
+        apart = tuple([i for i in self._partial if torch_internals.has_backward_work(inputs[i])])
         if apart not in self._parts:
             self._parts[apart] = self._split(apart)
         return self._parts[apart]
