@@ -28,6 +28,15 @@ def calls():
 
 
 @among(LOOP)
+def the_next_value_is_an_argument(xs, w):
+    h, now = xs[0], 1 - w
+    for x in xs:
+        h = torch.tanh(h * now + x)
+        now = 1 - w if now is w else w
+    return h
+
+
+@among(LOOP)
 def weights_alternate(xs, w):
     even, odd = w, 1 - w
     h, now = xs[0], even

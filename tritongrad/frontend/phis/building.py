@@ -18,7 +18,7 @@ from tritongrad.ir.rewrite import Rewriter
 def passed_on(tracer: Tracer, x: Tensor) -> Source:
     """A tensor that goes to a phi. That is no operation, so it keeps its history in any mode."""
     with tracer.paused(), torch.enable_grad():
-        return Source(tracer.read(x), x)
+        return Source(tracer.read(x), tracer.fake(x))
 
 
 def answers(tracer: Tracer, source: Source) -> dict[str, Value]:
