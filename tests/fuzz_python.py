@@ -48,8 +48,8 @@ def check(path, seconds=CPU_SECONDS, is_loud=False):
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         return worlds.check(path, path.name.partition("_")[0])
-    except worlds.KnownLimit:
-        return {"outcome": "known limit"}
+    except worlds.KnownLimit as limit:
+        return {"outcome": "known limit", "detail": str(limit)}
     except Unsuitable:
         return {"outcome": "unsuitable"}
     except (Exception, Hung) as error:

@@ -42,7 +42,7 @@ class Difference(Mismatch):
 
 
 class KnownLimit(Unsuitable):
-    """docs/limits.md: the items of a loop's list share their `requires_grad` and their edges."""
+    """A difference that docs/limits.md lists."""
 
 
 class _Raised(BaseException):
@@ -228,13 +228,21 @@ def _is_spare_history(what, key, actual, expected):
     return is_tensor and not actual[key[0], "value"].any()
 
 
+def _is_number_as_tensor(key, actual, expected):
+    if key[1] != "type" or actual.get(key) != "Tensor" or expected.get(key) not in ("int", "float"):
+        return False
+    return _is_close(actual[key[0], "value"], torch.tensor(expected[key[0], "value"], dtype=float))
+
+
 def _compare_facts(what, actual, expected, has_list):
     """Types and shapes come before values, so the first difference is the plainest."""
     for key in [*expected, *actual.keys() - expected.keys()]:
         ours, eagers = actual.get(key, "missing"), expected.get(key, "missing")
         if not _is_close(ours, eagers):
             if has_list and _is_spare_history(what, key, actual, expected):
-                raise KnownLimit
+                raise KnownLimit("the items of a loop's list share their history")
+            if _is_number_as_tensor(key, actual, expected):
+                raise KnownLimit("a number that is a tensor on another path")
             kind = f"{key[1]} of a {what}" + f" is {ours}, not {eagers}" * (key[1] == "type")
             raise Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
 
