@@ -135,7 +135,8 @@ def refuse_unless_installed(name: str) -> None:
     caller = next(source.user_frames(), sys._getframe()).f_globals.get("__name__")
     if not source.is_installed(caller):
         _refuse(name)
-    refuse_in_region(name)
+    if name not in ("acquire", "release"):  # of a lock, which it leaves as it was
+        refuse_in_region(name)
 
 
 def refuse_in_region(name: str) -> None:
