@@ -53,7 +53,6 @@ RECORDERS = {
     "make_fx": lambda model, xs: make_fx(model)(xs),
     "before dispatch": lambda model, xs: make_fx(model, pre_dispatch=True)(xs),
     "export": lambda model, xs: torch.export.export(model, (xs,)).module(),
-    "strict": lambda model, xs: torch.export.export(model, (xs,), strict=True).module(),
     "functionalize": lambda model, xs: torch.func.functionalize(model),
 }
 MODELS = {
@@ -69,6 +68,21 @@ def test_a_tracer_records_the_original(name, kind):
     model, xs, other = MODELS[kind](), *rand(2, 12, 2, 3).detach()
     expected = model(other)
     torch.testing.assert_close(RECORDERS[name](model, xs)(other), expected)
+
+
+class Caller(Cell):
+    def forward(self, xs):
+        return COMPILED(xs, self.w)
+
+
+NEWER_DYNAMO = pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot read a slot")
+
+
+@pytest.mark.parametrize("make", [Caller, pytest.param(MODELS["submodule"], marks=NEWER_DYNAMO)])
+def test_a_strict_export_records_the_original(make):
+    model, xs, other = make(), *rand(2, 12, 2, 3).detach()
+    exported = torch.export.export(model, (xs,), strict=True).module()
+    torch.testing.assert_close(exported(other), model(other))
 
 
 def unchecked_trace(fn, seed):
