@@ -240,7 +240,7 @@ def test_training_leaks_nothing(name, steps, without_gc):
         for step in range(steps):
             x = torch.randn(2, requires_grad=True)
             loss = net(x, torch.tensor(step % 3))["loss"]
-            if step % 4:  # a graph that is dropped must go as well
+            if step % 4 and step % 3:  # a dropped graph must go too. With no trips there is none.
                 loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -38,7 +38,7 @@ def watching():
 
     def graph(self, captured, *args, **kwargs):
         make_graph(self, captured, *args, **kwargs)
-        seen.made.append(captured)
+        seen.made.append(self.captured)  # which does not hold the inputs
 
     def error(self, *args, **kwargs):
         make_error(self, *args, **kwargs)
