@@ -345,6 +345,16 @@ def number_is_the_carry_of_a_while_loop(xs, w):
     return tritongrad.while_loop(lambda i, _: i < 3, lambda i, s: (i + 1, s + xs[i] * w), (0, 0.0))
 
 
+@among(LOOP)
+def class_is_tested_after_a_branch(xs, w):
+    h, bias = xs[0], 0
+    for x in xs:
+        if x.sum() > 1:
+            bias = x * w
+        h = torch.tanh(h + bias.sum(0) if torch.is_tensor(bias) else h * w - 1)
+    return h * (2 if isinstance(bias, int) else 3)
+
+
 @among(PEELED)
 def class_is_tested(xs, w):
     v = -0.5

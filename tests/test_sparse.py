@@ -65,8 +65,8 @@ def test_sparse_adam_takes_the_same_steps(target, style):
 
 def test_no_trips_give_no_gradient(target):
     model = Reader("loop", sparse=True)
-    target.compile(model)(sentences(), torch.tensor(0)).sum().backward()
-    assert model.table.weight.grad is None
+    for call in (model, target.compile(model)):
+        assert not call(sentences(), torch.tensor(0)).requires_grad
 
 
 def test_a_dense_use_makes_the_gradient_dense(target):

@@ -13,7 +13,8 @@ Nothing is done about that until the program asks. Then, in this order:
 
 1. If every source gives the same answer, that is the answer. While a body is being traced, a
    carry's only source is its start, so the question is asked again at the end of capture.
-2. For `is` and `requires_grad`, capture starts over, and each phi carries its answer at run time.
+2. For `is`, `requires_grad`, and being a number after a branch, capture starts over, and each phi
+   carries its answer at run time.
 3. For the others, capture starts over, and runs the loop's first iterations before it (peeling).
 4. The loops concerned are unrolled, or else the line is refused.
 

@@ -113,10 +113,11 @@ def _refuse_shared_write(tracer: Tracer, x: Tensor, name: str) -> None:
 
 def by_class(tracer: Tracer, x: Tensor, test: Callable[[Any], Any]) -> Any:
     """`test(x)`, where that tells a number, a tensor and a parameter apart."""
-    narrow.note_class(tracer, x, test)
+    decided = narrow.tested(tracer, x, test)
     found, phis = questions.origins(tracer, x)
     first, *others = [test(tracer.original(origin)) for origin in found or [x]]
     if any(other != first for other in others):
         questions.unsettled(tracer, phis, "this tensor's class", "Test it before the loop.")
-    questions.assume(tracer, phis, functools.partial(by_class, tracer, x, test))
-    return first
+    if decided is None:
+        questions.assume(tracer, phis, functools.partial(by_class, tracer, x, test))
+    return first if decided is None else decided

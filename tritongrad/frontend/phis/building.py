@@ -28,6 +28,8 @@ def answers(tracer: Tracer, source: Source) -> dict[str, Value]:
         found[identity.QUESTION] = identity.tag(tracer, source.tensor)
     if history.QUESTION in tracer.decisions.tracked:
         found[history.QUESTION] = history.flag(tracer, source.value)
+    if narrow.QUESTION in tracer.decisions.tracked:
+        found[narrow.QUESTION] = narrow.flag(tracer, source.value)
     return {question: value for question, value in found.items() if value}
 
 

@@ -24,8 +24,11 @@ from tritongrad.frontend.phis import questions
 from tritongrad.frontend.phis.record import Narrow, Phi
 from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Tracer
+from tritongrad.ir import Value, build
+from tritongrad.ir.types import PREDICATE
 from tritongrad.torch_internals import pytree
 
+QUESTION = "is a number"
 # Elementwise functions that no ATen operator of the same name marks as such.
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _ELEMENTWISE = {
@@ -138,11 +141,32 @@ def _refuse_second_names(tracer: Tracer, x: Tensor, narrow: Narrow) -> None:
         _unsettled(tracer, narrow)
 
 
-def note_class(tracer: Tracer, x: Any, test: Callable[[Any], Any]) -> None:
-    """The program applies `test`, such as `type`, to `x`."""
+def tested(tracer: Tracer, x: Any, test: Callable[[Any], Any]) -> Number | None:
+    """The program applies `test`, such as `type`, to `x`. This is the result, if the run decides.
+
+    Peeling settles whether a loop's carry is a number. After a branch, a flag says.
+    """
     narrow = of(tracer, x)
-    if narrow and any(test(cls()) != test(x) for cls in narrow.classes):
+    results = {test(cls()) for cls in narrow.classes} if narrow else set()
+    if not narrow or results <= {test(x)}:
+        return None
+    if results not in ({True}, {False}) or all(phi.loops.to_peel for phi in narrow.phis):
         _unsettled(tracer, narrow)
+    questions.track(tracer, QUESTION)
+    fail = functools.partial(_unsettled, tracer, narrow)
+    questions.rely_on_answers(tracer, QUESTION, fail)
+    with tracer.at_user_line():
+        is_number = flag(tracer, tracer.storage(x).value) or fail()
+        answer = is_number if True in results else build.apply("not", is_number)
+    return Number(answer, questions.to_unroll(narrow.phis))
+
+
+def flag(tracer: Tracer, value: Value) -> Value | None:
+    """Whether `value` is a number when the program runs eagerly, if that can be told."""
+    phis = tracer.phis
+    if value in phis.numbers or not phis.narrow.get(value, Narrow()).classes:
+        return build.constant(value in phis.numbers, PREDICATE)
+    return phis.by_value[value].answers.get(QUESTION) if value in phis.by_value else None
 
 
 def note_shape(tracer: Tracer, x: Tensor) -> None:

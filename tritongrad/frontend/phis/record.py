@@ -47,6 +47,7 @@ class Phis:
     by_value: dict[Value, Phi] = field(default_factory=dict)
     by_storage: dict[Storage, Phi] = field(default_factory=dict)
     narrow: dict[Value, Narrow] = field(default_factory=dict)
+    numbers: set[Value] = field(default_factory=set)  # the narrow values that are sure to be one
     unread: set[Value] = field(default_factory=set)  # these fill a variable that is not set
     items: dict[int, frozenset[Site]] = field(default_factory=dict)  # of a loop's list, by id
     of_items: set[str] = field(default_factory=set)  # the attributes that any such item had

@@ -105,20 +105,20 @@ def _own_type(x: Any) -> type:
     return type(x)
 
 
-def _isinstance(x: Any, cls: Any, /) -> bool:
+def _isinstance(x: Any, cls: Any, /) -> Any:
     """Code that asks for torch's own placeholders by name knows what to do with them."""
     if type(x) is Number:
         return isinstance(numbers.widest(x)(), cls)
     if isinstance(x, FakeTensor) and active().is_traced(x):
-        return bool(attributes.by_class(active(), x, lambda y: isinstance(y, cls)))
+        return attributes.by_class(active(), x, lambda y: isinstance(y, cls))
     if isinstance(x, SYMBOLIC):
         return isinstance(x, cls) or isinstance(numbers.widest(x)(), cls)
     return isinstance(range(0) if type(x) is steps.Range else x, cls)
 
 
-def _hasattr(x: Any, name: str, /) -> bool:
-    narrow.note_class(active(), x, lambda y: hasattr(y, name))
-    return hasattr(x, name)
+def _hasattr(x: Any, name: str, /) -> Any:
+    decided = narrow.tested(active(), x, lambda y: hasattr(y, name))
+    return hasattr(x, name) if decided is None else decided
 
 
 def _id(x: Any, /) -> int:

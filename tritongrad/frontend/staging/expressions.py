@@ -41,11 +41,16 @@ def choose(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:
-    return choose(truth(first), second, lambda: first)
+    return choose(truth(first), second, lambda: _known(first, False))
 
 
 def either(first: Any, second: Callable[[], Any]) -> Any:
-    return choose(truth(first), lambda: first, second)
+    return choose(truth(first), lambda: _known(first, True), second)
+
+
+def _known(x: Any, is_true: bool) -> Any:
+    """`x`, where its truth is known. So `flag and False` is no run-time value."""
+    return is_true if numbers.class_of(x) is bool else x
 
 
 def identical(a: Any, b: Any) -> Any:

@@ -260,6 +260,7 @@ def _filled(number: Any, slot: Slot) -> Tensor:
     elif slot.device:
         value = value if value.constant is not None else build.identity(value)
         tracer.phis.narrow[value] = Narrow(classes=frozenset([numbers.widest(number)]))
+        tracer.phis.numbers.add(value)
     with tracer.paused(), torch.no_grad():
         return tracer.wrap(value, slot.device or _CPU)
 

@@ -312,7 +312,9 @@ def _getattr(_: Any, x: Any, name: str, default: Any = EMPTY, /) -> Any:
     return default
 
 
-def _hasattr(_: Any, x: Any, name: str, /) -> bool:
+def _hasattr(function: Any, x: Any, name: str, /) -> Any:
+    if is_a(x, torch_internals.FakeTensor):
+        return natives.call(function, x, name)
     return _getattr(getattr, x, name, _hasattr) is not _hasattr
 
 
