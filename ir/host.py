@@ -44,6 +44,7 @@ class TapedLaunch:
     capacity: Value
     tapes: Sequence[Value]
     location: Location | None
+    also_read: Sequence[Value] = ()  # with the count. These and it are then allocated as one.
 
 
 @dataclass

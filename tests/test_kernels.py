@@ -10,7 +10,7 @@ from torch import nn
 import tritongrad
 from support import kernel_audit, programs, workloads
 from support.programs import arguments
-from support.targets import TRITON, rand
+from support.targets import TRITON, leaf, rand
 from support.workloads import audit_step
 from tritongrad.ir import kernel
 
@@ -86,17 +86,24 @@ def test_the_trip_count_is_a_run_time_value():
     assert reports[0].kernels == reports[1].kernels
 
 
-@pytest.mark.parametrize("program", [programs.newton, programs.sinkhorn], ids=name_of)
+@pytest.mark.parametrize(
+    "program", [programs.newton, programs.adaptive_ode, programs.sinkhorn], ids=name_of
+)
 def test_a_while_reads_the_host_once(program):
     audit = audit_step(TRITON.compile(program), arguments(program, 5, 4, 6))
     assert audit.syncs == 1 and len(audit.launches) + audit.torch_ops.total() <= 12
 
 
-def test_a_while_also_reads_whether_a_branch_has_used_an_input():
-    """If the solver accepts no step, `mu` gets None and not zeros."""
-    args = arguments(programs.adaptive_ode, 5, 4, 6)
-    audit = audit_step(TRITON.compile(programs.adaptive_ode), args)
-    assert audit.syncs == 2 and len(audit.launches) + audit.torch_ops.total() <= 12
+@pytest.mark.parametrize("sign", [1, -1])
+def test_which_inputs_a_while_has_used_is_read_with_its_count(sign, audit):
+    def fn(x, w):
+        while x.abs().max() > 0.1:
+            x = x * w if x.sum() > 0 else x / 2
+        return x
+
+    x, w = leaf([sign, 2 * sign]), leaf([0.5, 0.25])
+    TRITON.compile(fn)(x, w).sum().backward()
+    assert audit.syncs == 1 and (w.grad is None) == (sign < 0)
 
 
 def test_a_while_with_no_gradient_never_reads_the_host():

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, TypeAlias
 
 from tritongrad.ir import Dim, Function, Loop, Op, Region, Size, Value, checks, dims, host
@@ -21,6 +21,7 @@ from tritongrad.passes.lower.fused_kernel import fused_kernel
 from tritongrad.passes.lower.fusion import Step, fuse, put_off
 from tritongrad.passes.lower.grids import fuse_splitting
 from tritongrad.passes.lower.host_integers import HostNumbers, Recipe, blocks_in, sizes_in
+from tritongrad.passes.lower.joint_reads import read_with_counts
 from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.loop_kernel import loop_kernel
 from tritongrad.passes.lower.restructure import restructure_loops
@@ -37,11 +38,17 @@ def plan(
     architecture: Architecture,
     after: Callable[[str, Function], Function],
     may_not_end: bool = True,
+    read: Collection[int] = (),
 ) -> host.Program:
-    """`after` is shown each pass's output. Ctrl-C reaches `while` loops that `may_not_end`."""
+    """`after` is shown each pass's output. Ctrl-C reaches `while` loops that `may_not_end`.
+
+    The results at `read` are integers that the caller will read, and may come as Python's.
+    """
     function = after(f"{function.name}.legalize", legalize(function, architecture))
     function = after(f"{function.name}.restructure", restructure_loops(function, architecture))
     program = _Planner(function, kinds, architecture, may_not_end).program()
+    if architecture.is_asynchronous:
+        program = read_with_counts(program, read)
     reuse_buffers(program)
     return program
 

@@ -190,11 +190,18 @@ class HostPrinter(Writer):
 
     def taped_launch(self, s: host.TapedLaunch) -> None:
         capacity, count = self.integer(s.capacity), self.integer(s.count)
+        read = f"{count} = int({self.tensor(s.count)})"
+        if s.also_read:
+            values, joint = (s.count, *s.also_read), self.identifier((s.count, "joint"), "counts")
+            # Each is 16 bytes from the next, as kernels expect of a new buffer.
+            self.line(f"{joint} = empty([{len(values)}, 2], torch.int64)")
+            self.line(f"{', '.join(map(self.tensor, values))} = {joint}[:, 0]")
+            read = f"{', '.join(map(self.integer, values))} = {s.kernel.name}.read({joint})"
         with self.indented(f"for {capacity} in {self.capacities(s.kernel.name, s)}:"):
             for tape in s.tapes:
                 self.allocate(tape, capacity)
             self.launch(s.kernel)
-            self.line(f"{count} = int({self.tensor(s.count)})")
+            self.line(read)
             with self.indented(f"if {count} <= {capacity}:"):
                 self.line("break")
         self.line(f"{s.kernel.name}.capacity = {capacity}")

@@ -67,9 +67,8 @@ class Differentiable:
         self.linearized = None
         if self.reached:
             self.linearized = compiler.passes.differentiate(prepared, self.reached)
-        self.forward = Executable(
-            self.linearized.forward if self.linearized else prepared, compiler
-        )
+        forward = self.linearized.forward if self.linearized else prepared
+        self.forward = Executable(forward, compiler, read=range(self.count, len(self.tracked)))
         residuals = self.forward.function.results[len(self.tracked) :]
         exposed = exposure(function, wrt, self.forward.function, len(self.tracked))
         # These are for `saving.py`.

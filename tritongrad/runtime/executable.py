@@ -140,10 +140,17 @@ class Compiler:
 
 class Executable:
     def __init__(
-        self, function: Function, compiler: Compiler, sparse: Collection[int] = ()
+        self,
+        function: Function,
+        compiler: Compiler,
+        sparse: Collection[int] = (),
+        read: Collection[int] = (),
     ) -> None:
-        """The results at `sparse` are kept as rows where they can be. See `split_rows`."""
-        self.compiler = compiler
+        """The results at `sparse` are kept as rows where they can be. See `split_rows`.
+
+        For `read`, see `plan`.
+        """
+        self.compiler, self._read = compiler, read
         self.function, self.split = split_rows(compiler.passes.optimize(function, sparse), sparse)
         if self.split:
             compiler.passes.after(f"{function.name}.split_rows", self.function)
@@ -156,9 +163,8 @@ class Executable:
         assert compiler.architecture
         with compiling():
             function = with_examples(self.function, dict(sizes)) if sizes else self.function
-            program = plan(
-                function, kinds, compiler.architecture, compiler.passes.after, compiler.may_not_end
-            )
+            after, may_not_end = compiler.passes.after, compiler.may_not_end
+            program = plan(function, kinds, compiler.architecture, after, may_not_end, self._read)
             if isinstance(compiler.architecture, Cpu):
                 program = own_matmuls(program, compiler.architecture)
         if compiler.dump:

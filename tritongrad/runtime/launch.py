@@ -81,6 +81,10 @@ class Launcher:
         with _triton_settings():
             triton_internals.interpret(self.function, programs, args, self.options)
 
+    def read(self, counts: torch.Tensor) -> list[int]:
+        """The first column of what the kernel has written, in one copy from the device."""
+        return [row[0] for row in counts.tolist()]
+
     def dispatch(self, programs: int, args: Sequence[Any]) -> None:
         """Triton's own dispatch binds and hashes every argument, so it is taken only once for each
         way that the kernel can be specialised."""
