@@ -14,8 +14,8 @@ demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 test: $(READY)
 	$(PYTEST) -m "not slow and not models"
 
-test-slow: $(READY)  ## The cases of the largest tables that `make test` leaves out.
-	$(PYTEST) -m slow
+test-slow: $(READY)  ## What `make test` leaves out. HALF=0 or 1 halves its cases in C and Triton.
+	$(PYTEST) -m slow $(if $(HALF),--half $(HALF))
 
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"

@@ -13,22 +13,30 @@ from support import kernel_audit
 from support.targets import NEEDS_GPU, Target
 
 _COMPILED = "cpu", "triton"
-_QUICK_SHARE = 1 / 8
+_QUICK_SHARE = 1 / 12
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, help="run the even or the odd of the slow tier's cases")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    """Building kernels takes most of the time. So of a test's cases, all but a few are slow in C
-    and on Triton."""
-    tables = defaultdict(list)
+def pytest_collection_modifyitems(config, items):
+    """Building kernels takes most of the time. So of a test's cases in C and on Triton, all but a
+    few are slow."""
+    tables, left_out = defaultdict(list), set()
     for item in items:
-        if hasattr(item, "callspec") and (name := item.callspec.params.get("target")) in _COMPILED:
-            tables[item.function, name].append(item)
-    for (function, name), cases in tables.items():
-        draw = random.Random(f"{function.__name__} {name}")
+        if hasattr(item, "callspec") and item.callspec.params.get("target") in _COMPILED:
+            tables[item.function].append(item)
+    for function, cases in tables.items():
         share = 0 if cases[0].get_closest_marker("slow_kernels") else _QUICK_SHARE
-        for item in draw.sample(cases, math.floor(len(cases) * (1 - share))):
+        slow = random.Random(function.__name__).sample(cases, math.floor(len(cases) * (1 - share)))
+        for item in slow:
             item.add_marker("slow")
+        if (half := config.getoption("half")) is not None:
+            left_out.update(slow[(half + len(function.__name__)) % 2 :: 2])
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

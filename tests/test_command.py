@@ -185,6 +185,7 @@ def test_check_passes_here(command):
     assert status == 0 and torch.__version__ in output and output.count(" ok: error") >= 2, output
 
 
+@pytest.mark.slow
 def test_check_fails_on_a_wrong_gradient(command, monkeypatch):
     compile = check.tritongrad.compile
 

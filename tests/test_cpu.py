@@ -124,6 +124,7 @@ def test_ragged_sizes_on_two_threads(two_threads, program):
     CPU.agree(program, arguments(program, 5, 37, 21, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [programs.norm_gru, programs.crf, programs.wave])
 def test_each_vector_width(width, program):
     CPU.agree(program, arguments(program, 4, 11, 19, torch.float32))

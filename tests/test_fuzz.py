@@ -35,6 +35,7 @@ def test_a_random_program(name, seed, tmp_path):
     check(Random(f"{name} {seed}"), name, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", refusable.KINDS, ids=["shared memory", "changing types"])
 def test_programs_that_may_be_refused(kind, tmp_path):
     agreed = 0
@@ -69,6 +70,7 @@ def reduce_over_padded_lanes(monkeypatch):
     return "triton"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plant", [misstate_a_slope, read_tapes_one_trip_early, reduce_over_padded_lanes]
 )

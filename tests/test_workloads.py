@@ -49,6 +49,7 @@ def test_it_matches_eager(name, target):
     matches_eager(name, "tiny", target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*workloads.NAMES, *VARIANTS])
 def test_it_matches_eager_in_the_interpreter(name):
     matches_eager(name, "tiny", watch=kernel_audit.interpreting)
@@ -80,6 +81,7 @@ def test_a_memory_bound_chain_moves_few_bytes(size):
     assert audit.bytes_moved <= 1.3 * workloads.least_bytes(*workloads.make("gated_norm", size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*workloads.NAMES, *VARIANTS])
 def test_the_counts_hold_at_the_large_size(name):
     plan = workloads.plan(name)
