@@ -516,3 +516,13 @@ def test_a_function_that_turns_gradients_on_has_its_writes_recorded():
         return unrecorded.grad_fn is None, *torch.autograd.grad(total.sum() + tail.sum(), w)
 
     alike(REFERENCE, fn, scenario)
+
+
+def test_a_view_made_under_no_grad_requires_grad_but_sends_none():
+    def scenario(call):
+        xs = rand(3, 2)
+        with torch.no_grad():
+            row = call(xs)
+        return row.requires_grad, torch.autograd.grad(row.sin().sum(), xs, allow_unused=True)[0]
+
+    alike(REFERENCE, lambda xs: xs[0], scenario)

@@ -38,6 +38,7 @@ class View(NamedTuple):
     strides: tuple[int | Measured, ...]
     offset: int | Measured
     is_detached: bool
+    is_unrecorded: bool = False  # made under no_grad. Torch still has it require grad.
 
 
 class Returned(NamedTuple):
@@ -182,7 +183,10 @@ class Outputs:
             self.bases[storage] = self.add(storage.value)
         parts = storage.strides, tensor.shape, tensor.stride()
         base, shape, strides = (tuple(map(self.unwrapped, part)) for part in parts)
-        view = View(shape, strides, self.unwrapped(offset), "stop_gradient" in steps)
+        is_cut, is_tracked = "stop_gradient" in steps, tensor.requires_grad
+        view = View(
+            shape, strides, self.unwrapped(offset), is_cut and not is_tracked, is_cut and is_tracked
+        )
         position = (self.inputs if storage.is_input else self.bases)[storage]
         return Returned(storage.is_input, position, view if steps else None, tensor.device, base)
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritongrad.frontend.capture import Captured
@@ -63,4 +64,8 @@ class Results:
             return base.permute(view or ())
         base = base.detach() if view.is_detached else base
         shape, strides = ([*map(self.fetch, sizes)] for sizes in (view.shape, view.strides))
-        return base.as_strided(shape, strides, base.storage_offset() + self.fetch(view.offset))
+        offset = base.storage_offset() + self.fetch(view.offset)
+        if view.is_unrecorded:
+            with torch.no_grad():
+                return base.as_strided(shape, strides, offset)
+        return base.as_strided(shape, strides, offset)
