@@ -52,8 +52,8 @@ class _Raised(BaseException):
 class World:
     """`see(what, facts)` is told of each call and each step of training."""
 
-    def __init__(self, compiler, see):
-        self.compiler, self.see = compiler, see
+    def __init__(self, compiler, see, scale=1.0):
+        self.compiler, self.see, self.scale = compiler, see, scale
         self.random = torch.Generator().manual_seed(0)
         self.leaves, self.optimizer = [], None
         self.module = types.ModuleType(_NAME)
@@ -67,7 +67,7 @@ class World:
             contextvars.copy_context().run(exec, code, vars(self.module))
 
     def batch(self, *shape, requires_grad=False):
-        x = torch.randn(shape, generator=self.random, dtype=torch.float64)
+        x = torch.randn(shape, generator=self.random, dtype=torch.float64) * self.scale
         self.leaves += [x.requires_grad_()] if requires_grad else []
         return x
 
@@ -188,7 +188,7 @@ def _is_close(actual, expected):
     return _size(actual - expected) <= TOLERANCE * max(_size(expected), 1)
 
 
-def eager_run(path):
+def eager_run(path, scale=1.0):
     """All that the script sees eagerly, in order."""
     record = []
 
@@ -204,7 +204,7 @@ def eager_run(path):
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            World(lambda fn, **options: fn, see).run(path)
+            World(lambda fn, **options: fn, see, scale).run(path)
     except (Invalid, Unsuitable):
         raise
     except Exception as error:
@@ -234,7 +234,7 @@ def _is_number_as_tensor(key, actual, expected):
     return _is_close(actual[key[0], "value"], torch.tensor(expected[key[0], "value"], dtype=float))
 
 
-def _compare_facts(what, actual, expected, has_list):
+def _first_difference(what, actual, expected, has_list):
     """Types and shapes come before values, so the first difference is the plainest."""
     for key in [*expected, *actual.keys() - expected.keys()]:
         ours, eagers = actual.get(key, "missing"), expected.get(key, "missing")
@@ -244,25 +244,38 @@ def _compare_facts(what, actual, expected, has_list):
             if _is_number_as_tensor(key, actual, expected):
                 raise KnownLimit("a number that is a tensor on another path")
             kind = f"{key[1]} of a {what}" + f" is {ours}, not {eagers}" * (key[1] == "type")
-            raise Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
+            return key, Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
+    return None
+
+
+def _hangs_on_rounding(path, step, key):
+    """Whether eager's own value there passes the tolerance if the data moves by a few roundings."""
+    first, second = (eager_run(path, scale)[step][1] for scale in (1.0, 1 + 2**-50))
+    return not _is_close(second[key], first[key])
 
 
 def check(path, target, compiler=tritongrad.compile):
     """Raises a `Difference`, or returns what became of the program."""
-    remaining, source = iter(eager_run(path)), path.read_text()
-    has_list = bool(re.search(r"items\d", source))
+    remaining, source = enumerate(eager_run(path)), path.read_text()
+    has_list, found = bool(re.search(r"items\d", source)), []
 
     def see(what, actual):
         if seen.bugs:
             raise Difference("an internal error", seen.bugs[0]) from seen.bugs[0]
-        if isinstance(actual, dict):
-            _compare_facts(what, actual, next(remaining)[1], has_list)
-        else:
-            _compare_errors(what, actual, next(remaining)[1])
+        step, (_, expected) = next(remaining)
+        if not isinstance(actual, dict):
+            _compare_errors(what, actual, expected)
+        elif difference := _first_difference(what, actual, expected, has_list):
+            found.append((step, *difference))
+            raise _Raised
 
     with captures.watching() as seen, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         World(lambda fn, **options: compiler(fn, target=target, **options), see).run(path)
+    for step, key, difference in found:
+        raise (
+            Unsuitable if key[1] == "value" and _hangs_on_rounding(path, step, key) else difference
+        )
     refusals = [x.message for x in caught if issubclass(x.category, tritongrad.FallbackWarning)]
     if refusals:
         return {"outcome": "eager", "detail": str(refusals[0])}
