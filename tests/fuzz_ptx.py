@@ -58,6 +58,7 @@ def check(path):
 def check_apart(path, pipe):
     """In a process of its own, since Triton's compiler can crash or hang."""
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    torch.set_num_threads(1)  # a fork loses torch's pool, and autograd's threads race to remake it
     with open(path.with_suffix(".log"), "w") as log, tempfile.TemporaryDirectory() as cache:
         os.dup2(log.fileno(), sys.stderr.fileno())
         triton.knobs.cache.dir = os.environ["TRITONGRAD_CACHE_DIR"] = cache

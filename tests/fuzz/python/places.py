@@ -82,7 +82,7 @@ SOURCES = (
     Link("Box(0)", "(0.4 if isinstance(OWNER, Box) else 0.9)", "OWNER.__class__ = Record"),
     Link("Box(0.4)", "OWNER.get()", "OWNER.get = lambda: 0.9"),
     Link("Box(1)", "(0.4 if type(OWNER.value) is int else 0.9)", "OWNER.value = 1.0"),
-    Link("Box('ab')", "(len(f'{OWNER.value}') / 5)", "OWNER.value = 'abcd'"),
+    Link("Box('ab')", '(len(f"{OWNER.value}") / 5)', "OWNER.value = 'abcd'"),
     Link("collections.Counter(a=2)", "(OWNER.total() / 5)", "OWNER.update('bb')"),
     Link("io.StringIO('4')", "(0.4 if OWNER.getvalue() == '4' else 0.9)", "OWNER.write('9')"),
     Link("torch.tensor(0.5)", "OWNER.item()", "OWNER.fill_(0.75)"),

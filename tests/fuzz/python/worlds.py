@@ -234,6 +234,11 @@ def _is_number_as_tensor(key, actual, expected):
     return _is_close(actual[key[0], "value"], torch.tensor(expected[key[0], "value"], dtype=float))
 
 
+def _is_int_as_float(key, actual, expected):
+    is_widened = key[1] == "type" and (actual.get(key), expected.get(key)) == ("float", "int")
+    return is_widened and actual[key[0], "value"] == expected[key[0], "value"]
+
+
 def _first_difference(what, actual, expected, has_list):
     """Types and shapes come before values, so the first difference is the plainest."""
     for key in [*expected, *actual.keys() - expected.keys()]:
@@ -243,6 +248,8 @@ def _first_difference(what, actual, expected, has_list):
                 raise KnownLimit("the items of a loop's list share their history")
             if _is_number_as_tensor(key, actual, expected):
                 raise KnownLimit("a number that is a tensor on another path")
+            if _is_int_as_float(key, actual, expected):
+                raise KnownLimit("an int that is a float on another path")
             kind = f"{key[1]} of a {what}" + f" is {ours}, not {eagers}" * (key[1] == "type")
             return key, Difference(kind, f"{key[0]} has\n{ours}\nbut eager gives\n{eagers}")
     return None
