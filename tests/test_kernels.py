@@ -205,6 +205,25 @@ def test_a_carry_that_is_transposed_on_every_trip(target, size):
     target.agree(fn, (rand(size, size), rand(3, size, size)))
 
 
+@pytest.mark.parametrize("watch", [kernel_audit.watch, kernel_audit.interpreting])
+def test_a_transposed_carry_that_starts_from_no_load(watch):
+    def fn(xs):
+        c, seen = torch.eye(32), torch.eye(32) > 0
+        for x in xs:
+            c, seen = (c.T + x[:, None] * x).sin(), seen.T | (x > 1)
+        return c, seen
+
+    def mixed(xs):
+        c = torch.eye(32)
+        for _ in xs:
+            c = 0.5 * c + c.T.sin()
+        return c * xs[0]
+
+    with watch():
+        for program in (fn, mixed):
+            TRITON.agree(program, (rand(3, 32, dtype=torch.float32),), order=1)
+
+
 def test_a_state_that_all_rows_share_is_not_computed_once_for_each_element():
     def fn(shared, xs):
         return tritongrad.scan(lambda c, x: (c / 2 + c.T.sin(), x.relu()), shared, xs)

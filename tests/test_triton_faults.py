@@ -111,6 +111,19 @@ def can_transpose_carry():
 
 
 @triton.jit
+def transposing_a_constant(Y, trips, SIDE: tl.constexpr):
+    c = tl.full([SIDE, SIDE], 0.5, tl.float32)
+    for _ in range(trips):
+        c = c + tl.sin(tl.trans(c))
+    tl.store(Y + tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, SIDE), c)
+
+
+@shows
+def transposed_start():
+    return fails_to_compile(transposing_a_constant, torch.empty(16), 3, 64, num_warps=8)
+
+
+@triton.jit
 def subtract_sums(X, Y, trips):
     rows = tl.arange(0, 8)
     s = tl.full([8], 0.0, tl.float32)

@@ -45,6 +45,12 @@ def _workaround(
 # Device functions that the workarounds call. Triton's passes cannot see that `opaque` multiplies
 # by one, but LLVM can, so it costs no instruction.
 HELPERS = {
+    "as_loaded": (
+        "def as_loaded(x):\n"
+        "    nowhere = tl.zeros(x.shape, tl.int64).to(tl.pointer_type(x.dtype))\n"
+        "    never = tl.program_id(0) < 0\n"
+        "    return tl.where(never, tl.load(nowhere, mask=never), x)\n"
+    ),
     "distinct": "def distinct(x):\n    return tl.where(True, x, x)\n",
     "opaque": "def opaque(x):\n    return x * (tl.program_id(0) >= 0).to(x.dtype)\n",
     "round_to_tf32": (
@@ -99,6 +105,17 @@ def carry_order(state: Sequence[kernel.State]) -> list[kernel.State]:
 def can_transpose_carry(lanes: int) -> bool:
     """The compiler never finishes a loop that transposes a carry with fewer lanes than threads."""
     return lanes >= 512
+
+
+@_workaround("blob/v3.6.0/lib/Dialect/TritonGPU/Transforms/RemoveLayoutConversions.cpp")
+def transposed_start(value: str) -> str:
+    """Make the first value of a carry that the loop transposes come from a load, which is masked.
+
+    Only a load fixes a tile's layout. If the carry starts as a constant, say, the compiler tries
+    one layout after the other for ever. The value cannot be the load's `other`: Triton takes all
+    that one address gives to be equal.
+    """
+    return f"as_loaded({value})"
 
 
 # Reductions

@@ -32,6 +32,25 @@ def _shape(axes: Sequence[Axis]) -> list[int]:
     return [axis.block for axis in axes]
 
 
+def _transposed_carries(loop: kernel.Repeat) -> list[Tile]:
+    """Its square carries, if it transposes a tile of such a shape that no load or dot anchors."""
+    carries = [x.current for x in loop.state]
+    square = [x for x in carries if len({*_shape(x.axes)}) < len(x.axes)]
+    shapes, made = [sorted(_shape(x.axes)) for x in square], {x.variable for x in square}
+    for s in kernel.walk(loop.body) if square else ():
+        if isinstance(s, kernel.Branch):
+            made.update(x.variable for x in s.results)
+        elif isinstance(s, kernel.Repeat):
+            made.update(tile.variable for x in s.state for tile in (x.current, x.final))
+        elif isinstance(s, kernel.Let) and s.op != "dot":
+            for x in (x for x in s.operands if x.variable in made):
+                made.add(s.result.variable)
+                order = tuple(axis for axis in s.result.axes if axis in x.axes)
+                if sorted(_shape(order)) in shapes and order != x.axes:
+                    return square
+    return []
+
+
 class _Printer(Writer):
     def __init__(self, source: Kernel) -> None:
         # Triton's interpreter rewrites assignments to call `interpreter_semantic`.
@@ -145,6 +164,8 @@ class _Printer(Writer):
         carried = triton_faults.carry_order(loop.state)
         currents = [state.current for state in carried]
         self.assign(currents, [state.init for state in carried], triton_faults.loop_start)
+        transposed = _transposed_carries(loop)
+        self.assign(transposed, transposed, triton_faults.transposed_start)
         if loop.index and loop.length:
             trip, length = (
                 self.identifier((loop.index, "trip"), "trip"),
