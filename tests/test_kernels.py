@@ -224,6 +224,23 @@ def test_a_transposed_carry_that_starts_from_no_load(watch):
             TRITON.agree(program, (rand(3, 32, dtype=torch.float32),), order=1)
 
 
+@pytest.mark.parametrize("kind", ["outer", "constant", "counter"])
+def test_an_output_of_the_loop_also_feeds_a_matmul_that_moves_before_it(target, kind):
+    def fn(xs, start, w):
+        h, ys = start, []
+        for t, x in enumerate(xs):
+            if kind == "counter":
+                y = torch.as_tensor(t)
+            else:
+                y = start if kind == "outer" else torch.ones_like(x)
+            ys.append(y)
+            h = (torch.cat([y.to(x).expand_as(x), x], 1) @ w / 16 + h).sin()
+        return torch.stack(ys), h
+
+    args = (rand(*shape, dtype=torch.float32) for shape in [(4, 16, 65), (16, 65), (130, 65)])
+    target.agree(fn, tuple(args), order=1)
+
+
 def test_a_state_that_all_rows_share_is_not_computed_once_for_each_element():
     def fn(shared, xs):
         return tritongrad.scan(lambda c, x: (c / 2 + c.T.sin(), x.relu()), shared, xs)

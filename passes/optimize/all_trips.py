@@ -30,7 +30,13 @@ class AllTrips:
         """An op that `moves` is redone on whole stacks; any other has its result stacked."""
         self.loop, self.moves = loop, moves
         self.ys = [y for y in loop.ys if not self._moved(y.item)]
-        self._stacks = {item: whole for whole, item in (*self.ys, *loop.xs)}
+        # A stack that is wanted before the loop cannot be one of the loop's outputs.
+        outputs = (y for y in self.ys if self._needs_the_loop(y.item))
+        self._stacks = {item: whole for whole, item in (*outputs, *loop.xs)}
+
+    def _needs_the_loop(self, value: Value) -> bool:
+        is_known = value.constant is not None or value is self.loop.index
+        return value in self.loop.body.defined and not is_known
 
     def _moved(self, value: Value) -> Op | None:
         op = value.op if value in self.loop.body.defined else None
