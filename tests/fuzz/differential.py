@@ -21,7 +21,7 @@ _NUDGES = 8
 
 class Unsuitable(Exception):
     """Eager PyTorch's own result is missing, is not finite or hangs on a rounding, or the program
-    is one that the compiler may refuse, and it did."""
+    is one that the compiler may refuse, and it did, or it met a difference in docs/limits.md."""
 
 
 class Mismatch(AssertionError):
@@ -76,6 +76,8 @@ class Module:
         for name, value in expected.items():
             if (error := _distance(actual[name], value)) <= self.tolerance * max(_size(value), 1):
                 continue
+            if value is None and "TensorArray." in self.source and _size(actual[name]) == 0:
+                raise Unsuitable  # an input that only an unread slot holds gets zeros
             nudged = (self.eager(observe, call, nudge)[name] for nudge in range(1, _NUDGES + 1))
             if error < float("inf") and any(_distance(x, value) > error / 4 for x in nudged):
                 raise Unsuitable
