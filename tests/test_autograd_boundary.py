@@ -341,6 +341,22 @@ def test_the_oracle_tells_none_from_zeros():
             oracle.agree(lambda _, one=one: one, other, (rand(2), rand(2)))
 
 
+IGNORING = {
+    "addmm": lambda ignored, x: torch.addmm(ignored, x, x, beta=0),
+    "addmv": lambda ignored, x: torch.addmv(ignored[0], x, x[0], beta=0),
+    "addr": lambda ignored, x: torch.addr(ignored, x[0], x[1], beta=0),
+    "baddbmm": lambda ignored, x: torch.baddbmm(ignored, x[None], x[None], beta=0),
+    "uniform_": lambda ignored, x: (ignored * 2).uniform_(1, 1) * x,
+    "normal_": lambda ignored, x: (ignored * 2).normal_(1, 0) * x,
+    "exponential_": lambda ignored, x: (ignored * 2).exponential_().sign() * x,
+}
+
+
+@pytest.mark.parametrize("name", IGNORING)
+def test_an_operand_whose_values_are_ignored_gets_zeros(name):
+    REFERENCE.agree(IGNORING[name], (torch.full((3, 3), torch.nan).double(), rand(3, 3)), order=1)
+
+
 def test_a_result_requires_grad_only_if_this_run_makes_it(target):
     def scenario(call):
         return [call(torch.tensor([x]).double(), rand(1)).requires_grad for x in (1, -1)]

@@ -25,7 +25,7 @@ _DECOMPOSED = {
     *("_prelu_kernel", "native_dropout", "logit", "deg2rad", "rad2deg"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "nll_loss_forward"),
     *("nll_loss2d_forward", "binary_cross_entropy_with_logits"),
-    *("tril", "triu", "linspace", "trace", "nansum", "count_nonzero", "addr"),
+    *("tril", "triu", "linspace", "trace", "nansum", "count_nonzero"),
     *("slice_backward", "select_backward", "diagonal_backward", "native_dropout_backward"),
     *("_softmax_backward_data", "_log_softmax_backward_data", "multi_margin_loss"),
     *("block_diag", "diag_embed", "rot90", "linalg_cross", "dist", "_unsafe_masked_index"),
@@ -101,6 +101,14 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 
+def _addr(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
+    """With `beta=0`, torch's decomposition drops the bias, whose gradient must be zeros."""
+    result = decomposition_table[torch.ops.aten.addr.default](bias, a, b, **scales)
+    if scales.get("beta", 1) != 0:
+        return result
+    return torch.where(torch.ones_like(result, dtype=torch.bool), result, bias)
+
+
 def _bilinear(x: Tensor, weight: Tensor, y: Tensor, *layout: Any) -> Any:
     if layout[:4] != ([1, 3], [0], [1, 2], [2, 3]):  # that of `F.bilinear`
         return NotImplemented
@@ -131,6 +139,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "aten.as_strided.default": _as_strided,
     "aten._weight_norm_interface.default": _weight_norm,
     "aten.addbmm.default": _addbmm,
+    "aten.addr.default": _addr,
     "aten._trilinear.default": _bilinear,
     "aten._cdist_forward.default": _distances,
     "aten.copy.default": _copy,  # if complex

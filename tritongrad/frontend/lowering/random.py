@@ -36,8 +36,8 @@ def _rand(out: TensorType, *_: Any, **__: Any) -> Value:
 
 
 @lowers("uniform")
-def _uniform_between(out: TensorType, _: Value, low: float = 0, high: float = 1) -> Value:
-    return _uniform(out) * (high - low) + low
+def _uniform_between(out: TensorType, x: Value, low: float = 0, high: float = 1) -> Value:
+    return overwritten(x, _uniform(out) * (high - low) + low)
 
 
 @lowers("randn", "randn_like")
@@ -48,8 +48,8 @@ def _randn(out: TensorType, *_: Any, **__: Any) -> Value:
 
 
 @lowers("normal_functional")
-def _normal(out: TensorType, _: Value, mean: float = 0, std: float = 1) -> Value:
-    return build.cast(_randn(_wide(out)) * std + mean, out.dtype)
+def _normal(out: TensorType, x: Value, mean: float = 0, std: float = 1) -> Value:
+    return overwritten(x, build.cast(_randn(_wide(out)) * std + mean, out.dtype))
 
 
 @lowers("randint")
@@ -61,10 +61,10 @@ def _randint(out: TensorType, *args: Any, **_: Any) -> Any:
 
 
 @lowers("exponential")
-def _exponential(out: TensorType, _: Value, rate: float = 1) -> Value:
+def _exponential(out: TensorType, x: Value, rate: float = 1) -> Value:
     """Never zero: the Gumbel trick takes its logarithm."""
     draw = apply("log1p", -_uniform(_wide(out))) / -rate
-    return build.cast(apply("max", draw, torch.finfo(out.dtype).tiny), out.dtype)
+    return overwritten(x, build.cast(apply("max", draw, torch.finfo(out.dtype).tiny), out.dtype))
 
 
 @lowers("bernoulli")

@@ -17,6 +17,7 @@ from tritongrad.frontend.lowering.table import (
     axis_of,
     conform,
     lowers,
+    overwritten,
     widened,
 )
 from tritongrad.ir import Dim, TensorType, Value, build
@@ -222,7 +223,9 @@ def _add_matmul(
 ) -> Value:
     result = widened(_matmul(out, a, b), out.dtype)
     result = result if alpha == 1 else result * alpha
-    if beta != 0:  # otherwise even a NaN in the bias is ignored
-        bias = conform(bias, result.type)
+    bias = conform(bias, result.type)
+    if beta == 0:  # even a NaN in the bias is ignored
+        result = overwritten(bias, result)
+    else:
         result = result + (bias if beta == 1 else bias * beta)
     return build.cast(result, out.dtype)
