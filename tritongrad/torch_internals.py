@@ -384,6 +384,8 @@ def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+TENSOR_BOOKKEEPING = ("_version", "_base", "_cdata")
+IS_VIEW_METHOD = "_is_view"
 
 
 # The objects of these modules are operators and their like, and have no state that a call reads.

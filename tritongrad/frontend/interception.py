@@ -18,6 +18,7 @@ from tritongrad.frontend import (
     custom_function,
     positions,
     size_numbers,
+    tensor_facts,
     torchscript,
 )
 from tritongrad.frontend.dispatch import DispatchCapture, reads_values
@@ -103,6 +104,10 @@ class _FunctionCapture(TorchFunctionMode):
     def record(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self.tracer.at_user_line():
             _refuse_unsupported(func)
+            if args and tensor_facts.is_asked(func):
+                fact = tensor_facts.answer(self.tracer, func, args[0])
+                if fact is not NotImplemented:
+                    return fact
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
             self.tracer.staging.torch_calls += 1

@@ -20,7 +20,7 @@ _RELAYS = (
     *("tritongrad.frontend.phis.", "tritongrad.frontend.interception", "torch.overrides"),
     *(f"tritongrad.frontend.staging.{name}" for name in ("attributes", "builtins", "calls")),
     *(f"tritongrad.frontend.staging.{name}" for name in ("known_calls", "natives", "unseen")),
-    "tritongrad.frontend.staging.operators",
+    *("tritongrad.frontend.staging.operators", "tritongrad.frontend.tensor_facts"),
 )
 
 
