@@ -9,6 +9,10 @@ class TapeLimitError(TritongradError, RuntimeError):
     """A `while` loop would save more for backward than one loop may."""
 
 
+class NoDerivativeError(TritongradError, NotImplementedError):
+    """A custom function lacks a derivative that is asked for. Torch raises a RuntimeError too."""
+
+
 class NumberLimitError(OverflowError):
     """A Python number in compiled code has left the range of int64 and float64."""
 

@@ -186,8 +186,9 @@ def test_a_once_differentiable_backward_refuses_a_second_derivative(target):
 
     target.agree(lambda x: Once.apply(x), (rand(3),))
     x = rand(3)
-    with pytest.raises(tritongrad.TritongradError, match="Once cannot be differentiated again"):
+    with pytest.raises(RuntimeError, match="Once cannot be differentiated again") as raised:
         torch.autograd.grad(target.compile(lambda x: Once.apply(x))(x).sum(), x, create_graph=True)
+    assert isinstance(raised.value, tritongrad.TritongradError)
 
 
 EXTERNS = {

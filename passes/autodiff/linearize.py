@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from tritongrad.ir import Dim, Function, Loop, Op, Region, Value, build, flow
 from tritongrad.ir.derivatives import Request, gradient_edges
-from tritongrad.ir.errors import TritongradError
+from tritongrad.ir.errors import NoDerivativeError
 from tritongrad.ir.extern import Pullback
 from tritongrad.ir.ops import custom_parts
 from tritongrad.ir.rewrite import Rewriter
@@ -128,7 +128,7 @@ class Linearizer(Rewriter):
         if not inputs:
             return
         if "refuse" in old.attrs:
-            raise TritongradError(f"{old.location}: {old.attrs['refuse']}")
+            raise NoDerivativeError(f"{old.location}: {old.attrs['refuse']}")
         if self.forward_mode and "function" in old.attrs:
             self.own_jvp(old, new)
             return
@@ -168,6 +168,6 @@ class Linearizer(Rewriter):
     def own_jvp(self, old: Op, new: Op) -> None:
         if len(new.regions) < 2:
             name = old.attrs["function"]
-            raise TritongradError(f"{old.location}: forward mode needs a jvp method on {name}")
+            raise NoDerivativeError(f"{old.location}: forward mode needs a jvp method on {name}")
         arguments = [*new.results, *map(self.dense, custom_parts(old)[1])]
         self.bind_tangents(old.results, Rewriter().inline(new.regions[1], arguments))
