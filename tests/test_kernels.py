@@ -41,10 +41,12 @@ def test_a_loop_over_independent_rows_is_one_kernel_each_way(program):
 @pytest.mark.parametrize("program", programs.ROW_WISE[:-1], ids=name_of)
 def test_a_scan_costs_the_same_few_calls_at_every_length(program):
     compiled, counts = TRITON.compile(program), set()
+    # The host must learn whether that one skipped every step, as its weights then get None.
+    waits = 1 if program is programs.joined_rnn else 0
     for steps in (3, 16, 33):
         audit = audit_step(compiled, arguments(program, steps, 4, 16, torch.float32))
         counts.add(len(audit.launches) + audit.torch_ops.total())
-        assert audit.syncs == 0
+        assert audit.syncs == waits
     assert len(counts) == 1 and counts.pop() <= 12
 
 
