@@ -220,10 +220,11 @@ def _compare_errors(what, actual, expected):
         raise Difference(kind, actual or expected) from actual
 
 
-def _is_spare_history(what, key, actual, expected):
-    """Whether it requires grad where eager's does not, or has a gradient of zeros for None."""
+def _is_shared_history(what, key, actual, expected):
+    """Whether it has the `requires_grad` of the other items, or a gradient of zeros for None."""
     if key[1] == "requires_grad":
-        return actual.get(key) is True
+        # Under no_grad, eager's view of an argument claims to require grad, but sends none.
+        return actual.get(key) is True or (what == "result" and not torch.is_grad_enabled())
     is_tensor = what == "gradient" and (actual[key], expected[key]) == ("Tensor", "NoneType")
     return is_tensor and not actual[key[0], "value"].any()
 
@@ -244,7 +245,7 @@ def _first_difference(what, actual, expected, has_list):
     for key in [*expected, *actual.keys() - expected.keys()]:
         ours, eagers = actual.get(key, "missing"), expected.get(key, "missing")
         if not _is_close(ours, eagers):
-            if has_list and _is_spare_history(what, key, actual, expected):
+            if has_list and _is_shared_history(what, key, actual, expected):
                 raise KnownLimit("the items of a loop's list share their history")
             if _is_number_as_tensor(key, actual, expected):
                 raise KnownLimit("a number that is a tensor on another path")
