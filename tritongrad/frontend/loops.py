@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -203,9 +204,9 @@ class LoopCapture:
                 self.holds(self.spec.unflatten(nexts), loop.index + 1)
             )
             y = pytree.tree_map_only((bool, int, float), lambda n: torch.full((), n), y)
-            outputs = {
-                id(x): tracer.read(x) for x in pytree.tree_leaves(y) if isinstance(x, Tensor)
-            }
+            tensors = [x for x in pytree.tree_leaves(y) if isinstance(x, Tensor)]
+            with self.stacking(tensors):
+                outputs = {id(x): tracer.read(x) for x in tensors}
             own = {i: tracer.storage(state[i]) for i in free}
             returned = {
                 i: tracer.alias(nexts[i]).storage for i in free if isinstance(nexts[i], Tensor)
@@ -257,12 +258,19 @@ class LoopCapture:
             results[i] = building.fake(tracer, value, nexts[i].device)
             sources.append((results[i], memory.origins(i, loop_runs)))
         branches.link_results(tracer, sources)
-        ys = pytree.tree_map_only(
-            Tensor, lambda item: tracer.wrap(after[stacks[id(item)]], item.device), y
-        )
+        with self.stacking(tensors):
+            ys = pytree.tree_map_only(
+                Tensor, lambda item: tracer.wrap(after[stacks[id(item)]], item.device), y
+            )
         # Dicts come out in the order that the body gave them, as they would eagerly.
         order = pytree.tree_structure(carry)
         return order.unflatten(order.flatten_up_to(self.spec.unflatten(results))), ys
+
+    def stacking(self, items: list[Tensor]) -> AbstractContextManager[Any]:
+        """`scan` stacks in the caller's grad mode, but a Python list keeps its items' history."""
+        with self.tracer.paused():
+            has_history = bool(self.loops.to_peel) and any(x.requires_grad for x in items)
+        return torch.enable_grad() if has_history else nullcontext()
 
     def stub(self, state: Any, _: Any) -> tuple[Any, Any]:
         """New values of the right types. See nests.py."""

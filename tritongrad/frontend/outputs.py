@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -129,13 +130,21 @@ class Outputs:
             return Unwrapped(parts, partial(optionals.chosen, form))
         if not lists.has_runs(leaf):
             return leaf
-        run = lists.dense(leaf)
+        # A list that starts with an argument, as `states = [h]` does, holds that very tensor.
+        first = [*itertools.takewhile(bool, map(self.as_input, leaf))]
+        run = lists.dense(leaf[len(first) :])
         attributes.refuse_of_items(self.tracer, None, run.sites)
         parts = [*map(self.laid_out, run.rows)]
         for part in parts:  # the caller may use only some of the items
             if (rows := self.values[part.position]).dtype.is_floating_point:
                 self.values[part.position] = build.fence(rows, "zeros")
-        return Unwrapped(parts, partial(_listed, type(leaf), run.form))
+        return Unwrapped([*first, *parts], partial(_listed, type(leaf), run.form, len(first)))
+
+    def as_input(self, x: Any) -> Returned | None:
+        if not isinstance(x, Tensor):
+            return None
+        fake, inputs = self.tracer.fake(x), enumerate(self.tracer.inputs.values())
+        return next((Returned(True, i, None, x.device) for i, y in inputs if y.fake is fake), None)
 
     def add(self, value: Value) -> int:
         self.values.append(value)
@@ -203,10 +212,10 @@ class Outputs:
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)
 
 
-def _listed(cls: type, form: Any, *rows: Tensor) -> Any:
-    """A list that a loop has built, once the function has run."""
-    items = zip(*map(_items, rows), strict=True)
-    return cls(forms.rebuild(form, iter(tensors), None) for tensors in items)
+def _listed(cls: type, form: Any, count: int, *parts: Tensor) -> Any:
+    """A list that a loop has built. The first `count` parts are items, and the others rows."""
+    items = zip(*map(_items, parts[count:]), strict=True)
+    return cls([*parts[:count], *(forms.rebuild(form, iter(tensors), None) for tensors in items)])
 
 
 def _items(rows: Tensor) -> Sequence[Tensor]:

@@ -45,6 +45,13 @@ class KnownLimit(Unsuitable):
     """A difference that docs/limits.md lists."""
 
 
+class _InNameOnly(int):
+    """It equals True. The tensor requires grad, but no gradient of it would arrive anywhere."""
+
+
+_IN_NAME_ONLY = _InNameOnly(1)
+
+
 class _Raised(BaseException):
     """A call has raised. That ends a run, since only eager's will have had some of its effects."""
 
@@ -150,7 +157,7 @@ def _facts(x, path, within=()):
     if isinstance(x, torch.Tensor):
         yield (path, "shape"), (tuple(x.shape), x.dtype)
         yield (path, "value"), x.detach().clone()
-        yield (path, "requires_grad"), x.requires_grad
+        yield (path, "requires_grad"), x.requires_grad and (_reaches_a_leaf(x) or _IN_NAME_ONLY)
     elif isinstance(x, int | float | str):
         yield (path, "value"), x
     elif isinstance(x, dict):
@@ -168,6 +175,19 @@ def _facts(x, path, within=()):
     for key, part in parts.items():
         if not str(key).startswith("__"):
             yield from _facts(part, f"{path}[{key!r}]", (*within, id(x)))
+
+
+def _reaches_a_leaf(x):
+    """A view that was made under no_grad requires grad, but has no edge to its base."""
+    if x.grad_fn is None:
+        return x._base is None or not x._base.requires_grad
+    seen, pending = set(), [x.grad_fn]
+    while pending:
+        if hasattr(node := pending.pop(), "variable"):
+            return True
+        pending += (new := {edge for edge, _ in node.next_functions if edge} - seen)
+        seen |= new
+    return False
 
 
 def _slots(x):
@@ -223,8 +243,7 @@ def _compare_errors(what, actual, expected):
 def _is_shared_history(what, key, actual, expected):
     """Whether it has the `requires_grad` of the other items, or a gradient of zeros for None."""
     if key[1] == "requires_grad":
-        # Under no_grad, eager's view of an argument claims to require grad, but sends none.
-        return actual.get(key) is True or (what == "result" and not torch.is_grad_enabled())
+        return actual.get(key) is True
     is_tensor = what == "gradient" and (actual[key], expected[key]) == ("Tensor", "NoneType")
     return is_tensor and not actual[key[0], "value"].any()
 
@@ -247,6 +266,8 @@ def _first_difference(what, actual, expected, has_list):
         if not _is_close(ours, eagers):
             if has_list and _is_shared_history(what, key, actual, expected):
                 raise KnownLimit("the items of a loop's list share their history")
+            if eagers is _IN_NAME_ONLY:
+                raise KnownLimit("it requires grad only through a view made under no_grad")
             if _is_number_as_tensor(key, actual, expected):
                 raise KnownLimit("a number that is a tensor on another path")
             if _is_int_as_float(key, actual, expected):

@@ -2,6 +2,9 @@
 
 The list stays the user's own object. One `Run` in it stands for all the items that a loop added.
 Rewritten code asks this module before it measures, indexes or passes on a list.
+
+To put an item into a list, or to take it out, is no operation for Python, so the item keeps its
+history under `no_grad` too. The torch calls that stand for those steps run with gradients on.
 """
 
 from __future__ import annotations
@@ -45,6 +48,7 @@ class Run(forms.Opaque):
 
     __repr__ = __eq__ = __hash__ = __iter__ = __reduce_ex__ = _looked_at
 
+    @torch.enable_grad()
     def item(self, position: Any) -> Any:
         tensors = [rows[position] for rows in self.rows]
         for x in tensors:
@@ -85,6 +89,7 @@ def packed(entries: Sequence[Any]) -> Run:
         )
 
 
+@torch.enable_grad()
 def _pack(entries: Sequence[Any]) -> Run:
     tracer = active()
     tracer.staging.has_runs = True
@@ -121,6 +126,7 @@ def all_valid(rows: Tensor, valid: Tensor | None = None) -> Tensor:
     return rows.new_ones(rows.shape[0], dtype=torch.bool) if valid is None else valid
 
 
+@torch.enable_grad()
 def dense(entries: Sequence[Any]) -> Run:
     """Like `packed`, with a row for each item and no others."""
     tracer = active()
@@ -143,12 +149,6 @@ def dense(entries: Sequence[Any]) -> Run:
     return replace(run, rows=rows, valid=None)
 
 
-def unpack(cls: type, form: Any, *rows: Tensor) -> Any:
-    """The list itself, once the function has run."""
-    items = zip(*(x.unbind() for x in rows), strict=True)
-    return cls(forms.rebuild(form, iter(tensors), None) for tensors in items)
-
-
 def length(entries: Sequence[Any]) -> Any:
     def count(run: Run) -> Any:
         if not run.rows:
@@ -158,6 +158,7 @@ def length(entries: Sequence[Any]) -> Any:
     return sum(count(entry) if type(entry) is Run else 1 for entry in entries)
 
 
+@torch.enable_grad()
 def backwards(entries: Sequence[Any]) -> list[Any]:
     def flip(run: Run) -> Run:
         valid = None if run.valid is None else run.valid.flip(0)
@@ -172,6 +173,7 @@ class Indexed:
     def __init__(self, entries: list[Any]) -> None:
         self.entries = entries
 
+    @torch.enable_grad()
     def __getitem__(self, index: Any) -> Any:
         entries = self.entries
         if isinstance(index, slice):

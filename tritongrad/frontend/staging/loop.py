@@ -216,7 +216,8 @@ class StagedLoop:
         for container, run in self.added.items():
             self.aliases[container] = self.aliased(run, state, nexts, scope)
             parts = (x for x in (*run.rows, run.valid) if x is not None)
-            self.ys += [x[0] if _is_one(x) else x for x in parts]
+            with torch.enable_grad():  # see lists.py
+                self.ys += [x[0] if _is_one(x) else x for x in parts]
 
     def new_items(self, container: Container, entries: list[Any], marker: Run | None) -> list[Any]:
         if marker and entries[0] is not marker:
@@ -342,11 +343,9 @@ class StagedLoop:
             if self.runs is True and is_set and isinstance(final := place.get(), Maybe):
                 place.set(final.value)
         for container, run in self.added.items():
-            flat = [
-                next(stacks) if _is_one(x) else next(stacks).flatten(0, 1)
-                for x in (*run.rows, run.valid)
-                if x is not None
-            ]
+            parts = (x for x in (*run.rows, run.valid) if x is not None)
+            with torch.enable_grad():  # see lists.py
+                flat = [next(stacks) if _is_one(x) else next(stacks).flatten(0, 1) for x in parts]
             rows, valid = flat[: len(run.rows)], None if run.valid is None else flat[-1]
             carries, shared = self.aliases[container]
             shared += (tracer.storage(ends[i]) for i in carries for ends in (init, state))

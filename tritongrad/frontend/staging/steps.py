@@ -155,7 +155,9 @@ def _count(start: Any = 0, step: Any = 1) -> Any:
 
 def _unbind(x: Tensor, dim: int = 0) -> Steps:
     before = (slice(None),) * range(x.ndim)[dim]
-    return Steps(_known(x.shape[dim]), lambda t: x[(*before, t)], lambda: x.unbind(dim))
+    # Python has made all the rows by now, so they have a history if grad mode is on now.
+    mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+    return Steps(_known(x.shape[dim]), mode(lambda t: x[(*before, t)]), mode(lambda: x.unbind(dim)))
 
 
 def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
