@@ -21,6 +21,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.phis import questions
 from tritongrad.frontend.python_state import read, recording_snapshots
 from tritongrad.frontend.reads import Reads
+from tritongrad.frontend.staging.numbers import refuse
 from tritongrad.frontend.tracer import Tracer
 
 _REMEDY = "Ask outside the function, and pass the answer in."
@@ -60,7 +61,7 @@ def answer(tracer: Tracer, func: Any, x: Tensor) -> Any:
     storages = storage.histories or [storage]
     if phis := [tracer.phis.by_storage[s] for s in storages if s in tracer.phis.by_storage]:
         cause = f"this tensor's `{name}` may differ between iterations or branches"
-        questions.refuse(cause, _REMEDY, questions.to_unroll(phis))
+        refuse(cause, _REMEDY, questions.to_unroll(phis))
     is_row = any(op.name == "gather" for op in tracer.alias(x).chain)
     if is_row and name == "storage_offset":
         cause = "this tensor's `storage_offset` depends on an index that is known only at run time"
