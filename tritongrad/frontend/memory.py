@@ -62,6 +62,7 @@ class Storage:
     # `detach` gives the same memory a second autograd history. Each has a storage; this lists them.
     histories: list[Storage] = field(default_factory=list)
     # Storages that eager PyTorch may or may not have made this very one, depending on the data.
+    # The rows of a list are among their own, if the list may hold one tensor twice.
     maybe_same: set[Storage] = field(default_factory=set)
     unknown_since: CaptureError | None = None  # set once one of those has been written
 

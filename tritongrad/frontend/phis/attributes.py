@@ -88,6 +88,7 @@ def note_appended(tracer: Tracer, x: Tensor) -> None:
         tracer.phis.of_items |= names(tracer, x)
 
     note()
+    tracer.phis.appended.append(tracer.fake(x))
     questions.assume(tracer, questions.origins(tracer, x)[1], note)
 
 

@@ -32,11 +32,16 @@ Condition: TypeAlias = Literal[True] | set[Phi]
 def requires_grad(tracer: Tracer, x: Tensor) -> Any:
     """For a fake tensor that says it does. The answer is a bool or a Number."""
     condition = _condition(tracer, tracer.storage(x).value)
-    if condition is True:
-        return True
     if not condition:  # the IR has folded its history away, or a failed trace has written to it
         return not tracer.phis.has_outer_writes
-    return _answer(tracer, condition)
+    answer = condition is True or _answer(tracer, condition)
+    if answer is not False:
+        questions.refuse_of_item(tracer, x, "`requires_grad`", _lacks_history)
+    return answer
+
+
+def _lacks_history(x: Tensor) -> bool:
+    return x.is_floating_point() and not x.requires_grad
 
 
 def is_leaf(tracer: Tracer, x: Tensor) -> Any:

@@ -69,12 +69,13 @@ def note(tracer: Tracer, func: Any, x: Tensor, result: Any) -> None:
         return
     storage = tracer.storage(x)
     sides = {storage, tracer.storage(result)} if func in _MAY_COPY else set()
-    check = functools.partial(_check, tracer, func, storage, storage.value, sides)
+    check = functools.partial(_check, tracer, func, x, storage.value, sides)
     questions.ask_later(tracer, check)
 
 
-def _check(tracer: Tracer, func: Any, storage: Storage, value: Value, sides: set[Storage]) -> None:
-    is_written = any(x.is_written for side in sides for x in (side, *side.maybe_same))
+def _check(tracer: Tracer, func: Any, x: Tensor, value: Value, sides: set[Storage]) -> None:
+    storage = tracer.storage(x)
+    is_written = any(y.is_written for side in sides for y in (side, *side.maybe_same))
     if func in _VIEWS:
         # It raises or it is right, so it is worth a peeled iteration but not a refusal.
         phis = _with_other_strides(tracer, storage)
@@ -85,9 +86,14 @@ def _check(tracer: Tracer, func: Any, storage: Storage, value: Value, sides: set
     is_compared = func is Tensor.contiguous and sides <= tracer.phis.compared
     if func not in _READS and not is_written and not is_compared:
         return
+    questions.refuse_of_item(tracer, x, "layout", functools.partial(_may_be_unusual, tracer))
     if phis := _with_other_strides(tracer, storage) | _with_other_order(tracer, value):
         remedy = "Make it contiguous on every path, or clone it before writing to it."
         questions.unsettled(tracer, phis, "this tensor's layout in memory", remedy)
+
+
+def _may_be_unusual(tracer: Tracer, x: Tensor) -> bool:
+    return _steps(tracer, x) is not None or bool(_with_other_strides(tracer, tracer.storage(x)))
 
 
 def _tensors(phi: Phi) -> list[Tensor]:

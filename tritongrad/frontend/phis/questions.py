@@ -118,5 +118,15 @@ def unsettled(tracer: Tracer, phis: Collection[Phi], what: str, remedy: str) -> 
     refuse(cause, remedy, to_unroll(phis), tracer.pinned_location)
 
 
+def refuse_of_item(tracer: Tracer, x: Tensor, what: str, differs: Callable[[Tensor], bool]) -> None:
+    """The items of a loop's list are rows of one tensor, and have its `what` and not their own."""
+    if (sites := tracer.phis.items.get(id(x))) is not None:
+        with tracer.paused():
+            is_lost = any(map(differs, tracer.phis.appended))
+        if is_lost:
+            cause = f"the items of a loop's list lose their own {what}"
+            refuse(cause, "Ask before you append them.", sites, tracer.pinned_location)
+
+
 def to_unroll(phis: Iterable[Phi]) -> frozenset[Site]:
     return frozenset(site for phi in phis for site in phi.loops.to_unroll)

@@ -51,9 +51,8 @@ class Phis:
     unread: set[Value] = field(default_factory=set)  # these fill a variable that is not set
     items: dict[int, frozenset[Site]] = field(default_factory=dict)  # of a loop's list, by id
     of_items: set[str] = field(default_factory=set)  # the attributes that any such item had
-    unanswered: set[str] = field(
-        default_factory=set
-    )  # the questions that some carry loses track of
+    appended: list[Tensor] = field(default_factory=list)  # the tensors that became such items
+    unanswered: set[str] = field(default_factory=set)  # questions that some carry loses track of
     to_ask_again: list[tuple[Callable[[], object], Location | None]] = field(default_factory=list)
     compared: set[Storage] = field(default_factory=set)  # of the tensors that `is` was asked of
     has_outer_writes: bool = False  # whether a region has written a tensor from outside it

@@ -4,21 +4,23 @@ The list stays the user's own object. One `Run` in it stands for all the items t
 Rewritten code asks this module before it measures, indexes or passes on a list.
 
 To put an item into a list, or to take it out, is no operation for Python, so the item keeps its
-history under `no_grad` too. The torch calls that stand for those steps run with gradients on.
+history, its dtype and its memory. The torch calls that stand for those steps are `bookkeeping`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from tritongrad import torch_internals
 from tritongrad.frontend import checks, integers, preconditions
-from tritongrad.frontend.branches import may_alias
+from tritongrad.frontend.branches import may_alias, may_repeat, sharers
 from tritongrad.frontend.phis import attributes
 from tritongrad.frontend.phis.record import Narrow
 from tritongrad.frontend.staging import copies, forms, numbers
@@ -27,6 +29,13 @@ from tritongrad.frontend.staging.numbers import Number
 from tritongrad.frontend.tracer import Site, active
 from tritongrad.ir import Size, build
 from tritongrad.ir.types import INDEX
+
+
+@contextlib.contextmanager
+def bookkeeping() -> Iterator[None]:
+    """The user's grad mode and autocast do not apply in this block."""
+    with torch.enable_grad(), torch_internals.without_autocast():
+        yield
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +57,7 @@ class Run(forms.Opaque):
 
     __repr__ = __eq__ = __hash__ = __iter__ = __reduce_ex__ = _looked_at
 
-    @torch.enable_grad()
+    @bookkeeping()
     def item(self, position: Any) -> Any:
         tensors = [rows[position] for rows in self.rows]
         for x in tensors:
@@ -89,7 +98,7 @@ def packed(entries: Sequence[Any]) -> Run:
         )
 
 
-@torch.enable_grad()
+@bookkeeping()
 def _pack(entries: Sequence[Any]) -> Run:
     tracer = active()
     tracer.staging.has_runs = True
@@ -110,7 +119,11 @@ def _pack(entries: Sequence[Any]) -> Run:
         copies.watch(() if is_run else forms.copied(entry, form), frozenset())
     joined = [xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*parts, strict=True)]
     for rows_of_slot, xs in zip(joined, zip(*parts, strict=True), strict=True):
-        may_alias(tracer, rows_of_slot, [tracer.alias(x).storage for x in xs])
+        storages = [tracer.alias(x).storage for x in xs]
+        shared = [x for storage in storages for x in sharers(storage)]
+        if len({*shared}) < len(shared):
+            may_repeat(tracer.storage(rows_of_slot))
+        may_alias(tracer, rows_of_slot, storages)
     valid = None
     if any(mask is not None for mask in masks):
         valid = torch.cat([*map(all_valid, (xs[0] for xs in parts), masks)])
@@ -126,7 +139,7 @@ def all_valid(rows: Tensor, valid: Tensor | None = None) -> Tensor:
     return rows.new_ones(rows.shape[0], dtype=torch.bool) if valid is None else valid
 
 
-@torch.enable_grad()
+@bookkeeping()
 def dense(entries: Sequence[Any]) -> Run:
     """Like `packed`, with a row for each item and no others."""
     tracer = active()
@@ -146,7 +159,14 @@ def dense(entries: Sequence[Any]) -> Run:
         origins = build.scatter("add", blank, build.iota(valid.shape), [places])
         origins = build.narrow(origins, 0, 0, Size.of(count))
         rows = [tracer.wrap(build.gather(tracer.read(x), [origins]), x.device) for x in run.rows]
-    return replace(run, rows=rows, valid=None)
+    return replace(_rearranged(run, rows), valid=None)
+
+
+def _rearranged(run: Run, rows: Sequence[Tensor]) -> Run:
+    """The new `rows` are copies, but stand for the same tensors as the old."""
+    for new, old in zip(rows, run.rows, strict=True):
+        may_alias(active(), new, [active().storage(old)])
+    return replace(run, rows=rows)
 
 
 def length(entries: Sequence[Any]) -> Any:
@@ -158,11 +178,12 @@ def length(entries: Sequence[Any]) -> Any:
     return sum(count(entry) if type(entry) is Run else 1 for entry in entries)
 
 
-@torch.enable_grad()
+@bookkeeping()
 def backwards(entries: Sequence[Any]) -> list[Any]:
     def flip(run: Run) -> Run:
         valid = None if run.valid is None else run.valid.flip(0)
-        return replace(run, rows=[x.flip(0) for x in run.rows or refuse([run])], valid=valid)
+        rows = [x.flip(0) for x in run.rows or refuse([run])]
+        return replace(_rearranged(run, rows), valid=valid)
 
     return [flip(entry) if type(entry) is Run else entry for entry in reversed(entries)]
 
@@ -173,7 +194,7 @@ class Indexed:
     def __init__(self, entries: list[Any]) -> None:
         self.entries = entries
 
-    @torch.enable_grad()
+    @bookkeeping()
     def __getitem__(self, index: Any) -> Any:
         entries = self.entries
         if isinstance(index, slice):

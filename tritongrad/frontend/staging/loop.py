@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,14 @@ _FLAG = forms.Slot(PREDICATE, None)
 
 class NotWorthStaging(Exception):
     """The loop is Python's own business."""
+
+
+class _Aliases(NamedTuple):
+    """What the items that a trip appends may be. A list sees writes to those."""
+
+    carries: list[int]
+    outer: list[Storage]
+    repeats: bool  # whether one may be another item
 
 
 class StagedLoop:
@@ -69,7 +77,7 @@ class StagedLoop:
         # From the latest trace:
         self.after: dict[Place, Any] = {}
         self.added: dict[Container, Run] = {}
-        self.aliases: dict[Container, tuple[list[int], list[Storage]]] = {}
+        self.aliases: dict[Container, _Aliases] = {}
         self.ys: list[Tensor] = []
 
     def run(self) -> None:
@@ -216,7 +224,7 @@ class StagedLoop:
         for container, run in self.added.items():
             self.aliases[container] = self.aliased(run, state, nexts, scope)
             parts = (x for x in (*run.rows, run.valid) if x is not None)
-            with torch.enable_grad():  # see lists.py
+            with lists.bookkeeping():
                 self.ys += [x[0] if _is_one(x) else x for x in parts]
 
     def new_items(self, container: Container, entries: list[Any], marker: Run | None) -> list[Any]:
@@ -313,10 +321,7 @@ class StagedLoop:
         is_written = storage in self.tracer.scope.before and storage.scope is not scope
         return is_written and not any(x is carry for carry in state)
 
-    def aliased(
-        self, run: Run, state: list[Tensor], nexts: list[Tensor], scope: Scope
-    ) -> tuple[list[int], list[Storage]]:
-        """The carries and outer memory that the new items may be. A list sees writes to those."""
+    def aliased(self, run: Run, state: list[Tensor], nexts: list[Tensor], scope: Scope) -> _Aliases:
         tracer = self.tracer
         shared = {s for x in run.rows for s in branches.sharers(tracer.alias(x).storage)}
         pairs = [[*map(tracer.storage, pair)] for pair in zip(state, nexts, strict=True)]
@@ -333,7 +338,11 @@ class StagedLoop:
             forms.check(forms.slotted(tuple(run.rows)), scope.parent, strict=True)
         except Conflict:
             lists.refuse([replace(run, sites=self.sites)])
-        return carries, outer
+        # Only what a trip has made itself is sure to be no other item.
+        repeats = any(s in s.maybe_same for s in shared) or any(
+            not shared.isdisjoint(older) for older in ([pair[0] for pair in pairs], outer)
+        )
+        return _Aliases(carries, outer, repeats)
 
     def finish(self, init: list[Tensor], state: list[Tensor], ys: list[Tensor]) -> None:
         tracer, stacks = self.tracer, iter(ys)
@@ -344,13 +353,15 @@ class StagedLoop:
                 place.set(final.value)
         for container, run in self.added.items():
             parts = (x for x in (*run.rows, run.valid) if x is not None)
-            with torch.enable_grad():  # see lists.py
+            with lists.bookkeeping():
                 flat = [next(stacks) if _is_one(x) else next(stacks).flatten(0, 1) for x in parts]
             rows, valid = flat[: len(run.rows)], None if run.valid is None else flat[-1]
-            carries, shared = self.aliases[container]
+            carries, shared, repeats = self.aliases[container]
             shared += (tracer.storage(ends[i]) for i in carries for ends in (init, state))
             for x in rows:
                 branches.may_alias(tracer, x, shared)
+                if repeats:
+                    branches.may_repeat(tracer.storage(x))
             container.owner.append(Run(run.form, rows, valid, run.sites | self.sites))
 
 
