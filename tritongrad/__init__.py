@@ -14,7 +14,13 @@ from tritongrad.errors import (
 from tritongrad.inspection.comparison import Comparison, compare
 from tritongrad.inspection.explanation import explain
 from tritongrad.inspection.report import Report
-from tritongrad.ir.errors import ParseError, TapeLimitError, TritongradError, VerifyError
+from tritongrad.ir.errors import (
+    NoDerivativeError,
+    ParseError,
+    TapeLimitError,
+    TritongradError,
+    VerifyError,
+)
 from tritongrad.recurrence import recurrent
 from tritongrad.tensor_array import TensorArray
 
@@ -26,6 +32,7 @@ __all__ = [
     "FallbackWarning",
     "InputError",
     "InternalError",
+    "NoDerivativeError",
     "OptionError",
     "ParseError",
     "RecompileWarning",
