@@ -273,7 +273,13 @@ def native_apply(function: Any) -> Callable[..., Any]:
     Its nodes are also made to call its `backward` directly.
     """
     function._backward_cls.apply = function.backward
-    return cast(Callable[..., Any], vars(torch._C._FunctionBase)["apply"].__get__(None, function))
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    if inspect.isbuiltin(function.apply):
+        return apply
+    # Older versions of torch do this step in Python. Without it, such an input gets no gradient.
+    return lambda *args: apply(
+        *[unwrapped_if_dead(x) if isinstance(x, torch.Tensor) else x for x in args]
+    )
 
 
 has_storage = torch._C._has_storage
