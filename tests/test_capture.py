@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tritongrad
 from support import oracle
 from support.fake_cuda import needs_cuda_build
-from support.targets import Target, leaf, rand
+from support.targets import NEEDS_TORCHSCRIPT, Target, leaf, rand
 from tritongrad.frontend.lowering import REPLACEMENTS
 
 
@@ -314,6 +314,7 @@ def test_recurrent_layers_leave_vendor_libraries_on(layer):
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_code_never_loses_its_gradient():
     def fn(xs, cell):

@@ -8,6 +8,7 @@ from fuzz.captures import watching
 
 import tritongrad
 from support import boundaries, python_semantics
+from support.targets import NEEDS_TORCHSCRIPT
 
 CASES = {
     name.removeprefix("case_"): case
@@ -16,6 +17,7 @@ CASES = {
     if name.startswith("case_")
 }
 RUN_EAGERLY = "fresh_numpy_generator_draws_on_each_call", "handler_around_cholesky_runs"
+MARKS = {"tracing_a_compiled_function_records_it_or_refuses": NEEDS_TORCHSCRIPT}
 KEEP_THEIR_LOOPS = (
     "stateful_module_that_detaches_its_state_trains",
     "attribute_overwritten_in_a_loop_trains",
@@ -29,7 +31,9 @@ KEEP_THEIR_LOOPS = (
 
 @pytest.mark.slow_kernels
 @pytest.mark.parametrize("target", ["reference", "cpu"], indirect=True)
-@pytest.mark.parametrize("name", [name for name in CASES if name not in RUN_EAGERLY])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=MARKS.get(x, ())) for x in CASES if x not in RUN_EAGERLY]
+)
 def test_case(target, name):
     with watching() as seen:
         CASES[name](target.compile)

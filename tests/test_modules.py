@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, parametrize
 import tritongrad
 from support import released
 from support.oracle import assert_same
-from support.targets import Target
+from support.targets import NEEDS_TORCHSCRIPT, Target
 from tritongrad.options import Options
 from tritongrad.runtime import cache, graph, toolchain
 from tritongrad.runtime.module import unwrap
@@ -94,6 +94,7 @@ def test_an_initialiser_sees_the_class_that_was_compiled():
     assert_same(compiled(XS), XS, "output")
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_module_may_be_scripted_before_or_after_it_is_compiled():
     plain = nn.Sequential(nn.Linear(3, 3), nn.Tanh())

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
-from support.targets import Target, rand
+from support.targets import NEEDS_TORCHSCRIPT, Target, rand
 from tritongrad.runtime.executable import Executable
 
 CPU = Target("cpu")
@@ -63,7 +63,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("name", RECORDERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=NEEDS_TORCHSCRIPT) if x == "jit" else x for x in RECORDERS]
+)
 def test_a_tracer_records_the_original(name, kind):
     model, xs, other = MODELS[kind](), *rand(2, 12, 2, 3).detach()
     expected = model(other)
@@ -90,7 +92,9 @@ def unchecked_trace(fn, seed):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [lambda fn, g: make_fx(fn)(g), unchecked_trace])
+@pytest.mark.parametrize(
+    "trace", [lambda fn, g: make_fx(fn)(g), pytest.param(unchecked_trace, marks=NEEDS_TORCHSCRIPT)]
+)
 def test_a_tracer_records_the_backward_of_an_earlier_call(trace):
     args = arguments()
     y, (seed, other) = COMPILED(*args), rand(2, 2, 3).detach()

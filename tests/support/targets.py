@@ -10,6 +10,9 @@ import tritongrad
 from support import oracle
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has removed jit.script and jit.trace"
+)
 
 
 @dataclass(frozen=True)
