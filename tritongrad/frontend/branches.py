@@ -51,18 +51,13 @@ def sharers(storage: Storage) -> set[Storage]:
 def may_alias(tracer: Tracer, result: Tensor, others: Sequence[Storage]) -> None:
     """Note that, run eagerly, `result` could share its memory with any of `others`."""
     storage = tracer.storage(result)
-    if any(other in other.maybe_same for other in others):
-        may_repeat(storage)
+    if any(other.has_repeats for other in others):
+        storage.note_repeats()
     for other in {x for first in others for x in sharers(first)} - {storage}:
         if other.scope.is_open:
             other.maybe_same.add(storage)
             if not other.is_read_only:
                 storage.maybe_same.add(other)
-
-
-def may_repeat(rows: Storage) -> None:
-    """Note that, run eagerly, two of a list's items could be one tensor."""
-    rows.maybe_same.add(rows)
 
 
 def link_results(tracer: Tracer, results: Sequence[tuple[Tensor, Sequence[Storage]]]) -> None:

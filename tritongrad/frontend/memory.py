@@ -62,9 +62,19 @@ class Storage:
     # `detach` gives the same memory a second autograd history. Each has a storage; this lists them.
     histories: list[Storage] = field(default_factory=list)
     # Storages that eager PyTorch may or may not have made this very one, depending on the data.
-    # The rows of a list are among their own, if the list may hold one tensor twice.
     maybe_same: set[Storage] = field(default_factory=set)
     unknown_since: CaptureError | None = None  # set once one of those has been written
+
+    def note_repeats(self) -> None:
+        """These are the rows of a list, and two of its items could be one tensor eagerly.
+
+        So a write to one row obscures the others, as it does all of `maybe_same`.
+        """
+        self.maybe_same.add(self)
+
+    @property
+    def has_repeats(self) -> bool:
+        return self in self.maybe_same
 
 
 @dataclass(eq=False)

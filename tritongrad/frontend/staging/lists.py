@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tritongrad import torch_internals
 from tritongrad.frontend import checks, integers, preconditions
-from tritongrad.frontend.branches import may_alias, may_repeat, sharers
+from tritongrad.frontend.branches import may_alias, sharers
 from tritongrad.frontend.phis import attributes
 from tritongrad.frontend.phis.record import Narrow
 from tritongrad.frontend.staging import copies, forms, numbers
@@ -122,7 +122,7 @@ def _pack(entries: Sequence[Any]) -> Run:
         storages = [tracer.alias(x).storage for x in xs]
         shared = [x for storage in storages for x in sharers(storage)]
         if len({*shared}) < len(shared):
-            may_repeat(tracer.storage(rows_of_slot))
+            tracer.storage(rows_of_slot).note_repeats()
         may_alias(tracer, rows_of_slot, storages)
     valid = None
     if any(mask is not None for mask in masks):

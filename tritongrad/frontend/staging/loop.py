@@ -339,9 +339,8 @@ class StagedLoop:
         except Conflict:
             lists.refuse([replace(run, sites=self.sites)])
         # Only what a trip has made itself is sure to be no other item.
-        repeats = any(s in s.maybe_same for s in shared) or any(
-            not shared.isdisjoint(older) for older in ([pair[0] for pair in pairs], outer)
-        )
+        starts = {start for start, _ in pairs}
+        repeats = bool(outer) or any(s.has_repeats or s in starts for s in shared)
         return _Aliases(carries, outer, repeats)
 
     def finish(self, init: list[Tensor], state: list[Tensor], ys: list[Tensor]) -> None:
@@ -361,7 +360,7 @@ class StagedLoop:
             for x in rows:
                 branches.may_alias(tracer, x, shared)
                 if repeats:
-                    branches.may_repeat(tracer.storage(x))
+                    tracer.storage(x).note_repeats()
             container.owner.append(Run(run.form, rows, valid, run.sites | self.sites))
 
 
