@@ -3,9 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+PYTHONS ?= 3.11 3.12 3.15
+UV := build/uv/bin/uv
 
 .PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu coverage
-.PHONY: fuzz fuzz-python fuzz-ptx
+.PHONY: test-pythons fuzz fuzz-python fuzz-ptx
+.PHONY: generated-code
 .PHONY: bench bench-kernels gpu-check gpu-check-page bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
@@ -19,7 +22,7 @@ test-slow: $(READY)  ## What `make test` leaves out. HALF=0 or 1 halves its case
 
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
-	$(BIN)/python -m pytest -q -m models tests/test_transformers.py tests/test_examples.py
+	$(BIN)/python -m pytest -q -m models tests/end_to_end/test_transformers.py tests/end_to_end/test_examples.py
 
 test-versions: test-oldest test-newest
 
@@ -29,6 +32,19 @@ test-oldest:  ## The tests on the oldest torch and Triton that are supported.
 test-newest:  ## The tests on the newest that pip finds.
 	rm -rf build/newest
 	$(MAKE) test test-slow VENV=build/newest
+
+test-pythons: $(PYTHONS:%=test-python-%)  ## The frontend's tests on each of the PYTHONS.
+
+# uv takes that Python from the PATH, or else downloads it.
+test-python-%: $(UV)
+	$(UV) venv --allow-existing --python $* build/python$*
+	$(UV) pip install --python build/python$* -e ".[dev]" $(PINS)
+	build/python$*/bin/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS) \
+		tests/compat tests/frontend tests/driver tests/api -k "not triton and not cpu"
+
+$(UV):
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/python -m pip install uv
 
 test-gpu:  ## The tests that need a GPU, with the torch, triton and pytest that are installed.
 	$(PYTHON) -m pytest -q -k cuda $(PYTEST_FLAGS)
@@ -44,6 +60,9 @@ fuzz-ptx: $(READY)  ## Random loops as executed PTX. FUZZ="--help" gives the opt
 
 coverage: $(READY)  ## Run torch's operator samples, and write docs/operators.md.
 	$(BIN)/python tests/operator_coverage.py --jobs 8 --page docs/operators.md
+
+generated-code: $(READY)  ## The IR and kernels of every benchmark program, into OUT=folder.
+	$(BIN)/python benchmarks/generated_code.py "$(or $(OUT),build/generated)"
 
 bench: $(READY)  ## The CPU target beside its peers: the tables and the chart of docs/cpu.md.
 	$(BIN)/python -m pip install -e ".[bench]"
@@ -69,6 +88,7 @@ bench-compile: $(READY)  ## The figures in docs/failures.md.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python tests/compat/private_api.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

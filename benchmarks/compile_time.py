@@ -16,7 +16,7 @@ import torch
 import tritongrad
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import long_programs
+from support.samples import long_programs
 
 
 def seconds(program, ops, target):

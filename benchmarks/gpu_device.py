@@ -32,9 +32,9 @@ def job(function: Callable[..., Result | None]) -> Callable[..., Result]:
     def on_device(device: str, *args: Any) -> Result:
         torch.manual_seed(0)
         if device == "cpu":
-            import ptx_run
+            from support import kernel_audit
 
-            with ptx_run.executing("sm_90") as launches:
+            with kernel_audit.executing("sm_90") as launches:
                 result = function(device, *args) or {}
             return result | {"launches": len(launches)}
         torch.cuda.set_device(torch.device(device).index or 0)

@@ -16,8 +16,8 @@ from peers import WHILES
 from torch import Tensor
 
 import programs
-from support import cases, kernel_cases
-from support.variants import VARIANTS
+from support.samples import cases, kernel_cases
+from support.samples.variants import VARIANTS
 
 # By name: the function, what makes its arguments, and its sizes.
 PROGRAMS = {
@@ -35,7 +35,7 @@ RUN_EAGERLY = "carry_grows_on_every_trip", "arguments_start_to_alias_on_a_later_
 # The tolerances of these loops are finer than bfloat16 resolves.
 ENDLESS_IN_BFLOAT16 = *WHILES, "kepler"
 
-# Every other program's first size is its number of trips.
+# Every other program's first size is its number of iterations.
 _UNCOUNTED = *ENDLESS_IN_BFLOAT16, "equilibrium", "conjugate_gradient", "gated_norm"
 _SHORTER_TRIPS = 32, 6, 2
 

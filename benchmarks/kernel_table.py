@@ -13,7 +13,7 @@ import triton
 from peers import table
 
 import tritongrad
-from tritongrad.passes.lower import resources
+from tritongrad.passes.lower.machine import resources
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import kernel_audit, workloads
@@ -37,7 +37,9 @@ def counts(names: Sequence[str]) -> Iterator[str]:
         ours = tritongrad.compile(fn, target="triton", fullgraph=True)
         audit = workloads.audit_step(ours, args, kernel_audit.interpreting)
         eager, plan = workloads.audit_step(*workloads.make(name, "cpu")), workloads.plan(name)
-        saved = _bytes(plan.report.saved_bytes) + " a trip" * (name in workloads.WHILES)
+        saved = _bytes(plan.report.saved_bytes)
+        if name in workloads.WHILES:
+            saved += " per iteration"
         rows.append(
             [
                 f"`{name}`",

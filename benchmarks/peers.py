@@ -16,7 +16,7 @@ import programs
 Step = Callable[[], Sequence[Any]]
 
 _TESTS_PER_TRIP = {"adaptive_ode": 2, "sinkhorn": 1}
-WHILES = tuple(_TESTS_PER_TRIP)  # the programs whose trips depend on their values
+WHILES = tuple(_TESTS_PER_TRIP)  # the programs whose iterations depend on their values
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -2,10 +2,10 @@
 
 from tritongrad.ir.dims import Dim, Shape, Size
 from tritongrad.ir.errors import ParseError, VerifyError
-from tritongrad.ir.interpreter import interpret
+from tritongrad.ir.interpreter.tensors import interpret
 from tritongrad.ir.nodes import Carry, Function, Location, Loop, Op, Region, Sequenced, Value
-from tritongrad.ir.parser import parse
-from tritongrad.ir.printer import to_text
+from tritongrad.ir.text.parser import parse
+from tritongrad.ir.text.printer import to_text
 from tritongrad.ir.types import TensorType
 from tritongrad.ir.verifier import verify
 

@@ -3,7 +3,8 @@
     with build.block() as ops:
         y = build.apply("tanh", build.dot(x, w) + 1)
 
-Each returns its operand unchanged where the op would do nothing.
+Where an op would do nothing, as a cast to the same dtype would, no op is made and the operand is
+returned.
 """
 
 from __future__ import annotations
@@ -16,19 +17,33 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from tritongrad.ir.dims import Dim, Shape, Size
-from tritongrad.ir.nodes import Carry, Location, Loop, Op, Operand, Region, Scalar, Sequenced, Value
-from tritongrad.ir.ops import COMPARISONS, kind, without
-from tritongrad.ir.types import INDEX, TensorType
+from tritongrad.ir.dims import Dim, Shape, Size, without
+from tritongrad.ir.nodes import (
+    Carry,
+    Location,
+    Loop,
+    Op,
+    Operand,
+    Region,
+    Scalar,
+    Sequenced,
+    Value,
+    current_block,
+    current_location,
+)
+from tritongrad.ir.ops import Trait, names_with
+from tritongrad.ir.types import INDEX, TensorType, as_element, dtype_kind
 
 T = TypeVar("T")
 
-_block: ContextVar[list[Op]] = ContextVar("block")
-_location: ContextVar[Location | None] = ContextVar("location", default=None)
+_COMPARISONS = names_with(Trait.COMPARISON)
 
 
 class _Setting(Generic[T]):
-    """Every op enters one or two of these, and a generator would take four times as long."""
+    """Sets a context variable for the length of a `with` block.
+
+    It is entered once or twice for every op, and `contextmanager` would take four times as long.
+    """
 
     def __init__(self, variable: ContextVar[T], value: T) -> None:
         self.variable, self.value = variable, value
@@ -42,17 +57,18 @@ class _Setting(Generic[T]):
 
 
 def block(ops: list[Op] | None = None) -> contextlib.AbstractContextManager[list[Op]]:
-    """Send new ops to `ops`, or to a new list."""
-    return _Setting(_block, [] if ops is None else ops)
+    """Within this context, new ops are appended to `ops`, or to a new list."""
+    return _Setting(current_block, [] if ops is None else ops)
 
 
 def at(location: Location | None) -> contextlib.AbstractContextManager[Location | None]:
-    """Attribute new ops to `location`."""
-    return _Setting(_location, location or _location.get())
+    """Within this context, new ops get `location` as their source line, unless it is None."""
+    return _Setting(current_location, location or current_location.get())
 
 
 def insert(*ops: Op) -> None:
-    _block.get().extend(ops)
+    """Append ops that exist already."""
+    current_block.get().extend(ops)
 
 
 def emit(
@@ -61,17 +77,21 @@ def emit(
     types: Iterable[TensorType],
     attrs: Mapping[str, Any] | None = None,
     regions: Sequence[Region] = (),
+    tag: object = None,
 ) -> Sequence[Value]:
+    """Append any op but a loop, with results of the given `types`."""
     results = [Value(type) for type in types]
-    insert(Op(name, list(operands), results, attrs or {}, regions, _location.get()))
+    insert(Op(name, list(operands), results, attrs or {}, regions, current_location.get(), tag))
     return results
 
 
 def one(name: str, operands: Iterable[Value], type: TensorType, **attrs: Any) -> Value:
+    """Append an op that has one result and no region."""
     return emit(name, operands, [type], attrs)[0]
 
 
 def region(body: Callable[..., Iterable[Value]], types: Iterable[TensorType] = ()) -> Region:
+    """The region that `body` builds when it is called with parameters of these `types`."""
     params = [Value(type) for type in types]
     with block() as ops:
         results = list(body(*params))
@@ -80,15 +100,7 @@ def region(body: Callable[..., Iterable[Value]], types: Iterable[TensorType] = (
 
 def constant(value: Scalar, type: TensorType) -> Value:
     """`value`, converted as torch would convert it, in every element."""
-    match kind(type.dtype):
-        case "b":
-            value = bool(value)
-        case "i":
-            limits = torch.iinfo(type.dtype)
-            value = (int(value) - limits.min) % 2**limits.bits + limits.min
-        case _:
-            value = float(value)
-    return one("constant", [], type, value=value)
+    return one("constant", [], type, value=as_element(value, type.dtype))
 
 
 def zeros(type: TensorType) -> Value:
@@ -121,7 +133,7 @@ def apply(name: str, *operands: Operand) -> Value:
     """An elementwise op. Numbers become constants of the other operand's type."""
     values = _lift(operands)
     type = values[0].type
-    return one(name, values, type.with_dtype(torch.bool) if name in COMPARISONS else type)
+    return one(name, values, type.with_dtype(torch.bool) if name in _COMPARISONS else type)
 
 
 def equal(x: Value, y: Operand) -> Value:
@@ -138,7 +150,7 @@ def select(pred: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def total(terms: Iterable[Value]) -> Value:
-    """The sum of one or more."""
+    """The sum of one or more terms."""
     return functools.reduce(Value.__add__, terms)
 
 
@@ -151,23 +163,23 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
 
 
 def stop_gradient(x: Value, **attrs: Any) -> Value:
-    return one("stop_gradient", [x], x.type, **attrs) if kind(x.dtype) in "fc" else x
+    return one("stop_gradient", [x], x.type, **attrs) if dtype_kind(x.dtype) in "fc" else x
 
 
 def identity(x: Value) -> Value:
-    """`x` under a second name, which `gradients` can tell from the first."""
-    return one("reshape", [x], x.type)
+    """`x` as a second value, which `gradients` can tell from the first."""
+    return one("identity", [x], x.type)
 
 
 def fence(x: Value, against: str) -> Value:
-    """`x`, hidden from "sinking" or "fusion". Against "zeros", not all of its rows may be used."""
+    """`x`, behind an optimization barrier against "fusion", "sinking" or "zeros"."""
     return one("fence", [x], x.type, against=against)
 
 
 def check(condition: Value, error: type[Exception], message: str) -> Op:
     """Raise `error` unless every element of `condition` is true."""
     emit("check", [condition], [], {"error": error.__name__, "message": message})
-    return _block.get()[-1]
+    return current_block.get()[-1]
 
 
 def check_index(index: Value, size: Dim, error: type[Exception] = IndexError) -> Value:
@@ -201,6 +213,7 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
 
 
 def untranspose(x: Value, order: Sequence[int]) -> Value:
+    """The inverse of `transpose` with the same `order`."""
     return transpose(x, map(order.index, range(len(order))))
 
 
@@ -219,6 +232,7 @@ def resized(type: TensorType, axis: int, size: Dim) -> TensorType:
 
 
 def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
+    """A `slice` of `size` positions along `axis`."""
     if size == x.shape[axis]:
         return x
     step = 1 if size == 1 else step
@@ -279,9 +293,10 @@ class LoopBuilder:
     """Collects a loop part by part. Build its body in `block(builder.ops)`, then `finish`."""
 
     def __init__(self, length: Dim | None, reverse: bool = False) -> None:
-        """A scan of `length` trips, or a while if that is None."""
+        """A scan of `length` iterations, or a while if `length` is None."""
         self.count = Value(INDEX, "trips")
         self.length, self.reverse = length, reverse
+        self.tag: object = None
         self.trips = Size.of(self.count) if length is None else length
         self.index = Value(INDEX, "t")
         self.ops: list[Op] = []
@@ -290,21 +305,22 @@ class LoopBuilder:
         self._ys: dict[Value, Value] = {}
 
     def carry(self, init: Value, name: str = "") -> Value:
+        """Add a carry that starts as `init`. Returns its value in the current iteration."""
         current = Value(init.type, name)
         self._carries[current] = Carry(init, current, current, Value(init.type, name))
         return current
 
     def advance(self, current: Value, next: Value) -> Value:
-        """Say what a carry is on the next trip. Returns its value after the loop."""
+        """Set a carry's value for the next iteration. Returns its value after the loop."""
         self._carries[current] = self._carries[current]._replace(next=next)
         return self._carries[current].final
 
     def scan(self, whole: Value, name: str = "") -> Value:
-        """This trip's item of `whole`."""
+        """The row of `whole` that the current iteration reads."""
         return self._xs.setdefault(whole, Value(whole.type.with_shape(whole.shape[1:]), name))
 
     def stack(self, item: Value, name: str = "") -> Value:
-        """Every trip's `item`, after the loop."""
+        """The loop's result that stacks the `item` of every iteration."""
         return self._ys.setdefault(item, Value(item.type.stacked(self.trips), name))
 
     def finish(self) -> Loop:
@@ -316,7 +332,8 @@ class LoopBuilder:
             [Sequenced(whole, item) for item, whole in self._ys.items()],
             self.ops,
             reverse=self.reverse,
-            location=_location.get(),
+            location=current_location.get(),
+            tag=self.tag,
         )
         insert(loop)
         return loop

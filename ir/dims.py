@@ -1,7 +1,8 @@
-"""Dimensions: plain integers, or polynomials in SSA integers.
+"""Dimensions: plain integers, or polynomials in `i64` values, such as `%n*4 + 1`.
 
-A symbol is an integer parameter of the function and a trip count is a result of its loop, so one
-mechanism serves both. Polynomials are kept in normal form: equal sizes compare equal.
+A symbolic size is an integer parameter of the function, and the trip count of a `while` is a result
+of that loop, so one mechanism serves both. Polynomials are kept in normal form, so that equal sizes
+compare equal.
 """
 
 from __future__ import annotations
@@ -11,14 +12,14 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-if TYPE_CHECKING:
-    from tritongrad.ir.nodes import Value
+# A variable of a polynomial is a `nodes.Value`. A value has a shape, so this module comes first and
+# cannot name that class. It reads only a variable's `serial` and `example`.
+Variable: TypeAlias = Any
+Monomial: TypeAlias = tuple[Variable, ...]
 
-Monomial: TypeAlias = "tuple[Value, ...]"
-
-# What cost models assume of a size that is known only at run time, and has no example.
+# What cost models assume for a size that is known only at run time, and has no example.
 TYPICAL_SIZE = 64
 _SERIAL = operator.attrgetter("serial")
 
@@ -33,12 +34,12 @@ def not_constant(x: object, *_: object) -> NoReturn:
 
 @dataclass(frozen=True)
 class Size:
-    """A sum of products of SSA integers. Never a constant: those are plain `int`s."""
+    """A sum of products of variables. It is never a constant: those are plain `int`s."""
 
-    terms: tuple[tuple[Monomial, int], ...]
+    terms: tuple[tuple[Monomial, int], ...]  # each with its coefficient
 
     @staticmethod
-    def of(value: Value) -> Size:
+    def of(value: Variable) -> Size:
         return Size((((value,), 1),))
 
     def __add__(self, other: Dim) -> Dim:
@@ -57,7 +58,7 @@ class Size:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    if not TYPE_CHECKING:  # to a type checker, these stay errors
+    if not TYPE_CHECKING:  # hidden, so that a type checker still reports any use of these
         __index__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = not_constant
         __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = not_constant
         __mod__ = __rmod__ = __divmod__ = __rdivmod__ = __pow__ = __rpow__ = not_constant
@@ -93,14 +94,19 @@ def product(dims: Iterable[Dim]) -> Dim:
     return total
 
 
-def symbols(*dims: Dim) -> Iterator[Value]:
-    """The SSA integers that `dims` mention."""
+def without(shape: Shape, *axes: int) -> Shape:
+    """The shape that is left when `axes` are removed."""
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def symbols(*dims: Dim) -> Iterator[Variable]:
+    """The variables that `dims` mention."""
     for dim in dims:
         if isinstance(dim, Size):
             yield from (value for monomial, _ in dim.terms for value in monomial)
 
 
-def substitute(dim: Dim, replacement: Callable[[Value], Dim]) -> Dim:
+def substitute(dim: Dim, replacement: Callable[[Variable], Dim]) -> Dim:
     if isinstance(dim, int):
         return dim
     total: Dim = 0
@@ -109,15 +115,16 @@ def substitute(dim: Dim, replacement: Callable[[Value], Dim]) -> Dim:
     return total
 
 
-def evaluate(dim: Dim, lookup: Callable[[Value], int]) -> int:
+def evaluate(dim: Dim, lookup: Callable[[Variable], int]) -> int:
     return sum(factor * math.prod(map(lookup, monomial)) for monomial, factor in _terms(dim))
 
 
 def estimate(dim: Dim) -> int:
+    """A likely value of `dim`, for cost models."""
     return max(evaluate(dim, lambda value: value.example or TYPICAL_SIZE), 0)
 
 
-def spell(dim: Dim, name: Callable[[Value], str]) -> str:
+def to_text(dim: Dim, name: Callable[[Variable], str]) -> str:
     """`dim` as an expression that is valid both in IR text and in Python."""
     if isinstance(dim, int):
         return str(dim)
@@ -132,7 +139,10 @@ def spell(dim: Dim, name: Callable[[Value], str]) -> str:
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The finest runs of axes that a reshape maps onto each other. Axes of size 1 are in none."""
+    """The smallest groups of axes that a reshape maps onto each other, as (old axes, new axes).
+
+    From [6, 4] to [2, 3, 4] they are ([0], [0, 1]) and ([1], [2]). No group has an axis of size 1.
+    """
     ends = [
         {product(shape[: axis + 1]): axis for axis, size in enumerate(shape) if size != 1}
         for shape in (old, new)

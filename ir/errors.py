@@ -6,7 +6,7 @@ class TritongradError(Exception):
 
 
 class TapeLimitError(TritongradError, RuntimeError):
-    """A `while` loop would save more for backward than one loop may."""
+    """A `while` loop would save more memory for backward than the limit for one loop."""
 
 
 class NoDerivativeError(TritongradError, NotImplementedError):

@@ -1,4 +1,4 @@
-"""The `extern` op: a call to one torch operator, with its arguments spelled as attributes."""
+"""The `extern` op: a call to one torch operator, with its arguments encoded as attributes."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from tritongrad.ir import build
 from tritongrad.ir.nodes import Function, Op, Value
-from tritongrad.ir.ops import Slot, Symbol
+from tritongrad.ir.ops import OperandRef, TorchName
 from tritongrad.ir.types import TensorType
 
-_DEVICE = Symbol("device")
-_borrowing = threading.Lock()
+_DEVICE = TorchName("device")
+_default_generator_lock = threading.Lock()
 
 
 class ArgumentError(TypeError):
-    """An operator's argument has no spelling in the IR."""
+    """An operator's argument cannot be encoded as an attribute."""
 
 
 class Pullback(NamedTuple):
     """The gradient of one result of an opaque op.
 
     `function` maps (operands, results, a cotangent for the result at `output`) to a gradient for
-    each operand at `inputs`. Each result has its own, because zeros for one that is not used are
-    not harmless: where singular values repeat, those for their vectors would give 0 / 0.
+    each operand at `inputs`. Each result has a pullback of its own, because a cotangent of zeros
+    for an unused result can do harm: where singular values repeat, zeros for the singular vectors
+    would give 0 / 0.
     """
 
     function: Function
@@ -50,15 +51,15 @@ def emit(
         match arg:
             case Value():
                 operands.append(arg)
-                return Slot(len(operands) - 1)
+                return OperandRef(len(operands) - 1)
             case list() | tuple():
                 return tuple(map(encode, arg))
             case torch.device():
                 return _DEVICE
             case torch.dtype() | torch.memory_format() | torch.layout():
-                return Symbol(str(arg).removeprefix("torch."))
+                return TorchName(str(arg).removeprefix("torch."))
             case complex():
-                return (Symbol("complex"), arg.real, arg.imag)
+                return (TorchName("complex"), arg.real, arg.imag)
             case None | bool() | int() | float() | str():
                 return arg
         raise ArgumentError(f"{target} takes a {type(arg).__name__}, which the IR cannot hold")
@@ -71,6 +72,11 @@ def emit(
     return build.emit("extern", operands, types, attrs)
 
 
+def is_random(op: Op) -> bool:
+    """Whether `op` calls a random operator. Its last operand is then the seed."""
+    return op.name == "extern" and "seed" in op.attrs
+
+
 def operator(op: Op) -> Any:
     return functools.reduce(getattr, op.attrs["target"].split("."), torch.ops)
 
@@ -80,11 +86,11 @@ def arguments(op: Op, operands: Sequence[Any], device: Any) -> tuple[list[Any], 
 
     def decode(arg: Any) -> Any:
         match arg:
-            case Slot():
+            case OperandRef():
                 return operands[arg.position]
-            case Symbol():
+            case TorchName():
                 return device if arg == _DEVICE else getattr(torch, arg.name)
-            case (Symbol("complex"), real, imaginary):
+            case (TorchName("complex"), real, imaginary):
                 return complex(real, imaginary)
             case tuple():
                 return list(map(decode, arg))
@@ -110,7 +116,7 @@ def draw(
     generator = torch.default_generator
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
-    with _borrowing:
+    with _default_generator_lock:
         state = generator.get_state()
         generator.manual_seed(seed)
         try:
@@ -121,7 +127,10 @@ def draw(
 
 @functools.cache
 def taking_generator(target: Any) -> Any:
-    """The operator or its family, if that can do without the generator that all threads share."""
+    """`target` or its overload packet, whichever takes a `generator` argument, or else None.
+
+    With such an argument, `draw` need not borrow the default generator, which all threads share.
+    """
     for candidate in (target, target.overloadpacket):
         if any("generator" in x.parameters for x in get_signature_for_torch_op(candidate) or ()):
             return candidate
@@ -129,13 +138,13 @@ def taking_generator(target: Any) -> Any:
 
 
 def invoke(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    """Run an operator, from and to plain contiguous memory: the IR does not keep strides."""
+    """Run an operator on contiguous tensors, and make its results so: the IR has no strides."""
     args = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
     return [x.resolve_conj().resolve_neg().contiguous() for x in tensors(target(*args, **kwargs))]
 
 
 def run(op: Op, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     args, kwargs = arguments(op, operands, device)
-    if "seed" in op.attrs:
+    if is_random(op):
         return draw(int(operands[-1]), operands[-1].device, operator(op), *args, **kwargs)
     return invoke(operator(op), *args, **kwargs)

@@ -1,13 +1,20 @@
 """Values, ops, regions and functions.
 
-A region reads the values of the regions around it directly. That is the one capture convention:
-`Op.reads` says what any op captures. Nodes are not changed once built; passes make new ones.
+A region reads the values of the regions around it directly, without parameters for them.
+`Op.reads` lists all that an op reads, in that way or any other.
+
+**Ownership.** A result belongs to one op, `value.op`, and no second op can be built with it. A pass
+leaves its input as it was, so two functions may share ops, and many versions of one may be alive.
+Only an op that a pass has made itself and not yet returned, such as a `Rewriter.draft`, may be
+taken apart with `release` or `replace`. The verifier rejects a function that holds such a remnant.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +23,7 @@ import torch
 
 from tritongrad.ir import dims
 from tritongrad.ir.dims import Dim, Shape, Size
-from tritongrad.ir.types import TensorType
+from tritongrad.ir.types import TensorType, as_element
 
 Scalar: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Scalar"
@@ -34,24 +41,38 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def _apply(name: str, *operands: Operand) -> Value:
-    from tritongrad.ir.build import apply  # the builder imports this module
+# Where new ops go, and the source line that they get. `build.block` and `build.at` set these.
+current_block: ContextVar[list[Op]] = ContextVar("block")
+current_location: ContextVar[Location | None] = ContextVar("location", default=None)
 
-    return apply(name, *operands)
+
+def _append(name: str, operands: list[Value], type: TensorType, **attrs: Any) -> Value:
+    result = Value(type)
+    current_block.get().append(Op(name, operands, [result], attrs, (), current_location.get()))
+    return result
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
-    return (lambda x, y: _apply(name, y, x)) if reflected else (lambda x, y: _apply(name, x, y))
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    """A Python operator of `Value`. A number becomes a constant of the other operand's type."""
+
+    def operator(x: Value, y: Operand) -> Value:
+        if not isinstance(y, Value):
+            y = _append("constant", [], x.type, value=as_element(y, x.dtype))
+        x, y = (y, x) if reflected else (x, y)
+        type = x.type.with_dtype(torch.bool) if name in ("lt", "le") else x.type
+        return _append(name, [x, y], type)
+
+    return operator
 
 
 class Value:
-    """An SSA value. Operators other than `==` emit ops into the block being built."""
+    """An SSA value. Its Python operators, except `==`, append ops to the block being built."""
 
     __slots__ = ("example", "name", "op", "serial", "type")
 
     def __init__(self, type: TensorType, name: str = "", example: int | None = None) -> None:
         self.type = type
-        self.example = example  # of a symbolic size, for cost models
+        self.example = example  # if this is a symbolic size: a value that it had, for cost models
         self.name = name  # a hint for printers; need not be unique
         self.op: Op | None = None  # None for the parameter of a region
         self.serial = next(_serials)
@@ -70,7 +91,7 @@ class Value:
 
     @property
     def label(self) -> str:
-        """Its name or, for want of one, that of its op."""
+        """The value's name, or else the name of the op that defines it."""
         return self.name or (self.op.name if self.op else "input")
 
     def made_by(self, *names: str) -> Op | None:
@@ -95,14 +116,14 @@ class Value:
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
 
     def __neg__(self) -> Value:
-        return _apply("neg", self)
+        return _append("neg", [self], self.type)
 
     def __invert__(self) -> Value:
-        return _apply("not", self)
+        return _append("not", [self], self.type)
 
 
 def sizes_of(values: Iterable[Value]) -> list[Value]:
-    """The SSA integers in the types of `values`."""
+    """The values that the symbolic dimensions of `values` mention."""
     return [size for value in values for size in value.type.symbols]
 
 
@@ -141,6 +162,8 @@ class Function(Region):
     """A region that captures nothing."""
 
     name: str = "main"
+    # The version of the text that it was parsed from, so that it prints as it was written.
+    text_version: int | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -151,15 +174,32 @@ class Op:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     regions: Sequence[Region] = ()
     location: Location | None = None
+    # A pass may mark an op that has regions, to find its copy again after `simplify`. The mark
+    # means nothing to the program, and is no part of the text form.
+    tag: object = None
 
     def __post_init__(self) -> None:
-        self.claim()
-
-    def claim(self) -> Op:
-        """Be the op of its results, which a discarded trial op may have taken."""
         for result in self.results:
+            assert result.op is None, f"{result} is a result of {result.op} already"
             result.op = self
-        return self
+
+    def release(self) -> None:
+        """Give up the results, so that other ops can be built with them. This op is then spent."""
+        for result in self.results:
+            assert result.op is self, f"{self} has been taken apart already"
+            result.op = None
+
+    def replace(self, **changes: Any) -> Op:
+        """An op with some fields changed, which takes over the results. This op is then spent."""
+        self.release()
+        return dataclasses.replace(self, **changes)
+
+    def trial(self, **changes: Any) -> Op:
+        """What `replace` would return, for a cost model to look at. The results stay with this op,
+        so the trial cannot be part of a function."""
+        trial = dataclasses.replace(self, results=(), **changes)
+        trial.results = self.results
+        return trial
 
     @property
     def result(self) -> Value:
@@ -168,7 +208,7 @@ class Op:
 
     @property
     def sizes(self) -> list[Value]:
-        """The SSA integers in this op's attributes and result types, other than its own."""
+        """The values in the dimensions of its attributes and results, other than its results."""
         found = sizes_of(self.results)
         if self.attrs:
             found = [*dims.symbols(*self.attrs.values()), *found]
@@ -185,16 +225,16 @@ class Op:
 
 
 class Carry(NamedTuple):
-    """One piece of loop state."""
+    """One loop-carried variable."""
 
-    init: Value
+    init: Value  # the loop's operand: its value before the first iteration
     current: Value  # the body's parameter
     next: Value  # the body's result
-    final: Value  # the loop's result
+    final: Value  # the loop's result: its value after the last iteration
 
 
 class Sequenced(NamedTuple):
-    """A tensor whose leading axis is time, and the body's view of it on one trip."""
+    """A tensor with one row for each iteration, and the row that one iteration reads or writes."""
 
     whole: Value
     item: Value
@@ -203,8 +243,8 @@ class Sequenced(NamedTuple):
 class Loop(Op):
     """A `scan`, which runs `trips` times, or a `while`, which runs while its first carry is true.
 
-    A `while` has no `xs`, and its first result is the number of trips it made. On the trip with a
-    given `index` the body reads `xs[index]` and writes `ys[index]`; a reverse scan counts down.
+    A `while` has no `xs`, and its first result, `count`, is its trip count. The iteration with a
+    given `index` reads `xs[index]` and writes `ys[index]`. A reverse scan counts `index` down.
     """
 
     def __init__(
@@ -218,8 +258,9 @@ class Loop(Op):
         *,
         reverse: bool = False,
         location: Location | None = None,
+        tag: object = None,
     ) -> None:
-        """`trips` is the length of a scan, or the value that receives a while's count."""
+        """`trips` is the trip count of a scan, or the result that holds that of a while."""
         self.count = trips if isinstance(trips, Value) else None
         self.trips = Size.of(trips) if isinstance(trips, Value) else trips
         self.index, self.carries, self.xs, self.ys, self.reverse = index, carries, xs, ys, reverse
@@ -236,10 +277,11 @@ class Loop(Op):
             {} if self.count else {"trips": trips},
             [self.body],
             location,
+            tag,
         )
 
     def replace(self, **changes: Any) -> Loop:
-        """A loop over the same values, with some of its parts exchanged."""
+        """A loop with some parts changed, which takes over the values. This loop is then spent."""
         parts: dict[str, Any] = {
             "trips": self.count or self.trips,
             "index": self.index,
@@ -249,7 +291,9 @@ class Loop(Op):
             "ops": self.body.ops,
             "reverse": self.reverse,
             "location": self.location,
+            "tag": self.tag,
         }
+        self.release()
         return Loop(**(parts | changes))
 
     @property

@@ -1,7 +1,14 @@
 """Recursion along a chain of ops, which can be as long as the user's program.
 
-Raising Python's limit would do so for every thread, let C's stack overflow on Python 3.11, and not
-lift 3.12's own limit on calls through C. A new thread has a stack and a count of its own.
+Prefer a loop over `dataflow.ancestors`. `@deep` is for a walk that learns only on the way which
+operands it needs, or that emits code as it goes. It continues in a new thread every 50 levels,
+since each thread has a stack and a recursion count of its own. Raising Python's limit instead would
+raise it for every thread, let the C stack overflow on Python 3.11, and not lift the separate limit
+that 3.12 has on calls through C.
+
+Context variables, such as the block being built, go along to the new thread. Thread-local state
+does not: torch's modes and default device, and the ownership of a lock. So a function that is
+marked `@deep` must only read and build IR. It must not run torch operators or take a lock.
 """
 
 from __future__ import annotations
@@ -16,7 +23,7 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LEVELS = 50  # of up to eight frames each, within Python's usual limit of 1,000
+_LEVELS = 50  # At up to eight frames a level, that is well within Python's usual limit of 1,000.
 
 
 class _Stack(threading.local):
@@ -27,7 +34,7 @@ _stack = _Stack()
 
 
 def deep(function: Callable[P, R]) -> Callable[P, R]:
-    """Lets `function` recurse to any depth, by going on in another thread while this one waits."""
+    """Lets `function` recurse to any depth, by continuing in a new thread while this one waits."""
 
     @functools.wraps(function)
     def counted(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,1 +1,1 @@
-"""Transformations from IR to IR. `pipeline` puts them in order."""
+"""Transformations from IR to IR. `pipeline` lists them in order, and `manager` runs them."""

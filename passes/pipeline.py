@@ -1,88 +1,170 @@
-"""The order of the passes, and the manager that verifies and records each one's output."""
+"""The passes on the tensor IR, in the order in which they run.
+
+    captured function
+      PREPARE
+      linearize, UNZIP, partition                 only if a gradient is needed
+        forward:                                  OPTIMIZE, LEGALIZE, lowering
+        linear:    BEFORE_TRANSPOSE, transpose,   OPTIMIZE, LEGALIZE, lowering
+
+`PassManager` runs the tables, which are in upper case, and `tritongrad opt` finds its passes in
+them. So a new pass needs one line here: see docs/extending.md. The steps in lower case return
+something other than one function, and are called directly. So are two more: `Connections`, before
+PREPARE, and `split_rows`, which keeps a sparse gradient as rows after OPTIMIZE.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tritongrad.ir import Function, VerifyError, verify
-from tritongrad.ir.nodes import walk
-from tritongrad.passes.autodiff.checkpoint import apply_checkpoints, drop_checkpoints
-from tritongrad.passes.autodiff.expand import expand_gradients
-from tritongrad.passes.autodiff.linearize import ExternRule, linearize
-from tritongrad.passes.autodiff.reverse import Linearized, separate
-from tritongrad.passes.autodiff.transpose import transpose
+from tritongrad.ir import Function
+from tritongrad.ir.ops import Stage
+from tritongrad.passes.autodiff.checkpointing.policies import (
+    apply_checkpoints,
+    drop_checkpoints,
+    has_checkpoints,
+)
+from tritongrad.passes.autodiff.disconnect_recompute import disconnect_recompute
+from tritongrad.passes.autodiff.expand_gradients import expand_gradients, has_gradient_requests
+from tritongrad.passes.autodiff.unzip import unzip
+from tritongrad.passes.loops.merge_batch_axes import merge_batch_axes
+from tritongrad.passes.loops.scan_indexed import scan_indexed
+from tritongrad.passes.loops.sink_sums import sink_sums
+from tritongrad.passes.loops.small_dots import expand_small_dots
+from tritongrad.passes.lower.legalize import legalize
+from tritongrad.passes.lower.scheduling.search import restructure
+from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.hoist import hoist_invariants
-from tritongrad.passes.optimize.markers import strip_markers
 from tritongrad.passes.optimize.repeated_checks import drop_repeated_checks
-from tritongrad.passes.optimize.rows import merge_rows
-from tritongrad.passes.optimize.sequential import scan_indexed
 from tritongrad.passes.optimize.simplify import simplify
-from tritongrad.passes.optimize.sink import sink_sums
-from tritongrad.passes.optimize.small_dots import expand_small_dots
+from tritongrad.passes.optimize.sparse_gradients import scatter_into_sums
+from tritongrad.passes.optimize.strip_markers import strip_markers
+
+
+def _always(function: Function) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
-class PassManager:
-    extern_rule: ExternRule
-    observe: Callable[[str, Function], None]
+class Pass:
+    """A transform from one `Function` to another. Reports show its output under its name."""
 
-    def after(self, name: str, function: Function) -> Function:
-        try:
-            verify(function)
-        except VerifyError as error:
-            error.add_note(f"The {name} pass made this IR. That is a bug in tritongrad.")
-            raise
-        self.observe(name, function)
-        return function
+    name: str
+    transform: Callable[..., Function]
+    needs: Sequence[str] = ()  # the further arguments of `transform`, which `PassManager` supplies
+    when: Callable[[Function], bool] = _always  # otherwise the pipeline skips it
 
-    def prepare(self, function: Function, connected: Function | None = None) -> Function:
-        """`connected` is what `Connections` has made of `function`."""
-        function = self.after("capture", function)
-        if connected and connected is not function:
-            function = self.after("connections", connected)
-        has_requests = any(op.name == "gradients" for op in walk(function.ops))
-        if any("policy" in op.attrs for op in walk(function.ops)):
-            if not has_requests:  # segments should scan their inputs too
-                function = scan_indexed(hoist_invariants(simplify(function)))
-            function = self.after("apply_checkpoints", apply_checkpoints(function))
-        if any(op.name == "gradients" for op in walk(function.ops)):
-            function = self.after("expand_gradients", expand_gradients(function, self.extern_rule))
-        function = self.after("simplify", simplify(function))
-        function = self.after("hoist", hoist_invariants(function))
-        function = self.after("scan_indexed", scan_indexed(function))
-        return self.after("reshape_dots", merge_rows(expand_small_dots(function)))
+    @property
+    def passes(self) -> Sequence[Pass]:
+        return (self,)
 
-    def differentiate(self, function: Function, wrt: Sequence[int]) -> Linearized:
-        counts = len(function.params), len(function.results)
-        function, active = linearize(function, wrt, self.extern_rule)
-        return separate(self.after("linearize", simplify(function)), *counts, active, self.after)
 
-    def backward(
-        self, linearized: Linearized, given: Sequence[bool], masks_zeros: bool = False
-    ) -> tuple[Function, list[int]]:
-        """See `transpose`. `given` has an entry for each of the function's results."""
-        mask = [given[i] for i in linearized.active]
-        linear = drop_repeated_checks(linearized.linear)
-        function, reached = transpose(
-            linear, len(linearized.residuals), mask, masks_zeros=masks_zeros
-        )
-        return self.after("transpose", function), reached
+@dataclass(frozen=True)
+class Group:
+    """Passes that reports show as one step, or not at all if the name is None."""
 
-    def forward_mode(self, function: Function, wrt: Sequence[int]) -> tuple[Function, list[int]]:
-        """(params, tangents of those at `wrt`) -> tangents. Also returns whose they are.
+    name: str | None
+    passes: Sequence[Pass]
+    when: Callable[[Function], bool] = _always
 
-        `function` is as captured.
-        """
-        function = self.prepare(drop_checkpoints(function))
-        jvp, active = linearize(function, wrt, self.extern_rule, forward_mode=True)
-        return Function(
-            jvp.params, jvp.ops, jvp.results[len(function.results) :], "tangents"
-        ), active
 
-    def optimize(self, function: Function, sparse: Collection[int] = ()) -> Function:
-        """What is left to do for a function that will not be differentiated."""
-        function = self.after(f"{function.name}.strip_markers", simplify(strip_markers(function)))
-        function = self.after(f"{function.name}.sink_sums", simplify(sink_sums(function, sparse)))
-        function = simplify(hoist_invariants(function, differentiated=True))
-        return self.after(f"{function.name}.hoist", function)
+# A `Stage` says which ops the passes after it may return. The verifier rejects any other.
+Pipeline = Sequence[Stage | Pass | Group]
+
+_SIMPLIFY = Pass("simplify", simplify)
+_CLEAN_UP = (_SIMPLIFY, Pass("hoist", hoist_invariants), Pass("scan_indexed", scan_indexed))
+_HOIST_MORE = functools.partial(hoist_invariants, differentiated=True)
+
+
+def _can_clean_up_before_checkpoints(function: Function) -> bool:
+    """Cleaning up first lets a checkpointed loop's segments scan their inputs.
+
+    A `gradients` op forbids it: `simplify` would merge values that the request tells apart.
+    """
+    return has_checkpoints(function) and not has_gradient_requests(function)
+
+
+# The output may be differentiated, so these must preserve gradients as well as values.
+PREPARE: Pipeline = (
+    Stage.CAPTURED,
+    Group(None, _CLEAN_UP, when=_can_clean_up_before_checkpoints),
+    Pass("apply_checkpoints", apply_checkpoints, when=has_checkpoints),
+    Stage.EXPANDED,
+    Pass("expand_gradients", expand_gradients, needs=["extern_rule"], when=has_gradient_requests),
+    *_CLEAN_UP,
+    Group(
+        "reshape_dots",
+        [
+            Pass("small_dots", expand_small_dots, needs=["tuning"]),
+            Pass("merge_batch_axes", merge_batch_axes),
+        ],
+    ),
+)
+
+# Separates the values of a linearized function from its tangents.
+UNZIP: Pipeline = (
+    Stage.LINEARIZED,
+    Pass("disconnect_recompute", disconnect_recompute, needs=["primal_count"]),
+    Pass("insert_accumulators", unzip, needs=["primal_count"]),  # its accumulators are the tapes
+)
+
+BEFORE_TRANSPOSE: Pipeline = (
+    Stage.LINEARIZED,
+    Group(None, [Pass("drop_repeated_checks", drop_repeated_checks)]),
+)
+
+# Forward mode runs this, then PREPARE and linearize.
+BEFORE_FORWARD_MODE: Pipeline = (
+    Stage.CAPTURED,
+    Group(None, [Pass("drop_checkpoints", drop_checkpoints)]),
+)
+
+# The output is never differentiated, so these need only preserve values.
+OPTIMIZE: Pipeline = (
+    Stage.OPTIMIZED,
+    Group("strip_markers", [Pass("strip_markers", strip_markers), _SIMPLIFY]),
+    Group("sink_sums", [Pass("sink_sums", sink_sums, needs=["sparse"]), _SIMPLIFY]),
+    Group("hoist", [Pass("hoist_speculatively", _HOIST_MORE), _SIMPLIFY]),
+)
+
+# These know the machine. After them, passes/lower/lowering.py searches for each loop's plan.
+LEGALIZE: Pipeline = (Stage.OPTIMIZED, Pass("legalize", legalize, needs=["machine"]))
+
+# The compiler runs these inside other steps. They are listed here for `tritongrad opt` alone.
+_HELPERS: Pipeline = (
+    Pass("restructure", restructure, needs=["machine"]),
+    Pass("dead_code", eliminate_dead_code),
+    Pass("scatter_into_sums", scatter_into_sums),
+)
+
+
+def _by_name(*pipelines: Pipeline) -> dict[str, Sequence[Pass]]:
+    """The passes that each name stands for.
+
+    A name such as "hoist" can occur twice. Its first occurrence gives its meaning, and its last
+    gives its place in the order of the keys.
+    """
+    found: dict[str, Sequence[Pass]] = {}
+    for pipeline in pipelines:
+        for step in (step for step in pipeline if not isinstance(step, Stage)):
+            for named in (*step.passes, step):
+                if named.name:
+                    found[named.name] = found.pop(named.name, named.passes)
+    return found
+
+
+BEFORE_AUTODIFF = _by_name(BEFORE_FORWARD_MODE, PREPARE)
+
+# The passes that each name stands for. Where a pass and a group share a name, it means the pass.
+PASSES = _by_name(
+    BEFORE_FORWARD_MODE, PREPARE, UNZIP, BEFORE_TRANSPOSE, OPTIMIZE, LEGALIZE, _HELPERS
+)
+
+# These cannot run alone, because IR text does not say which parameters are tangents or residuals.
+# Given one of these names, `tritongrad opt` runs autodiff from its start up to that stage.
+# "backward" is another name for "transpose".
+AUTODIFF_STAGES = ("linearize", *_by_name(UNZIP), "forward", "linear", "transpose", "backward")
+
+# Every name that `tritongrad opt` takes, in the order of the pipeline.
+NAMES = list(dict.fromkeys([*BEFORE_AUTODIFF, *AUTODIFF_STAGES, *PASSES]))

@@ -11,6 +11,7 @@ import torch
 
 from support import kernel_audit
 from support.targets import NEEDS_GPU, Target
+from tritongrad.targets import triton_checks
 
 _COMPILED = "cpu", "triton"
 _QUICK_SHARE = 1 / 12
@@ -49,6 +50,25 @@ def private_cache(tmp_path_factory):
         patch.setenv("TRITONGRAD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         torch.set_num_threads(1)  # the tests run in parallel
         yield
+
+
+_CHECK_KERNEL = triton_checks.check
+
+
+@pytest.fixture(autouse=True, scope="session")
+def unchecked_kernels():
+    """Without a GPU, a named architecture does not have its kernels compiled as they are planned.
+    Most tests only look at the plan, and the PTX executor compiles in a way of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(triton_checks, "check", lambda *args: None)
+        yield
+
+
+@pytest.fixture
+def checked_kernels(monkeypatch):
+    """Kernels are compiled and checked as they are planned, as they are for users."""
+    monkeypatch.setattr(triton_checks, "check", _CHECK_KERNEL)
 
 
 @pytest.fixture(autouse=True)

@@ -118,6 +118,7 @@ def prepare(options):
 
 
 def main():
+    os.environ.setdefault("TRITONGRAD_CHECK_KERNELS", "0")  # the executor compiles each kernel
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="of programs that must agree")
     parser.add_argument("--seed", type=int, default=0, help="the first")

@@ -1,5 +1,6 @@
 """Write the loop in PyTorch; get one kernel each way, and the right gradient."""
 
+from tritongrad import released_paths as _released_paths  # noqa: F401
 from tritongrad.api import compile
 from tritongrad.control_flow import cond, recompute, scan, while_loop
 from tritongrad.differentiation import gradients

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.driver.module import compile_module, unwrap
 from tritongrad.errors import OptionError
 from tritongrad.options import Options, rejects_unknown_options
-from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.runtime.module import compile_module, unwrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,7 +56,7 @@ def compile(
             arguments symbolic from the start, and False compiles for each shape.
         checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating
             matmuls and reductions), "state" (only their carries), "sqrt" (about the square root of
-            the number of trips, in carries) or a number of carries.
+            the number of iterations, in carries) or a number of carries.
     """
     options = Options(target, fullgraph, dynamic, checkpoint)
     return (

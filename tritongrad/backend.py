@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tritongrad.compat.torch.torch_autograd import SET_GRAD_ENABLED
+from tritongrad.compat.torch.torch_operators import HigherOrderOperator
 from tritongrad.control_flow import cond, recompute, scan, while_loop
-from tritongrad.frontend.sizes import same_size
-from tritongrad.frontend.tracer import current
+from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.frontend.trace.sizes import same_size
+from tritongrad.frontend.trace.tracer import current
 from tritongrad.ir import Location
 from tritongrad.options import Options, unknown
-from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import SET_GRAD_ENABLED, HigherOrderOperator
 
 Fn = Callable[..., Any]
 

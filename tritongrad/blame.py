@@ -1,53 +1,86 @@
-"""Whose fault an exception is: the program's, or tritongrad's own.
+"""Tells whose fault an exception is: the program's, or tritongrad's own.
 
-Capture runs the user's code and calls torch for it, so most exceptions that pass through it are
-the program's, or come from a placeholder where torch or Python wanted a real value. Those may be
-answered by unrolling a loop or by making a size constant. A bug of ours must never be.
+Capture runs the user's code and calls torch for it. So most exceptions that pass through it are the
+program's, or arise where torch or Python met a placeholder and wanted a real value. Capture may
+answer those by unrolling a loop or making a size constant. It must never do that for a bug of ours,
+which would then be a silent slow path.
+
+The verdict goes by the innermost frame of tritongrad's in the traceback, and by what that frame was
+doing.
 """
 
 from __future__ import annotations
 
-import dis
 import traceback
 from types import FrameType
 
 from tritongrad import source
+from tritongrad.compat.cpython import python_bytecode
 from tritongrad.errors import CaptureError, InternalError
 from tritongrad.ir.errors import TritongradError, VerifyError
 
+# The modules that carry out the calls and attribute reads of rewritten code.
+CALL_AND_ATTRIBUTE_HOOKS = (
+    "tritongrad.frontend.python.objects.attributes",
+    "tritongrad.frontend.python.objects.opaque_calls",
+    "tritongrad.frontend.python.calls.builtins",
+    "tritongrad.frontend.python.calls.callees",
+    "tritongrad.frontend.python.calls.known_calls",
+    "tritongrad.frontend.python.calls.default_rules",
+    "tritongrad.frontend.python.calls.repeated_calls",
+    "tritongrad.frontend.python.calls.collection_rules",
+    "tritongrad.frontend.python.calls.reflection_rules",
+    "tritongrad.frontend.python.calls.natives",
+    "tritongrad.frontend.python.calls.operators",
+)
 # These modules call Python's builtins, torch or the user's functions as the program would have.
 _ACT_FOR_THE_PROGRAM = (
-    *("tritongrad.control_flow", "tritongrad.differentiation", "tritongrad.eager"),
-    *("tritongrad.recurrence", "tritongrad.tensor_array", "tritongrad.torch_internals"),
-    *(
-        f"tritongrad.frontend.{name}"
-        for name in ("dispatch", "interception", "preconditions", "recurrent_layers", "stand_ins")
-    ),
-    *(
-        f"tritongrad.frontend.staging.{name}"
-        for name in ("arguments", "calls", "expressions", "lists", "statements", "steps")
-    ),
-    *(
-        f"tritongrad.frontend.staging.{name}"
-        for name in ("assertions", "builtins", "comprehensions", "natives")
-    ),
-    *(
-        f"tritongrad.frontend.staging.{name}"
-        for name in ("attributes", "known_calls", "operators", "unseen")
-    ),
-    "tritongrad.frontend.size_numbers",
+    "tritongrad.control_flow",
+    "tritongrad.differentiation",
+    "tritongrad.eager",
+    "tritongrad.recurrence",
+    "tritongrad.tensor_array",
+    "tritongrad.compat.torch.torch_autograd",
+    "tritongrad.compat.torch.torch_cudnn",
+    "tritongrad.compat.torch.torch_dynamo",
+    "tritongrad.compat.torch.torch_modes",
+    "tritongrad.compat.torch.torch_operators",
+    "tritongrad.compat.torch.torch_patches",
+    "tritongrad.compat.torch.torch_symbols",
+    "tritongrad.compat.torch.torch_tensors",
+    "tritongrad.compat.torch.torch_transforms",
+    "tritongrad.frontend.aten.dispatch",
+    "tritongrad.frontend.aten.preconditions",
+    "tritongrad.frontend.scalars.sizes_as_ints",
+    "tritongrad.frontend.intercept.interception",
+    "tritongrad.frontend.intercept.recurrent_layers",
+    "tritongrad.frontend.intercept.overrides",
+    "tritongrad.frontend.intercept.scalar_arguments",
+    "tritongrad.frontend.python.values.lists",
+    "tritongrad.frontend.python.values.iterables",
+    "tritongrad.frontend.python.control.expressions",
+    "tritongrad.frontend.python.control.statements",
+    "tritongrad.frontend.python.calls.assertions",
+    *CALL_AND_ATTRIBUTE_HOOKS,
+    "tritongrad.frontend.python.comprehensions",
 )
 # So do these functions of other modules.
-_CALL_THE_PROGRAM = "call_body", "call_program", "Places.trace", "PhiTensor.__getattr__"
+_CALL_THE_PROGRAM = "call_body", "call_program", "LvalueTracker.trace", "PhiTensor.__getattr__"
 # These modules act only by calling torch or rewritten code, and these functions of theirs never.
-_ONLY_PASS_CALLS_ON = tuple(
-    f"tritongrad.frontend.{name}"
-    for name in ("dispatch", "extern_gradient", "interception", "staging.calls")
+_ONLY_PASS_CALLS_ON = (
+    "tritongrad.frontend.aten.dispatch",
+    "tritongrad.frontend.aten.extern_gradient",
+    "tritongrad.frontend.intercept.interception",
+    "tritongrad.frontend.python.calls.callees",
 )
-_LOWER = "DispatchCapture.lower", "DispatchCapture.apply_rule"
+_TRANSLATE = "DispatchCapture.translate", "DispatchCapture.apply_rule"
 # Staging looks names up for the program by calls, such as `getattr`, and never by instructions.
-_STAGING = "tritongrad.frontend.staging.", "tritongrad.frontend.size_numbers"
-_LOOK_UPS = "LOAD_", "STORE_ATTR", "UNPACK_"
+_STAGING = (
+    "tritongrad.frontend.python.",
+    "tritongrad.frontend.syntax.",
+    "tritongrad.frontend.scalars.",
+    "tritongrad.frontend.intercept.scalar_arguments",
+)
 
 
 def is_ours(error: BaseException) -> bool:
@@ -61,18 +94,18 @@ def is_ours(error: BaseException) -> bool:
     if not own or isinstance(error, MemoryError | OSError | Warning):
         return False
     frame, callee = own.tb_frame, own.tb_next and own.tb_next.tb_frame
-    instruction = dis.opname[frame.f_code.co_code[own.tb_lasti]]
+    operation = python_bytecode.failed_operation(own)
     if callee and source.is_rewritten(callee.f_code):
         return False
     if not callee and isinstance(error, AssertionError):
         return True
-    if not callee and instruction == "RAISE_VARARGS" and _imitates_eager(frame, error):
+    if not callee and operation == "raise" and _imitates_eager(frame, error):
         return False
-    if not callee and instruction.startswith(_LOOK_UPS) and _module(frame).startswith(_STAGING):
+    if not callee and operation == "lookup" and _module(frame).startswith(_STAGING):
         return True
     if _module(frame) in _ONLY_PASS_CALLS_ON:
-        is_passed_on = source.is_library(_module(callee)) if callee else "CALL" in instruction
-        return not is_passed_on or frame.f_code.co_qualname in _LOWER
+        is_passed_on = source.is_library(_module(callee)) if callee else operation == "call"
+        return not is_passed_on or frame.f_code.co_qualname in _TRANSLATE
     return not acts_for_the_program(frame) and frame.f_code.co_qualname not in _CALL_THE_PROGRAM
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from tritongrad import eager
+from tritongrad.compat.torch.torch_dynamo import outside_dynamo
+from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.errors import OptionError
-from tritongrad.frontend import agreement, branches, loops
-from tritongrad.frontend.tracer import Tracer, current
+from tritongrad.frontend.regions import branches, loops, structure_checks
+from tritongrad.frontend.trace.tracer import Tracer, current
 from tritongrad.options import Options, check_checkpoint, rejects_unknown_options
-from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.torch_internals import outside_dynamo, pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,7 +45,7 @@ def combinator(fn: Callable[P, R]) -> Callable[P, R]:
 def _with_policy(
     tracer: Tracer, body: Callable[..., Any], policy: str | int | None
 ) -> tuple[Callable[..., Any], str | int | None]:
-    """The body to trace, and the policy that is left for a pass to apply."""
+    """Apply the "state" checkpoint policy to `body`. Any other is returned, for a pass to apply."""
     policy = policy or tracer.checkpoint
     if policy == "state":
         return recompute(body), None
@@ -65,7 +66,7 @@ def cond(
     shapes and dtypes.
     """
     operands = operands if isinstance(operands, tuple | list) else (operands,)
-    agreement.check_predicate(pred, "cond")
+    structure_checks.check_predicate(pred, "cond")
     if (tracer := current()) and isinstance(pred, Tensor):
         with tracer.at_user_line():
             return branches.cond(tracer, pred, true_fn, false_fn, operands)
@@ -85,7 +86,7 @@ def while_loop(
 ) -> Any:
     """`while cond_fn(*carries): carries = body_fn(*carries)`, returning the last carries.
 
-    The gradient needs no bound on the trips. `max_iterations` stops the loop without an error.
+    The gradient needs no bound on the trip count. `max_iterations` stops the loop without an error.
     """
     check_checkpoint("auto" if checkpoint is None else checkpoint)
     if not (
@@ -124,13 +125,14 @@ def scan(
     first, and each `y` stays at the position of its `x`.
     """
     check_checkpoint("auto" if checkpoint is None else checkpoint)
-    length = agreement.scan_length(xs, length)
+    length = structure_checks.scan_length(xs, length)
     if tracer := current():
         with tracer.at_user_line():
             body, policy = _with_policy(tracer, step, checkpoint)
             site = getattr(step, "__code__", scan.__code__)
             carry, ys = loops.scan(tracer, body, init, xs, length, reverse, policy, site)
-            # Unlike the items of a loop's list, the rows of a stack all share one gradient.
+            # The clone makes `ys` one ordinary tensor. Without it, each row would get its gradient
+            # separately, as the items of a Python loop's list do.
             return carry, pytree.tree_map_only(Tensor, torch.clone, ys)
     return eager.scan(step, init, xs, length, reverse)
 

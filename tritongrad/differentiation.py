@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritongrad.compat.torch.torch_dynamo import outside_dynamo
 from tritongrad.errors import InputError, OptionError
-from tritongrad.frontend import gradient_requests
-from tritongrad.frontend.agreement import describe
-from tritongrad.frontend.tracer import current
+from tritongrad.frontend.regions import gradient_requests
+from tritongrad.frontend.regions.structure_checks import describe
+from tritongrad.frontend.trace.tracer import current
 from tritongrad.options import rejects_unknown_options
-from tritongrad.torch_internals import outside_dynamo
 
 Tensors = Tensor | Sequence[Tensor]
 

@@ -12,14 +12,15 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from tritongrad import blame
+from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.compat.torch.torch_transforms import under_transform
+from tritongrad.driver.call_to_programs import take_snapshot
+from tritongrad.driver.critical_section import compiling
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import agreement, loops
 from tritongrad.frontend.capture import capture
-from tritongrad.frontend.tracer import active
-from tritongrad.runtime.compiled import take_snapshot
-from tritongrad.runtime.executable import compiling
+from tritongrad.frontend.regions import loops, structure_checks
+from tritongrad.frontend.trace.tracer import active
 from tritongrad.tensor_array import TensorArray
-from tritongrad.torch_internals import pytree, under_transform
 
 Fn = Callable[..., Any]
 Tree = TypeVar("Tree")
@@ -28,14 +29,14 @@ Tree = TypeVar("Tree")
 def while_loop(
     cond_fn: Fn, body_fn: Fn, state: tuple[Any, ...], max_iterations: int | Tensor | None
 ) -> tuple[Any, ...]:
-    trips = 0
+    iterations = 0
     state = _as_compiled(state)
-    while max_iterations is None or trips < max_iterations:
-        agreement.check_predicate(pred := cond_fn(*state), "while_loop")
+    while max_iterations is None or iterations < max_iterations:
+        structure_checks.check_predicate(pred := cond_fn(*state), "while_loop")
         if not pred:
             break
         state = _as_compiled(loops.next_carries(body_fn(*state), state))
-        trips += 1
+        iterations += 1
     return state
 
 
@@ -64,7 +65,11 @@ class _Traced(BaseException):
 
 
 def _empty_outputs(step: Fn, carry: Any, xs: Any) -> Any:
-    """Only a step can tell their types. It is traced if it can be, so that it has no effect."""
+    """The stacked outputs of a scan of length 0.
+
+    Only a call of `step` can tell their types. That call is traced if possible, so that it has no
+    effect.
+    """
 
     def types(step: Fn) -> Any:
         x = pytree.tree_map_only(Tensor, lambda x: x.new_zeros(x.shape[1:]), xs)
@@ -95,12 +100,15 @@ def _stack(*items: Any) -> Any:
 
 
 def _as_compiled(tree: Tree, xs: Any = None) -> Tree:
-    """Make eager state what compiled state is: numbers are tensors, and each leaf is a value of its
-    own, which `gradients` can tell from the tensor that it started as."""
+    """Give eager state the form that compiled state has.
+
+    Numbers become tensors. Each tensor that requires grad becomes a new view, so that `gradients`
+    can tell the carry from the tensor that it started as.
+    """
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, agreement.NUMBER):
-            return torch.tensor(leaf, dtype=agreement.number_dtype(leaf, (tree, xs)))
+        if isinstance(leaf, structure_checks.NUMBER):
+            return torch.tensor(leaf, dtype=structure_checks.number_dtype(leaf, (tree, xs)))
         is_tracked = isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
         return leaf.view_as(leaf) if is_tracked else leaf
 

@@ -1,4 +1,4 @@
-"""Options, checked where the user gives them."""
+"""The options of `compile`, and checks that report a wrong one where the user gives it."""
 
 from __future__ import annotations
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.control_flow import combinator, cond, recompute, scan
 from tritongrad.errors import InputError
-from tritongrad.frontend.agreement import describe, outline, scan_length
+from tritongrad.frontend.regions.structure_checks import describe, outline, scan_length
 from tritongrad.options import rejects_unknown_options
-from tritongrad.torch_internals import pytree
 
 Fn = Callable[..., Any]
 
@@ -114,7 +114,10 @@ def _run_cell(cell: Fn, theta: Any, state: Any, x: Any) -> tuple[Any, Any]:
 
 
 class _NoClosedOverGradients(TorchFunctionMode):
-    """The cell's own inputs are detached, so a tensor that requires grad came from elsewhere."""
+    """Refuses a cell that closes over a tensor which requires grad.
+
+    The cell's own inputs are detached, so any such tensor must have come from elsewhere.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
@@ -128,7 +131,7 @@ class _NoClosedOverGradients(TorchFunctionMode):
 
 
 class _VaryingLike(torch.autograd.Function):
-    """The saved value, with the recomputed one's gradient. Only a higher derivative runs that."""
+    """Has the value of `saved` and the gradient of `recomputed`. Only higher derivatives use it."""
 
     @staticmethod
     def forward(ctx: Any, saved: Tensor, recomputed: Tensor) -> Tensor:

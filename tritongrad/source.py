@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.ir import Location
 
 HOOKS = "@hooks"  # the free variable through which rewritten code reports to capture
@@ -42,7 +43,7 @@ def is_rewritten(code: CodeType) -> bool:
 
 def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:
     """The running frames of the user's code, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = frame_at(1)
     while frame and frame is not until:
         if not is_library(frame.f_globals.get("__name__")):
             yield frame
@@ -51,7 +52,7 @@ def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:
 
 def acting_frame() -> FrameType:
     """The innermost running frame that is not capture's own. It may be a library's."""
-    frame = sys._getframe(1)
+    frame = frame_at(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("tritongrad.frontend."):
         frame = frame.f_back
     return frame

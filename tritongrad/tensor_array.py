@@ -7,12 +7,12 @@ import operator
 import torch
 from torch import Tensor
 
+from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import InputError
-from tritongrad.frontend.agreement import describe
-from tritongrad.frontend.staging.numbers import class_of
-from tritongrad.frontend.tracer import current
-from tritongrad.ir.ops import kind
-from tritongrad.torch_internals import pytree
+from tritongrad.frontend.regions.structure_checks import describe
+from tritongrad.frontend.scalars.symbolic_scalars import class_of
+from tritongrad.frontend.trace.tracer import current
+from tritongrad.ir.types import dtype_kind
 
 
 class TensorArray:
@@ -63,7 +63,7 @@ class TensorArray:
     def _index(self, i: int | Tensor) -> Tensor:
         if not isinstance(i, Tensor):
             return torch.full((), i if class_of(i) is int else operator.index(i))
-        if i.numel() != 1 or kind(i.dtype) != "i":
+        if i.numel() != 1 or dtype_kind(i.dtype) != "i":
             raise InputError(f"a TensorArray's index is {describe(i)}", "Pass one integer.")
         return i.reshape(()).long()
 

@@ -1,9 +1,33 @@
-"""Run a linear program backwards.
+"""Run a linear function backwards: from the cotangents of its results to those of its tangents.
 
-    (residuals, tangents) -> (output tangents)   becomes   (residuals, cotangents) -> (gradients)
+Before:
 
-Only counted loops are left by now. A scan turns into a scan in the other direction, with one more
-carry for each tangent it captured, in which that gradient is summed over the trips.
+    func @linear(%tape: f32[9], %d_h0: f32, %d_b: f32) {
+      %d_last = scan %t in 9 carries(%d_h = %d_h0) xs(%slope = %tape) {
+        %d_a = add %d_h, %d_b : f32
+        %d_h1 = mul %d_a, %slope : f32
+        yield carries(%d_h1)
+      } : f32
+      return %d_last
+    }
+
+After `transpose(before, residual_count=1, given=[True])`:
+
+    func @backward(%tape: f32[9], %g_last: f32) {
+      %zero = constant <value = 0.0> : f32
+      %g_h0, %g_b = scan %t in 9 reverse carries(%g_h1 = %g_last, %sum = %zero) xs(%slope = %tape) {
+        %g_a = mul %g_h1, %slope : f32
+        %sum1 = add %sum, %g_a : f32
+        yield carries(%g_a, %sum1)
+      } : f32, f32
+      return %g_h0, %g_b
+    }
+
+After `unzip` every linear loop is a scan. It turns into a scan in the other direction, with one
+more carry for each tangent that it captured, which sums that gradient over the iterations.
+
+A gradient that may be undefined, such as one from an untaken branch, travels with a flag: see
+`Cotangent`. The rules for single ops are in `transpose_rules`.
 """
 
 from __future__ import annotations
@@ -12,18 +36,21 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from tritongrad.ir import Carry, Dim, Function, Loop, Op, Region, Value, build, flow
-from tritongrad.ir.derivatives import DEFAULT_GROUP
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Value, build
+from tritongrad.ir.analysis import dataflow
+from tritongrad.ir.analysis.derivatives import DEFAULT_GROUP
 from tritongrad.ir.nodes import walk
-from tritongrad.ir.ops import VIEWS
+from tritongrad.ir.ops import Trait, has_trait, producer_with
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import PREDICATE, compute_dtype
-from tritongrad.passes.autodiff import masking
-from tritongrad.passes.autodiff.cotangents import Cotangent, Cotangents, either
-from tritongrad.passes.autodiff.transpose_rules import backwards, pull_back
+from tritongrad.passes.autodiff import nan_masking
+from tritongrad.passes.autodiff.cotangents import Cotangent, Cotangents, Flag, either
+from tritongrad.passes.autodiff.matmul_order import backward_order
+from tritongrad.passes.autodiff.transpose_rules import TRANSPOSE_RULES, LinearOp
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
-_KEEP_ROWS = ("slice", "gather", "concat", "flip", "reshape", "cast")
+# Values of the linear function, each with a term of its gradient.
+Terms = Iterable[tuple[Value, Cotangent | None]]
 
 
 def transpose(
@@ -33,17 +60,21 @@ def transpose(
     *,
     group: int = DEFAULT_GROUP,
     weights_first: bool = True,
-    masks_zeros: bool = False,
+    zero_means_unused: bool = False,
 ) -> tuple[Function, list[int]]:
-    """`given` says which results have a cotangent. Also returns which tangents get a gradient.
+    """The backward function, and the positions of the tangents whose gradients it returns.
 
-    With `masks_zeros`, a zero in any cotangent may stand for no gradient.
+    residual_count: how many of the parameters are residuals. The others are tangents.
+    given: for each result, whether it has a cotangent.
+    group: how many terms of a gradient are summed at a time. See `Cotangents`.
+    weights_first: see `matmul_order`.
+    zero_means_unused: a zero in any cotangent may stand for an unused row. See `nan_masking`.
     """
-    results = [result for result, has in zip(function.results, given, strict=True) if has]
-    function = eliminate_dead_code(Function(function.params, function.ops, results))
-    tangents = function.params[residual_count:]
-    transposer = _Transposer(flow.dependents(function.ops, tangents), group, weights_first)
-    transposer.masks_zeros = masks_zeros
+    wanted = [x for x, is_given in zip(function.results, given, strict=True) if is_given]
+    function = eliminate_dead_code(Function(function.params, function.ops, wanted))
+    tangents, results = function.params[residual_count:], function.results
+    linear = dataflow.dependents(function.ops, tangents)
+    transposer = _Transposer(linear, group, weights_first, zero_means_unused)
     params = transposer.parameters(function.params[:residual_count])
     seeds = [Value(transposer.type(result.type), result.name or "d_out") for result in results]
     with build.block() as ops:
@@ -52,204 +83,221 @@ def transpose(
     return Function([*params, *seeds], ops, [*gradients.values()], "backward"), [*gradients]
 
 
-Contributions = Iterable[tuple[Value, Cotangent | None]]
-
-
 class _Transposer(Rewriter):
-    """Copies the ops that are not linear, and transposes those that are."""
+    """Copies the primal ops, and transposes the linear ones."""
 
-    def __init__(self, linear: set[Value], group: int, weights_first: bool) -> None:
+    def __init__(
+        self, linear: set[Value], group: int, weights_first: bool, zero_means_unused: bool
+    ) -> None:
         super().__init__()
         self.linear, self.group, self.weights_first = linear, group, weights_first
-        self.per_trip: set[Value] = set()  # the values of the loop bodies entered so far
-        self.masks_zeros = False  # in the ops at hand; see `masking.py`
+        # This is also set inside a loop whose output has unused rows.
+        self.zero_means_unused = zero_means_unused
+        self.in_loops: set[Value] = set()  # the values of the loop bodies entered so far
 
-    def block(self, ops: Sequence[Op], seeds: Contributions) -> Cotangents:
+    def block(self, ops: Sequence[Op], seeds: Terms) -> Cotangents:
+        """Emit the transpose of `ops`. Returns the gradients of the values that they read."""
         self.run(op for op in ops if self.linear.isdisjoint(op.results))
         sums = Cotangents(self.group)
-        self.contribute(sums, seeds)
+        self.add_terms(sums, seeds)
         linear = [op for op in ops if not self.linear.isdisjoint(op.results)]
-        for op in backwards(linear, self.linear, self.is_weight, self.weights_first):
+        for op in backward_order(linear, self.linear, self.is_weight, self.weights_first):
             with build.at(op.location):
                 cotangents = {result: g for result in op.results if (g := sums.pop(result))}
-                if cotangents and op.regions:
-                    self.contribute(sums, self.structured(op, cotangents, sums))
-                elif cotangents:
+                if not cotangents:
+                    continue
+                if isinstance(op, Loop):
+                    self.add_terms(sums, self.loop(op, cotangents))
+                elif has_trait(op, Trait.YIELDS):
+                    self.add_terms(sums, self.branches(op, cotangents, sums))
+                elif op.name == "linear_call":
+                    self.add_terms(sums, self.linear_call(op, cotangents))
+                else:
                     self.primitive(op, cotangents[op.result], sums)
         return sums
 
-    def contribute(self, sums: Cotangents, pairs: Contributions) -> None:
-        for value, gradient in pairs:
-            if gradient and value in self.linear:  # any other operand in a linear place is zeros
+    def add_terms(self, sums: Cotangents, terms: Terms) -> None:
+        for value, gradient in terms:
+            if gradient and value in self.linear:  # otherwise it is a tangent of constant zeros
                 sums.add(value, gradient)
 
-    def dense(self, value: Value, gradient: Cotangent | None) -> Cotangent:
-        return gradient or Cotangent(build.zeros(self.type(value.type)), arrives=False)
+    def or_zeros(self, value: Value, gradient: Cotangent | None) -> Cotangent:
+        return gradient or Cotangent(build.zeros(self.type(value.type)), is_defined=False)
 
-    def captured(self, op: Op) -> list[Value]:
+    def captured_tangents(self, op: Op) -> list[Value]:
         captures = dict.fromkeys(x for region in op.regions for x in region.captures)
         return [x for x in captures if x in self.linear]
 
     def is_weight(self, tangent: Value) -> bool:
-        while view := tangent.made_by(*VIEWS, "cast"):
-            tangent = view.operands[0]
-        return tangent.op is None and tangent not in self.per_trip
+        """Whether `tangent` is a parameter of the function, or a view or a cast of one."""
+        while op := producer_with(tangent, Trait.VIEW) or tangent.made_by("cast"):
+            tangent = op.operands[0]
+        return tangent.op is None and tangent not in self.in_loops
 
     def primitive(self, op: Op, g: Cotangent, sums: Cotangents) -> None:
-        x, attrs = op.operands[0], self.attrs(op)
-        picks_rows = op.name == "gather" or (op.name == "slice" and attrs["axis"] == 0)
-        if picks_rows or attrs.get("against") == "zeros":
-            g = g._replace(has_gaps=True)
-        elif op.name not in _KEEP_ROWS:
-            g = g._replace(has_gaps=False)
-        if op.name == "slice":
-            axis = attrs["axis"]
-            sums.add_slice(x, g, axis, attrs["start"], attrs["step"], self.dim(x.shape[axis]))
-        elif op.name == "concat":
-            axis = attrs["axis"]
-            start: Dim = 0
-            for part in op.operands:
-                size = self.dim(part.shape[axis])
-                if part in self.linear:
-                    sums.add(part, g._replace(value=build.narrow(g.value, axis, start, size)))
-                start += size
-        elif op.name == "gather":
-            sums.add_rows(x, self.dense(x, None).value, g, self.values(op.operands[1:]))
-        else:
-            positions = [i for i, operand in enumerate(op.operands) if operand in self.linear]
-            # A scatter's rows are read before its table is changed, which can then be in place.
-            for position in positions[:: -1 if op.name == "scatter" else 1]:
-                sums.add(op.operands[position], self.pulled_back(op, position, g))
+        rule, linear_op = TRANSPOSE_RULES[op.name], LinearOp(op, self)
+        has_unused_rows = _uses_some_rows(op) or (rule.keeps_rows and g.has_unused_rows)
+        g = g._replace(has_unused_rows=has_unused_rows)
+        positions = [i for i, operand in enumerate(op.operands) if operand in self.linear]
+        if op.name == "scatter":  # read the rows first, so that the table can change in place
+            positions.reverse()
+        for position in positions:
+            operand = op.operands[position]
+            if has_trait(op, Trait.BILINEAR) or op.name == "div":
+                sums.add(operand, self.product(op, position, g))
+            elif isinstance(found := rule.emit(linear_op, position, g.value), Value):
+                sums.add(operand, g._replace(value=found))
+            else:
+                sums.add(operand, g, where=found)
 
-    def pulled_back(self, op: Op, position: int, g: Cotangent) -> Cotangent:
-        """Where no gradient arrives, its zeros stay zeros even if the op's factor is infinite."""
-        factor = op.operands[1 - position] if op.name in ("mul", "div", "dot") else None
-        if op.name == "dot" and factor in self.per_trip:  # a masked result could not be sunk
+    def product(self, op: Op, position: int, g: Cotangent) -> Cotangent:
+        """Transpose a `mul`, `div` or `dot`, whose primal factor may be infinite.
+
+        Where the gradient is undefined or unused, its zeros must still be zeros afterwards.
+        """
+        factor, g_is_right = op.operands[1 - position], position == 1
+
+        def emit(copied: Rewriter) -> Cotangent:
+            value = TRANSPOSE_RULES[op.name].emit(LinearOp(op, copied), position, g.value)
+            assert isinstance(value, Value)
+            return g._replace(value=value)
+
+        if op.name == "dot" and factor in self.in_loops:
+            # Mask the factor, not the product: `sink_sums` can only move a bare `dot`.
             masked = g._replace(value=self[factor]).masked().value
-            if self.masks_zeros:
-                masked = masking.of_factor(masked, g.value, position == 1)
-            return g._replace(value=pull_back(op, position, g.value, Rewriter({factor: masked})))
-        gradient = g._replace(value=pull_back(op, position, g.value, self))
-        is_safe = not factor or (factor.constant and math.isfinite(factor.constant))
-        if is_safe:
+            if self.zero_means_unused:
+                masked = nan_masking.mask_matmul_factor(masked, g.value, g_is_right)
+            return emit(Rewriter({factor: masked}))
+        gradient = emit(self)
+        if factor.constant and math.isfinite(factor.constant):
             return gradient
-        if self.masks_zeros and op.name != "dot":
-            return g._replace(value=masking.of_product(gradient.value, g.value))
-        if self.masks_zeros and not self.per_trip:  # in a loop, this factor would be a weight
-            return g._replace(value=masking.of_matmul(gradient.value, g.value, position == 1))
+        if self.zero_means_unused and op.name != "dot":
+            return g._replace(value=nan_masking.mask_product(gradient.value, g.value))
+        if self.zero_means_unused and not self.in_loops:  # in a loop, this factor would be a weight
+            return g._replace(value=nan_masking.mask_matmul(gradient.value, g.value, g_is_right))
         return gradient.masked()
 
-    def structured(
-        self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
-    ) -> Contributions:
-        if isinstance(op, Loop):
-            finals = {c: cotangents.get(c.final) for c in op.carries}
-            doubtful = {c for c, g in finals.items() if not g or g.arrives is not True}
-            stacks = filter(None, (cotangents.get(y.whole) for y in op.ys))
-            before = self.masks_zeros
-            self.masks_zeros |= any(g.has_gaps for g in stacks)
-            while (gradients := self.scan(op, cotangents, doubtful)) is None:
-                pass
-            self.masks_zeros = before
-            return gradients
-        if op.name != "linear_call":
-            return self.branches(op, cotangents, outer)
-        arguments = [self.dense(x, cotangents.get(x)).value for x in op.results]
-        arrives = functools.reduce(either, (g.arrives for g in cotangents.values()))
+    def linear_call(self, op: Op, cotangents: dict[Value, Cotangent]) -> Terms:
+        """The op's region is its transpose already."""
+        arguments = [self.or_zeros(x, cotangents.get(x)).value for x in op.results]
+        is_defined = functools.reduce(either, (g.is_defined for g in cotangents.values()))
         found = zip(op.operands, self.inline(op.regions[0], arguments), strict=True)
-        sent = [(x, g) for x, g in found if g.constant != 0]
-        if self.masks_zeros:
-            sent = [(x, masking.of_call(g, arguments)) for x, g in sent]
-        return [(x, Cotangent(g, arrives).masked()) for x, g in sent]
+        nonzero = [(x, g) for x, g in found if g.constant != 0]
+        if self.zero_means_unused:
+            nonzero = [(x, nan_masking.mask_call(g, arguments)) for x, g in nonzero]
+        return [(x, Cotangent(g, is_defined).masked()) for x, g in nonzero]
 
-    def branches(
-        self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents
-    ) -> Contributions:
-        """Those of a `cond`, or the one of a `recompute`."""
-        inputs = self.captured(op)
-        # An array that a branch reads has its sum so far passed in: adding two would cost it whole.
+    def branches(self, op: Op, cotangents: dict[Value, Cotangent], outer: Cotangents) -> Terms:
+        """Transpose each region of a `cond` or `recompute`. It yields its captures' gradients."""
+        inputs = self.captured_tangents(op)
+        # A branch that gathers from a loop's table adds to that table's running gradient. Yielding
+        # a gradient of its own would cost an addition of whole tables in each iteration.
         tables = {inner.operands[0] for inner in walk([op]) if inner.name == "gather"}
-        running = [(x, outer.pop(x)) for x in inputs if x in tables and x in self.per_trip]
-        bodies, found = [], []
+        running = [(x, outer.pop(x)) for x in inputs if x in tables and x in self.in_loops]
+        bodies, gradients = [], []  # of each branch
         for branch in op.regions:
             with build.block() as ops:
                 seeds = zip(branch.results, map(cotangents.get, op.results), strict=True)
                 sums = self.block(branch.ops, [*running, *seeds])
-                found.append([self.dense(x, sums.pop(x)) for x in inputs])
+                gradients.append([self.or_zeros(x, sums.pop(x)) for x in inputs])
             bodies.append(ops)
-        doubtful = [i for i in range(len(inputs)) if any(gs[i].arrives is not True for gs in found)]
+
+        # The branches also yield a flag for each gradient that may be undefined.
+        by_input = list(zip(*gradients, strict=True))
+        flagged = [i for i, gs in enumerate(by_input) if any(g.is_defined is not True for g in gs)]
         regions = []
-        for ops, gs in zip(bodies, found, strict=True):
+        for ops, gs in zip(bodies, gradients, strict=True):
             with build.block(ops):
-                regions.append(
-                    Region((), ops, [*(g.value for g in gs), *(gs[i].flag() for i in doubtful)])
-                )
+                yielded = [*(g.value for g in gs), *(gs[i].flag() for i in flagged)]
+            regions.append(Region((), ops, yielded))
         types = [x.type for x in regions[0].results]
         results = build.emit(op.name, self.values(op.operands), types, op.attrs, regions)
-        flags = dict(zip(doubtful, results[len(inputs) :], strict=True))
+        flags = dict(zip(flagged, results[len(inputs) :], strict=True))
+        has_unused_rows = [any(g.has_unused_rows for g in gs) for gs in by_input]
         return [
-            (x, Cotangent(results[i], flags.get(i, True), any(gs[i].has_gaps for gs in found)))
+            (x, Cotangent(results[i], flags.get(i, True), has_unused_rows[i]))
             for i, x in enumerate(inputs)
         ]
 
-    def scan(
-        self, old: Loop, cotangents: dict[Value, Cotangent], doubtful: set[Carry]
-    ) -> Contributions | None:
-        """The gradient of a `doubtful` carry may not arrive on every trip, so it carries a flag.
+    def loop(self, old: Loop, cotangents: dict[Value, Cotangent]) -> Terms:
+        finals = {carry: cotangents.get(carry.final) for carry in old.carries}
+        flagged = {carry for carry, g in finals.items() if not g or g.is_defined is not True}
+        stacks = filter(None, (cotangents.get(y.whole) for y in old.ys))
+        masked_outside = self.zero_means_unused
+        self.zero_means_unused |= any(g.has_unused_rows for g in stacks)
+        terms = None
+        while terms is None:  # each failed attempt flags at least one more carry
+            terms = self.try_loop(old, cotangents, flagged)
+        self.zero_means_unused = masked_outside
+        return terms
 
-        If others turn out to be doubtful, this adds them and returns None, to be called again.
+    def try_loop(
+        self, old: Loop, cotangents: dict[Value, Cotangent], flagged: set[Carry]
+    ) -> Terms | None:
+        """Emit the reversed scan, with an `is_defined` flag carried beside each `flagged` carry.
+
+        If other carries turn out to need a flag, add them to `flagged` and return None instead.
         """
         loop = build.LoopBuilder(self.dim(old.trips), not old.reverse)
-        self.per_trip |= old.body.defined
+        self.in_loops |= old.body.defined
         tapes = [x for x in old.xs if x.item not in self.linear]
         self.bind([old.index], [loop.index])
         self.bind([x.item for x in tapes], [loop.scan(self[x.whole]) for x in tapes])
         state = {}
         for carry in old.carries:
-            start = self.dense(carry.final, cotangents.get(carry.final))
-            flag = loop.carry(start.flag(), "arrives") if carry in doubtful else True
+            start = self.or_zeros(carry.final, cotangents.get(carry.final))
+            flag = loop.carry(start.flag(), "is_defined") if carry in flagged else True
             state[carry] = Cotangent(loop.carry(start.value, carry.current.name), flag)
         seeds = [(carry.next, g) for carry, g in state.items()]
         for y in old.ys:
             if g := cotangents.get(y.whole):
                 seeds.append((y.item, g._replace(value=loop.scan(g.value, y.item.name))))
 
-        gradients, items = [], {}
+        terms, stacked = [], {}
         with build.block(loop.ops):
             sums = self.block(old.body.ops, seeds)
-            previous = {c: self.dense(c.current, sums.pop(c.current)) for c in old.carries}
-            if more := {c for c, g in previous.items() if g.arrives is not True} - doubtful:
-                doubtful |= more
+            previous = {c: self.or_zeros(c.current, sums.pop(c.current)) for c in old.carries}
+            if more := {c for c, g in previous.items() if g.is_defined is not True} - flagged:
+                flagged |= more
                 return None
             for carry, g in previous.items():
                 current, flag, _ = state[carry]
                 flag = loop.advance(flag, g.flag()) if isinstance(flag, Value) else flag
-                gradients.append((carry.init, Cotangent(loop.advance(current, g.value), flag)))
+                terms.append((carry.init, Cotangent(loop.advance(current, g.value), flag)))
             for x in old.xs:
                 if g := sums.pop(x.item):
-                    items[x.whole, loop.stack(g.value, x.whole.name)] = g
-            terms = {x: g for x in self.captured(old) if (g := sums.pop(x))}
-        for (whole, rows), g in items.items():
-            has_gaps = self.masks_zeros or g.has_gaps or g.arrives is not True
-            gradients.append((whole, Cotangent(rows, _ever(loop, g), has_gaps)))
-        gradients += [(x, _summed(loop, x.name, g, old.always_runs)) for x, g in terms.items()]
+                    stacked[x.whole, loop.stack(g.value, x.whole.name)] = g
+            summed = {x: g for x in self.captured_tangents(old) if (g := sums.pop(x))}
+        for (whole, rows), g in stacked.items():
+            has_unused_rows = (
+                self.zero_means_unused or g.has_unused_rows or g.is_defined is not True
+            )
+            terms.append((whole, Cotangent(rows, _ever_defined(loop, g), has_unused_rows)))
+        terms += [(x, _sum_over(loop, x.name, g, old.always_runs)) for x, g in summed.items()]
         loop.finish()
-        return [(x, g._replace(value=build.cast(g.value, x.dtype))) for x, g in gradients]
+        return [(x, g._replace(value=build.cast(g.value, x.dtype))) for x, g in terms]
 
 
-def _summed(loop: build.LoopBuilder, name: str, term: Cotangent, always_runs: bool) -> Cotangent:
-    """The sum of `term` over the trips, in float32 if it is half."""
+def _uses_some_rows(op: Op) -> bool:
+    """Whether `op` may leave some rows of its operand unused, as indexing a list does."""
+    if op.name == "slice":
+        return bool(op.attrs["axis"] == 0)
+    return op.name == "gather" or (op.name == "fence" and op.attrs["against"] == "zeros")
+
+
+def _sum_over(loop: build.LoopBuilder, name: str, term: Cotangent, always_runs: bool) -> Cotangent:
+    """The sum of `term` over the iterations, in float32 if its type is half."""
     wide = compute_dtype(term.value.dtype)
     total = loop.carry(build.zeros(term.value.type.with_dtype(wide)), name)
     with build.block(loop.ops):
         final = loop.advance(total, total + build.cast(term.value, wide))
-    return Cotangent(final, _ever(loop, term, always_runs), term.has_gaps)
+    return Cotangent(final, _ever_defined(loop, term, always_runs), term.has_unused_rows)
 
 
-def _ever(loop: build.LoopBuilder, term: Cotangent, always_runs: bool = True) -> Value | bool:
-    """Whether `term` arrives on any trip."""
-    if term.arrives is True and always_runs:
+def _ever_defined(loop: build.LoopBuilder, term: Cotangent, always_runs: bool = True) -> Flag:
+    """Whether `term` is defined in at least one iteration."""
+    if term.is_defined is True and always_runs:
         return True
-    arrived = loop.carry(build.constant(False, PREDICATE), "arrived")
+    so_far = loop.carry(build.constant(False, PREDICATE), "ever_defined")
     with build.block(loop.ops):
-        return loop.advance(arrived, arrived | term.flag())
+        return loop.advance(so_far, so_far | term.flag())

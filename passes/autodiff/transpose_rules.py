@@ -1,73 +1,113 @@
-"""The transpose of each linear primitive, and the order in which to take them."""
+"""The transpose of each linear op: from the cotangent of its result to that of one operand.
+
+    d_y = broadcast(d_x)        has the transpose        g_x = sum(g_y)
+
+Derivatives are built from these few ops, so a new nonlinear op needs no rule here.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
-from tritongrad.ir import Op, Value, build
+from tritongrad.ir import Dim, Op, TensorType, Value, build
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import compute_dtype
+from tritongrad.passes.autodiff.cotangents import IntoRows, IntoSlice
 
 
-def pull_back(op: Op, position: int, g: Value, copied: Rewriter) -> Value:
-    """The gradient of the operand at `position`. `copied` maps the values that are not linear."""
-    xs, attrs = copied.values(op.operands), op.attrs
-    type = copied.type(op.operands[position].type)
-    match op.name:
-        case "add" | "copy" | "fence":
-            return g
-        case "neg":
-            return -g
-        case "mul":
-            return g * xs[1 - position]
-        case "div":
-            return g / xs[1]
-        case "select":
-            return build.select(xs[0], g, 0) if position == 1 else build.select(xs[0], 0, g)
-        case "cast":
-            return build.cast(g, type.dtype)
-        case "broadcast":
-            repeated = set(range(g.rank)) - set(attrs["axes"])
-            total = build.reduce("sum", build.cast(g, compute_dtype(g.dtype)), repeated)
-            return build.cast(total, g.dtype)
-        case "reduce":
-            return build.spread(g, type.shape, attrs["axes"])
-        case "transpose":
-            return build.untranspose(g, attrs["order"])
-        case "reshape":
-            return build.reshape(g, type.shape)
-        case "flip":
-            return build.flip(g, attrs["axis"])
-        case "dot":
-            other = build.move_axis(xs[1 - position], g.rank - 2, g.rank - 1)
-            return build.dot(other, g) if position else build.dot(g, other)
-        case "scatter" if position == 1:
-            return build.gather(g, xs[2:])
-        case "scatter" if attrs["mode"] == "set":  # what was overwritten has no effect
-            return build.scatter("set", g, build.zeros(copied.type(op.operands[1].type)), xs[2:])
-        case "scatter":
-            return g
-    raise AssertionError(f"{op.name} is not linear")
+class LinearOp:
+    """An op of the linear function, with its operands and sizes as they are in backward."""
+
+    def __init__(self, op: Op, copied: Rewriter) -> None:
+        """copied: maps the primal values of the linear function to their copies."""
+        self._op, self._copied = op, copied
+        self.attrs = copied.attrs(op)
+        self.operands = copied.values(op.operands)  # only the primal ones may be read
+
+    def type(self, position: int) -> TensorType:
+        return self._copied.type(self._op.operands[position].type)
+
+    @functools.cached_property
+    def starts(self) -> list[Dim]:
+        """Where each operand of a `concat` starts in its result."""
+        sizes = (self._copied.dim(x.shape[self.attrs["axis"]]) for x in self._op.operands)
+        return [0, *itertools.accumulate(sizes)]
 
 
-def backwards(
-    ops: Sequence[Op],
-    linear: Collection[Value],
-    is_weight: Callable[[Value], bool],
-    weights_first: bool,
-) -> list[Op]:
-    """`ops` in reverse, with each matmul's two gradients in the order that was asked for."""
-    ordered = list(reversed(ops))
-    for i, (right, left) in enumerate(itertools.pairwise(ordered[:])):
-        # Linearizing a @ b leaves da @ b, and then a @ db.
-        pattern = [x in linear for x in (*left.operands, *right.operands)]
-        if (
-            left.name == right.name == "dot"
-            and pattern == [True, False, False, True]
-            and left.result not in right.operands
-            and ordered[i] is right
-        ):
-            is_left = is_weight(left.operands[0]) and not is_weight(right.operands[1])
-            ordered[i : i + 2] = (left, right) if is_left == weights_first else (right, left)
-    return ordered
+class TransposeRule(NamedTuple):
+    # (the op, an operand's position, the result's cotangent) -> that operand's cotangent.
+    # It may also say that the cotangent, as it is, belongs to a part of the operand.
+    emit: Callable[[LinearOp, int, Value], Value | IntoSlice | IntoRows]
+    # Whether the op is one that a list's items pass through, so that unused rows stay unused.
+    keeps_rows: bool = False
+
+
+def _unchanged(op: LinearOp, position: int, g: Value) -> Value:
+    return g
+
+
+def _select(op: LinearOp, position: int, g: Value) -> Value:
+    pred = op.operands[0]
+    return build.select(pred, g, 0) if position == 1 else build.select(pred, 0, g)
+
+
+def _broadcast(op: LinearOp, position: int, g: Value) -> Value:
+    repeated = set(range(g.rank)) - set(op.attrs["axes"])
+    total = build.reduce("sum", build.cast(g, compute_dtype(g.dtype)), repeated)
+    return build.cast(total, g.dtype)
+
+
+def _slice(op: LinearOp, position: int, g: Value) -> IntoSlice:
+    axis = op.attrs["axis"]
+    return IntoSlice(axis, op.attrs["start"], op.attrs["step"], op.type(0).shape[axis])
+
+
+def _concat(op: LinearOp, position: int, g: Value) -> Value:
+    axis = op.attrs["axis"]
+    return build.narrow(g, axis, op.starts[position], op.type(position).shape[axis])
+
+
+def _dot(op: LinearOp, position: int, g: Value) -> Value:
+    other = build.move_axis(op.operands[1 - position], g.rank - 2, g.rank - 1)
+    return build.dot(other, g) if position == 1 else build.dot(g, other)
+
+
+def _gather(op: LinearOp, position: int, g: Value) -> IntoRows:
+    return IntoRows(build.zeros(op.type(0)), op.operands[1:])
+
+
+def _scatter(op: LinearOp, position: int, g: Value) -> Value:
+    indices = op.operands[2:]
+    if position == 1:
+        return build.gather(g, indices)
+    if op.attrs["mode"] == "set":  # the rows that were overwritten have no effect
+        return build.scatter("set", g, build.zeros(op.type(1)), indices)
+    return g
+
+
+# Every linear or bilinear op is here, and `div`, which is linear in its first operand.
+TRANSPOSE_RULES: dict[str, TransposeRule] = {
+    "add": TransposeRule(_unchanged),
+    "sub": TransposeRule(lambda op, i, g: g if i == 0 else -g),
+    "neg": TransposeRule(lambda op, i, g: -g),
+    "mul": TransposeRule(lambda op, i, g: g * op.operands[1 - i]),
+    "div": TransposeRule(lambda op, i, g: g / op.operands[1]),
+    "select": TransposeRule(_select),
+    "cast": TransposeRule(lambda op, i, g: build.cast(g, op.type(0).dtype), keeps_rows=True),
+    "broadcast": TransposeRule(_broadcast),
+    "transpose": TransposeRule(lambda op, i, g: build.untranspose(g, op.attrs["order"])),
+    "reshape": TransposeRule(lambda op, i, g: build.reshape(g, op.type(0).shape), keeps_rows=True),
+    "slice": TransposeRule(_slice, keeps_rows=True),
+    "flip": TransposeRule(lambda op, i, g: build.flip(g, op.attrs["axis"]), keeps_rows=True),
+    "concat": TransposeRule(_concat, keeps_rows=True),
+    "reduce": TransposeRule(lambda op, i, g: build.spread(g, op.type(0).shape, op.attrs["axes"])),
+    "dot": TransposeRule(_dot),
+    "gather": TransposeRule(_gather, keeps_rows=True),
+    "scatter": TransposeRule(_scatter),
+    "identity": TransposeRule(_unchanged, keeps_rows=True),
+    "copy": TransposeRule(_unchanged),
+    "fence": TransposeRule(_unchanged),
+}

@@ -1,4 +1,24 @@
-"""Rewrite the ops that a kernel cannot run, or would run badly, as they are."""
+"""Rewrites the ops that a kernel cannot run, or would run badly, as they are.
+
+Before:
+
+    func @f(%table: f16[100, 8], %rows: f16[5, 8], %at: i64[5]) {
+      %sums = scatter %table, %rows, %at <mode = "add"> : f16[100, 8]
+      return %sums
+    }
+
+After `legalize`:
+
+    func @f(%table: f16[100, 8], %rows: f16[5, 8], %at: i64[5]) {
+      %wide_table = cast %table : f32[100, 8]
+      %wide_rows = cast %rows : f32[5, 8]
+      %wide_sums = scatter %wide_table, %wide_rows, %at <mode = "add"> : f32[100, 8]
+      %sums = cast %wide_sums : f16[100, 8]
+      return %sums
+    }
+
+Atomic adds need 32 bits. The other rewrites are described at the methods of `_Legalizer`.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +29,33 @@ from collections.abc import Sequence
 import torch
 
 from tritongrad.ir import Function, Loop, Op, Value, build, extern
-from tritongrad.ir.arrays import find_arrays
+from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.nodes import walk
-from tritongrad.ir.ops import VIEWS
+from tritongrad.ir.ops import Trait, counted_axis, has_trait
 from tritongrad.ir.rewrite import Rewriter
-from tritongrad.passes.lower.architecture import Architecture
-from tritongrad.passes.lower.axes import counted_axis
+from tritongrad.passes.lower.machine.model import Machine
 from tritongrad.passes.optimize.simplify import simplify
-from tritongrad.passes.optimize.sparse import scatter_into_sums
-
-_MOST_PARTS = 64  # of one concatenation: a kernel tries each of them for every element
-_MOST_VIEWS = 64  # in a row: they count as no ops, so nothing else would bound their kernel
+from tritongrad.passes.optimize.sparse_gradients import scatter_into_sums
 
 
-def legalize(function: Function, architecture: Architecture) -> Function:
+def legalize(function: Function, machine: Machine) -> Function:
     function = scatter_into_sums(function)
-    return simplify(_Legalizer(function, architecture).function(function))
+    return simplify(_Legalizer(function, machine).function(function))
 
 
 class _Legalizer(Rewriter):
-    def __init__(self, function: Function, architecture: Architecture) -> None:
+    def __init__(self, function: Function, machine: Machine) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.machine = machine
         self.uses = Counter(
             [*function.results, *(x for op in walk(function.ops) for x in op.reads)]
         )
         self.results = set(function.results)
-        self.arrays = find_arrays(function.ops)
-        self.views: Counter[Value] = Counter()  # how many in a row lead to each value
-        # A fence frees the terms of a long sum. Only a call leaves any in memory.
-        self.needless = {
+        self.in_place = find_in_place_buffers(function.ops)
+        self.view_depth: Counter[Value] = Counter()  # how many views in a row lead to each value
+        # A fence in a long sum lets the terms so far be freed. In a loop with no call to torch no
+        # term is ever in memory, so there the fence is only in the way.
+        self.needless_fences = {
             op
             for loop in walk(function.ops)
             if isinstance(loop, Loop) and not any(x.name in ("dot", "extern") for x in walk([loop]))
@@ -47,57 +64,62 @@ class _Legalizer(Rewriter):
         }
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name in ("add", "constant") and op.result.dtype.is_complex:
-            return self.complex(op)
-        if op.name == "fence" and (op.result.dtype.is_complex or op in self.needless):
+        is_complex = any(x.dtype.is_complex for x in op.results)
+        if op.name in ("add", "constant") and is_complex:
+            return self.complex_by_torch(op)
+        if op.name == "fence" and (is_complex or op in self.needless_fences):
             return self.values(op.operands)
-        if op.name == "scatter" and op.result in self.arrays and not op.operands[2].rank:
-            table, rows, *indices = self.values(op.operands)
-            if op.attrs["mode"] == "add":  # one row, so it needs no atomics
-                rows = build.gather(table, indices) + rows
-            return [build.scatter("set", table, rows, indices)]
         if op.name == "scatter":
-            return [
-                self.scatter(op.attrs["mode"], op.result in self.arrays, *self.values(op.operands))
-            ]
-        dot = op.operands[0].made_by("dot") if op.name == "transpose" else None
-        if (
-            dot
-            and dot.result.rank == 2
-            and self.uses[dot.result] == 1
-            and op.result in self.results
-        ):
-            # A linear layer's weight gradient: have the library write it the right way round.
-            a, b = (build.transpose(self[x], (1, 0)) for x in dot.operands)
-            return [build.dot(b, a)]
-        if op.name == "concat" and not op.result.dtype.is_complex:
-            return [_concat_in_stages(self.values(op.operands), op.attrs["axis"])]
-        if op.name in VIEWS and not op.result.dtype.is_complex:
-            self.views[op.result] = (self.views[op.operands[0]] + 1) % _MOST_VIEWS
-            if not self.views[op.result]:
-                return [build.fence(self.copy(op)[0], "fusion")]
+            return [self.scatter(op)]
+        if op.name == "transpose" and (swapped := self.transposed_matmul(op)):
+            return [swapped]
+        if op.name == "concat" and not is_complex:
+            most = self.machine.tuning.max_concat_parts
+            return [_concat_in_stages(self.values(op.operands), op.attrs["axis"], most)]
+        if has_trait(op, Trait.VIEW) and not is_complex:
+            return [self.view(op)]
         return self.copy(op)
 
-    def complex(self, op: Op) -> Sequence[Value]:
+    def view(self, op: Op) -> Value:
+        """Views count as no ops, so a very long chain of them is cut, to bound its kernel."""
+        depth = (self.view_depth[op.operands[0]] + 1) % self.machine.tuning.max_view_chain
+        self.view_depth[op.result] = depth
+        (result,) = self.copy(op)
+        return result if depth else build.fence(result, "fusion")
+
+    def transposed_matmul(self, op: Op) -> Value | None:
+        """`(a @ b).T` as `b.T @ a.T`, if the function returns it, as with a linear layer's weight
+        gradient. The library then writes it in the right order, and it needs no copy."""
+        dot = op.operands[0].made_by("dot")
+        if not dot or dot.result.rank != 2 or self.uses[dot.result] != 1:
+            return None
+        if op.result not in self.results:
+            return None
+        a, b = (build.transpose(self[x], (1, 0)) for x in dot.operands)
+        return build.dot(b, a)
+
+    def complex_by_torch(self, op: Op) -> Sequence[Value]:
+        """Kernels hold no complex numbers, but autodiff emits sums and zeros of them."""
         type = op.result.type
         if op.name == "add":
             return extern.emit("aten.add.Tensor", self.values(op.operands), {}, [self.type(type)])
         options = {"dtype": type.dtype, "device": torch.device("cpu")}
-        # An extern's arguments cannot hold a symbolic size.
+        # An extern's arguments cannot hold a symbolic size, so make a scalar and broadcast it.
         args = [(), op.attrs["value"]]
         (scalar,) = extern.emit("aten.full.default", args, options, [type.with_shape(())])
         return [build.broadcast(scalar, self.type(type).shape, ())]
 
-    def scatter(
-        self, mode: str, in_place: bool, table: Value, rows: Value, *indices: Value
-    ) -> Value:
-        if (
-            not in_place
-            and (selected := _scatter_as_select(mode, table, rows, indices)) is not None
-        ):
-            return selected
-        if self.architecture.is_deterministic:
-            args = [table, indices, rows, mode == "add"]
+    def scatter(self, op: Op) -> Value:
+        """Without atomic adds where that is possible, or where torch is to be deterministic."""
+        mode, (table, rows, *indices) = op.attrs["mode"], self.values(op.operands)
+        if op.result not in self.in_place:
+            if selected := _scatter_as_select(mode, table, rows, indices):
+                return selected
+        elif not indices[0].rank:  # one row, which can be read, added to and written
+            rows = build.gather(table, indices) + rows if mode == "add" else rows
+            return build.scatter("set", table, rows, indices)
+        if self.machine.is_deterministic:
+            args = [table, tuple(indices), rows, mode == "add"]
             return extern.emit("aten.index_put.default", args, {}, [table.type])[0]
         if mode == "set" or table.dtype.itemsize >= 4:
             return build.scatter(mode, table, rows, indices)
@@ -106,17 +128,23 @@ class _Legalizer(Rewriter):
         return build.cast(total, table.dtype)
 
 
-def _concat_in_stages(parts: Sequence[Value], axis: int) -> Value:
-    if len(parts) <= _MOST_PARTS:
+def _concat_in_stages(parts: Sequence[Value], axis: int, most: int) -> Value:
+    """A kernel tests every part for each element, so join no more than `most` in one kernel."""
+    if len(parts) <= most:
         return build.concat(parts, axis)
-    groups = (parts[i : i + _MOST_PARTS] for i in range(0, len(parts), _MOST_PARTS))
-    return _concat_in_stages([build.fence(build.concat(x, axis), "fusion") for x in groups], axis)
+    groups = (parts[i : i + most] for i in range(0, len(parts), most))
+    joined = [build.fence(build.concat(group, axis), "fusion") for group in groups]
+    return _concat_in_stages(joined, axis, most)
 
 
 def _scatter_as_select(
     mode: str, table: Value, rows: Value, indices: Sequence[Value]
 ) -> Value | None:
-    """Where each row of the table gets one update, compare positions. That fuses."""
+    """The scatter as a `select`, which fuses, if each position can get only one update.
+
+    That is so if the indices count along the table's own axes, as in `t[arange(n), i] = x`. It
+    becomes `where(arange(m) == i[:, None], x[:, None], t)`.
+    """
     shape = indices[0].shape
     along: dict[int, int] = {}  # from an axis of the indices to the table's axis that it follows
     for axis, index in enumerate(indices):

@@ -1,1 +1,1 @@
-"""Passes that keep what a program computes and lower what it costs."""
+"""Clean-ups that apply to any function: they keep what it computes, and lower what it costs."""

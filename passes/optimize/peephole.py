@@ -1,4 +1,26 @@
-"""Local rewrites. Each gives a cheaper value for an op, or None, and is exact at NaN and -0.0."""
+"""The rewrites of single ops that `simplify` applies: constant folding, identities, merged views.
+
+Before:
+
+    func @f(%x: f32[3]) {
+      %wide = broadcast %x <axes = [1]> : f32[100, 3]
+      %e = exp %wide : f32[100, 3]
+      %t = transpose %e <order = [1, 0]> : f32[3, 100]
+      %y = transpose %t <order = [1, 0]> : f32[100, 3]
+      return %y
+    }
+
+After `simplify`:
+
+    func @f(%x: f32[3]) {
+      %e = exp %x : f32[3]
+      %y = broadcast %e <axes = [1]> : f32[100, 3]
+      return %y
+    }
+
+Each rule emits and returns a cheaper value for the op's result, or returns None. Every rule must be
+exact, also at NaN, infinity and -0.0. So `x * 0` stays, and so does `x + 0` on floats.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +32,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tritongrad.ir import Op, Value, build, dims
-from tritongrad.ir.interpreter import Interpreter
-from tritongrad.ir.ops import ELEMENTWISE, VIEWS, kind
+from tritongrad.ir.interpreter.tensors import Interpreter
+from tritongrad.ir.ops import Trait, has_trait
+from tritongrad.ir.types import dtype_kind
 
-_MOST_JOINED = 64  # or else growing a tensor one part at a time would take quadratic time
+# This bounds compile time, and is no matter of speed: without it, a tensor that grows by one part
+# at a time would be flattened again for each part.
+_MAX_FLATTENED_PARTS = 64
 
 
 def rewrite(op: Op) -> Value | None:
@@ -22,18 +47,22 @@ def rewrite(op: Op) -> Value | None:
     if 0 in op.result.shape:
         return build.zeros(op.result.type)
     rule = _RULES.get(op.name)
-    return _fold(op) or (rule(op) if rule else None) or _defer_broadcast(op)
+    return _fold_constants(op) or (rule(op) if rule else None) or _defer_broadcast(op)
 
 
-def _fold(op: Op) -> Value | None:
+def _fold_constants(op: Op) -> Value | None:
     numbers = [x.constant for x in op.operands]
     if not numbers or numbers[0] is None or None in numbers:
         return None
-    if op.name in VIEWS or op.name in ("stop_gradient", "fence"):
+    if has_trait(op, Trait.VIEW, Trait.IDENTITY) and op.name != "copy":
         return build.constant(numbers[0], op.result.type)
-    if op.name not in ELEMENTWISE or op.name == "check_index" or kind(op.result.dtype) == "c":
+    if not has_trait(op, Trait.ELEMENTWISE) or dtype_kind(op.result.dtype) == "c":
         return None
-    if op.name in ("quot", "rem") and not numbers[1]:
+    # An op that may raise must do so when it runs, and only then.
+    if op.name in ("quot", "rem"):
+        if not numbers[1]:
+            return None
+    elif has_trait(op, Trait.MAY_FAULT):
         return None
     cpu = torch.device("cpu")
     xs = [torch.tensor(x.constant, dtype=x.dtype, device=cpu) for x in op.operands]
@@ -42,30 +71,31 @@ def _fold(op: Op) -> Value | None:
 
 
 def _defer_broadcast(op: Op) -> Value | None:
-    """f(broadcast(x)) -> broadcast(f(x)): less to compute, and less to save."""
+    """f(broadcast(x)) -> broadcast(f(x)), which is less to compute and less to save."""
     sources = [x.made_by("broadcast") for x in op.operands if x.constant is None]
-    if op.name not in ELEMENTWISE or not sources or sources[0] is None:
+    if not has_trait(op, Trait.ELEMENTWISE) or not sources or sources[0] is None:
         return None
     axes, shape = sources[0].attrs["axes"], sources[0].operands[0].shape
     if any(source is None or source.attrs["axes"] != axes for source in sources):
         return None
 
-    def small(x: Value) -> Value:
+    def before_broadcast(x: Value) -> Value:
         assert x.op
         if x.constant is None:
             return x.op.operands[0]
         return build.constant(x.constant, x.type.with_shape(shape))
 
-    result = build.one(
-        op.name, map(small, op.operands), op.result.type.with_shape(shape), **op.attrs
-    )
+    type = op.result.type.with_shape(shape)
+    result = build.one(op.name, map(before_broadcast, op.operands), type, **op.attrs)
     return build.broadcast(result, op.result.shape, axes)
 
 
-def _unit(op: Op, unit: int) -> Value | None:
-    """The other operand of a commutative op, where one operand is `unit`."""
+def _without_identity(op: Op, identity: int) -> Value | None:
+    """If one operand of a commutative op is its identity element, the other operand."""
     x, y = op.operands
-    return x if y.constant == unit else y if x.constant == unit else None
+    if y.constant == identity:
+        return x
+    return y if x.constant == identity else None
 
 
 def _select(op: Op) -> Value | None:
@@ -76,17 +106,19 @@ def _select(op: Op) -> Value | None:
 
 
 def _cast(op: Op) -> Value | None:
+    """cast(cast(x)) -> cast(x), if the inner cast loses nothing."""
     inner = op.operands[0].made_by("cast")
     if inner is None:
         return None
     source, middle = inner.operands[0].dtype, inner.result.dtype
-    exact = source == torch.bool or (
-        kind(source) == kind(middle) == "f" and source.itemsize < middle.itemsize
+    is_exact = source == torch.bool or (
+        dtype_kind(source) == dtype_kind(middle) == "f" and source.itemsize < middle.itemsize
     )
-    return build.cast(inner.operands[0], op.result.dtype) if exact else None
+    return build.cast(inner.operands[0], op.result.dtype) if is_exact else None
 
 
 def _broadcast(op: Op) -> Value | None:
+    """broadcast(broadcast(x)) -> broadcast(x)"""
     inner = op.operands[0].made_by("broadcast")
     if inner is None:
         return None
@@ -95,6 +127,7 @@ def _broadcast(op: Op) -> Value | None:
 
 
 def _transpose(op: Op) -> Value | None:
+    """transpose(transpose(x)) -> transpose(x)"""
     inner = op.operands[0].made_by("transpose")
     if inner is None:
         return None
@@ -102,53 +135,63 @@ def _transpose(op: Op) -> Value | None:
 
 
 def _reshape(op: Op) -> Value | None:
-    (x,), shape = op.operands, op.result.shape
+    (x,) = op.operands
     if x.type == op.result.type:
         return x
     if inner := x.made_by("reshape"):
-        return build.reshape(inner.operands[0], shape)
-    joined = x.made_by("concat")
-    for olds, news in dims.reshape_groups(x.shape, shape) if joined else ():
-        # Parts that stay whole when axes merge are joined afterwards, where a kernel sees them.
-        if joined and olds[0] == joined.attrs["axis"] and len(olds) > len(news) == 1:
-            sizes = [dims.product(part.shape[axis] for axis in olds) for part in joined.operands]
-            types = [build.resized(op.result.type, news[0], size) for size in sizes]
-            return build.concat(
-                [build.reshape(p, t.shape) for p, t in zip(joined.operands, types, strict=True)],
-                news[0],
-            )
+        return build.reshape(inner.operands[0], op.result.shape)
+    concat = x.made_by("concat")
+    return _reshape_parts(concat, op.result) if concat else None
+
+
+def _reshape_parts(concat: Op, result: Value) -> Value | None:
+    """reshape(concat(a, b)) -> concat(reshape(a), reshape(b)), so that a kernel sees the parts.
+
+    It applies where the reshape merges the concatenated axis with the axes after it, which leaves
+    each part in one piece.
+    """
+    for old_axes, new_axes in dims.reshape_groups(concat.result.shape, result.shape):
+        if old_axes[0] == concat.attrs["axis"] and len(old_axes) > len(new_axes) == 1:
+            parts = []
+            for part in concat.operands:
+                size = dims.product(part.shape[axis] for axis in old_axes)
+                shape = build.resized(result.type, new_axes[0], size).shape
+                parts.append(build.reshape(part, shape))
+            return build.concat(parts, new_axes[0])
     return None
 
 
 def _concat(op: Op) -> Value | None:
+    """concat(concat(a, b), c) -> concat(a, b, c)"""
+
     def parts(x: Value) -> Sequence[Value]:
         inner = x.made_by("concat")
         return inner.operands if inner and inner.attrs == op.attrs else [x]
 
     flat = [part for x in op.operands for part in parts(x)]
-    return (
-        build.concat(flat, op.attrs["axis"])
-        if len(op.operands) < len(flat) <= _MOST_JOINED
-        else None
-    )
+    if len(op.operands) < len(flat) <= _MAX_FLATTENED_PARTS:
+        return build.concat(flat, op.attrs["axis"])
+    return None
 
 
 def _slice(op: Op) -> Value | None:
+    """slice(concat(parts)) -> concat(slices of the parts that it overlaps)"""
     inner, axis = op.operands[0].made_by("concat"), op.attrs["axis"]
     if inner is None or inner.attrs["axis"] != axis or op.attrs["step"] != 1:
         return None
-    start, size, starts = op.attrs["start"], op.result.shape[axis], _starts(inner)
+    start, size, starts = op.attrs["start"], op.result.shape[axis], _part_starts(inner)
     if not (isinstance(start, int) and isinstance(size, int) and starts):
         return None
     kept = []
     for i in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, start + size)):
         low, high = max(start, starts[i]), min(start + size, starts[i + 1])
-        kept += [build.narrow(inner.operands[i], axis, low - starts[i], high - low)]
+        kept.append(build.narrow(inner.operands[i], axis, low - starts[i], high - low))
     return build.concat(kept, axis)
 
 
-@functools.lru_cache(maxsize=16)  # a stack of thousands may be sliced as often
-def _starts(concat: Op) -> list[int] | None:
+@functools.lru_cache(maxsize=16)  # a stack of thousands of parts may be sliced once for each
+def _part_starts(concat: Op) -> list[int] | None:
+    """Where each part starts, and where the last one ends. None if a length is symbolic."""
     lengths = [part.shape[concat.attrs["axis"]] for part in concat.operands]
     static = [length for length in lengths if isinstance(length, int)]
     return [0, *itertools.accumulate(static)] if static == lengths else None
@@ -156,8 +199,8 @@ def _starts(concat: Op) -> list[int] | None:
 
 def _reduce(op: Op) -> Value | None:
     (x,), axes = op.operands, op.attrs["axes"]
-    if 0 in x.shape:  # only sums and products: torch refuses the others
-        return build.constant(op.attrs["kind"] == "prod", op.result.type)
+    if 0 in x.shape:  # then it is a sum or a product: torch rejects an empty max or min
+        return build.constant(1 if op.attrs["kind"] == "prod" else 0, op.result.type)
     return build.reshape(x, op.result.shape) if all(x.shape[axis] == 1 for axis in axes) else None
 
 
@@ -167,13 +210,15 @@ def _check_index(op: Op) -> Value | None:
     return index if known is not None and isinstance(size, int) and 0 <= known < size else None
 
 
+# An op needs no entry here: one that has none is only simplified less.
 _RULES: dict[str, Callable[[Op], Value | None]] = {
-    "add": lambda op: _unit(op, 0) if kind(op.result.dtype) == "i" else None,
-    "mul": lambda op: _unit(op, 1),
+    "add": lambda op: _without_identity(op, 0) if dtype_kind(op.result.dtype) == "i" else None,
+    "mul": lambda op: _without_identity(op, 1),
     "div": lambda op: op.operands[0] if op.operands[1].constant == 1 else None,
     "size": lambda op: build.size(op.attrs["dim"]) if isinstance(op.attrs["dim"], int) else None,
     "dot": lambda op: build.zeros(op.result.type) if 0 in op.operands[0].shape else None,
     "scatter": lambda op: op.operands[0] if 0 in op.operands[1].shape else None,
+    "identity": lambda op: op.operands[0],
     "select": _select,
     "cast": _cast,
     "broadcast": _broadcast,

@@ -1,8 +1,21 @@
-"""Remove the checks of code that runs again, since its first run has passed them.
+"""Remove the checks from the code that backward recomputes, since forward has passed them.
 
-    scan { check %ok; %y = log %x; %dy = ... }     becomes     scan { %y = log %x; %dy = ... }
+Before:
 
-Otherwise backward would also work out again, and save, whatever only a check reads.
+    func @linear(%x: f32, %ok: bool, %d_x: f32) {
+      check %ok <error = "ValueError", message = "math domain error">
+      %d_y = div %d_x, %x : f32
+      return %d_y
+    }
+
+After `drop_repeated_checks`:
+
+    func @linear(%x: f32, %ok: bool, %d_x: f32) {
+      %d_y = div %d_x, %x : f32
+      return %d_y
+    }
+
+Otherwise backward would also recompute, or save, values that only a check reads.
 """
 
 from __future__ import annotations
@@ -15,13 +28,12 @@ from tritongrad.ir.rewrite import Rewriter
 
 
 def drop_repeated_checks(linear: Function) -> Function:
-    """The region of a `linear_call` keeps its checks: a custom backward has not run before."""
     has_checks = any(op.name == "check" for op in walk(linear.ops))
-    return _Dropper().function(linear) if has_checks else linear
+    return _CheckRemover().function(linear) if has_checks else linear
 
 
-class _Dropper(Rewriter):
+class _CheckRemover(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "linear_call":
+        if op.name == "linear_call":  # its region is a custom backward, which has not run before
             return Rewriter({x: self[x] for x in op.reads}).copy(op)
         return () if op.name == "check" else self.copy(op)

@@ -1,4 +1,33 @@
-"""Peephole rewrites, common subexpressions, trivial control flow, then dead code."""
+"""Peephole rewrites, common subexpression elimination, trivial control flow, then dead code.
+
+Before:
+
+    func @f(%x: f32[3]) {
+      %one = constant <value = 1.0> : f32[3]
+      %same = mul %x, %one : f32[3]
+      %a = tanh %x : f32[3]
+      %b = tanh %same : f32[3]
+      %true = constant <value = true> : bool
+      %y = cond %true {
+        %sum = add %a, %b : f32[3]
+        yield %sum
+      } {
+        yield %x
+      } : f32[3]
+      return %y
+    }
+
+After `simplify`:
+
+    func @f(%x: f32[3]) {
+      %a = tanh %x : f32[3]
+      %y = add %a, %a : f32[3]
+      return %y
+    }
+
+It also removes scans of length 0, carries that never change, and checks that cannot fail or that
+repeat an earlier one. The rewrites of single ops are in `peephole`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +37,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from tritongrad.ir import Function, Loop, Op, Region, Size, Value, build
-from tritongrad.ir.ops import ELEMENTWISE, can_fault
+from tritongrad.ir.ops import Trait, can_fault, has_trait
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.optimize import peephole
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
@@ -18,16 +47,17 @@ def simplify(function: Function) -> Function:
     return eliminate_dead_code(_Simplifier().function(function))
 
 
-def _only_decides(cond: Op) -> bool:
-    """Whether it is a test on scalars, as Python's `and` and `or` give, that is safe to do anyway.
+def _is_short_circuit(cond: Op) -> bool:
+    """Whether `cond` computes one bool from scalars, and both of its branches are safe to run.
 
-    As a `select`, backward can work it out again, and so can the host.
+    Python's `and` and `or` are captured in that form. It is better as a `select`, which backward
+    can recompute and the host can evaluate.
     """
 
     def is_safe(op: Op) -> bool:
-        is_scalar = op.name in (*ELEMENTWISE, "constant", "size") and not op.result.rank
-        by_constant = op.name in ("quot", "rem") and op.operands[1].constant not in (None, 0, -1)
-        return is_scalar and (by_constant or not can_fault(op))
+        is_scalar = has_trait(op, Trait.ELEMENTWISE, Trait.GENERATOR) and not op.result.rank
+        divides_safely = op.name in ("quot", "rem") and op.operands[1].constant not in (None, 0, -1)
+        return is_scalar and (divides_safely or not can_fault(op))
 
     types = [(x.dtype, x.rank) for x in cond.results]
     ops = (op for branch in cond.regions for op in branch.ops)
@@ -37,21 +67,23 @@ def _only_decides(cond: Op) -> bool:
 class _Simplifier(Rewriter):
     def __init__(self) -> None:
         super().__init__()
+        # The results of each expression emitted so far, with one map for each open region.
         self.computed: ChainMap[Hashable, Sequence[Value]] = ChainMap()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "cond" and (pred := self[op.operands[0]].constant) is not None:
             return self.inline(op.regions[0 if pred else 1])
-        if op.name == "cond" and _only_decides(op):
+        if op.name == "cond" and _is_short_circuit(op):
             outcomes = [self.inline(branch)[0] for branch in op.regions]
             return [build.select(self[op.operands[0]], *outcomes)]
         if op.name == "check":
             return self.check(self.draft(op)[0])
         if not op.regions:
-            return self.settle(self.draft(op)[0])
+            return self.emit_simplest(self.draft(op)[0])
         outer = self.computed
-        # What is marked for recomputation must not find its twin from the forward pass.
-        self.computed = ChainMap() if op.name == "recompute" else outer.new_child()
+        # A `recompute` region must not reuse a value from outside: that value would then be saved.
+        is_recomputed = op.name in ("recompute", "checkpoint")
+        self.computed = ChainMap() if is_recomputed else outer.new_child()
         results = self.loop(op) if isinstance(op, Loop) else self.copy(op)
         self.computed = outer
         return results
@@ -65,20 +97,26 @@ class _Simplifier(Rewriter):
     def check(self, op: Op) -> Sequence[Value]:
         (condition,) = op.operands
         key = op.name, condition
-        if not (condition.constant or 0 in condition.shape or key in self.computed):
+        always_passes = condition.constant or 0 in condition.shape
+        if not always_passes and key not in self.computed:
             build.insert(op)
             self.computed[key] = ()
         return ()
 
-    def settle(self, op: Op) -> Sequence[Value]:
-        """Place an op whose operands are already simplified."""
+    def emit_simplest(self, op: Op) -> Sequence[Value]:
+        """Emit `op` unless a peephole rule or an earlier op gives its results.
+
+        Its operands are already simplified.
+        """
         with build.block() as replacement:
             result = peephole.rewrite(op)
         if result is not None:
             self.run(replacement)
             return [self[result]]
+        # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.
         attrs = tuple(a if isinstance(a, Size) else repr(a) for a in op.attrs.values())
         key = op.name, *op.operands, attrs, *(result.type for result in op.results)
+        # Two `parts` ops look alike, but each counts the programs of its own kernel.
         if key not in self.computed or op.name == "parts":
             build.insert(op)
             self.computed[key] = op.results
@@ -88,14 +126,14 @@ class _Simplifier(Rewriter):
         if not old.count and self.dim(old.trips) == 0:
             stacks = [build.zeros(self.type(y.whole.type)) for y in old.ys]
             return [*self.values(carry.init for carry in old.carries), *stacks]
-        # A carry that is passed on unchanged is a constant of the loop. A while keeps its first.
-        fixed = [c for c in old.carries[bool(old.count) :] if c.next in (c.current, c.init)]
-        for carry in fixed:
+        # A carry that never changes is replaced by its initial value, unless it is the condition.
+        removable = old.carries[1:] if old.count else old.carries
+        invariant = [carry for carry in removable if carry.next in (carry.current, carry.init)]
+        for carry in invariant:
             self.bind([carry.current, carry.final], [self[carry.init]] * 2)
-        old_results = old.results
-        old = old.replace(carries=[carry for carry in old.carries if carry not in fixed])
-        self.bind(old.results, self.copy(old))
-        for y in old.ys:
+        varying = [carry for carry in old.carries if carry not in invariant]
+        self.copy_loop_parts(old, varying, old.xs, old.ys)
+        for y in old.ys:  # stacking the items of one of the `xs` only copies it
             if scanned := [x.whole for x in old.xs if self[x.item] is self[y.item]]:
                 self.mapping[y.whole] = self[scanned[0]]
-        return self.values(old_results)
+        return self.values(old.results)

@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, field
 from unittest import mock
 
+from tritongrad.driver.graph import Graph
 from tritongrad.errors import InternalError
 from tritongrad.ir import Loop
 from tritongrad.ir.nodes import walk
-from tritongrad.runtime.graph import Graph
 
 
 @dataclass

@@ -13,7 +13,7 @@ from support import kernel_audit
 from support.oracle import TOLERANCE
 from support.targets import allowing_tf32
 from tritongrad.ir import parse, to_text
-from tritongrad.passes.pipeline import PassManager
+from tritongrad.passes.manager import PassManager
 
 _LARGEST = 1e4  # a program that gives more has blown up
 _NUDGES = 8
@@ -138,15 +138,15 @@ def check_kernels(path, arch):
 @contextlib.contextmanager
 def _round_trips():
     """The pass manager verifies what each pass makes. Its text must also parse back to itself."""
-    verified, seen = PassManager.after, set()
+    recorded, seen = PassManager.record, set()
 
-    def after(self, name, function):
-        text = to_text(verified(self, name, function))
+    def record(self, name, function):
+        recorded(self, name, function)
+        text = to_text(function)
         assert text in seen or to_text(parse(text)) == text, f"{name}'s IR does not parse back"
         seen.add(text)
-        return function
 
-    with mock.patch.object(PassManager, "after", after):
+    with mock.patch.object(PassManager, "record", record):
         yield
 
 

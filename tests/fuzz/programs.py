@@ -208,7 +208,7 @@ class Statements(Expressions):
         self.loop(f"for {header}", variables)
 
     def while_loop(self):
-        """It counts its trips first, so that it ends. Seventy outgrow a tape."""
+        """It counts its iterations first, so that it ends. Seventy outgrow a tape."""
         k = self.define(self.fresh("", "int"), "0").name
         most = self.pick("n", "n", "4", "T", "n + 1", "n * 20" if self.depth == 0 else "3")
         if self.one_in(3):

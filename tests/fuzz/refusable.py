@@ -1,7 +1,7 @@
 """Random Python that the compiler may refuse, but must not get wrong.
 
 In one kind, names share memory and the data decides which. In the other, a variable's type changes
-from trip to trip and from path to path, so that loops are peeled and unrolled.
+from iteration to iteration and from path to path, so that loops are peeled and unrolled.
 """
 
 import itertools

@@ -7,9 +7,9 @@ import ast
 import collections
 import re
 
-_LEAST_TRIPS = 3  # a shorter loop may be nothing but peeled trips
+_LEAST_TRIPS = 3  # a shorter loop may be nothing but peeled iterations
 # What docs/python.md says is unrolled, of all that `programs` writes.
-_MAY_BE_UNROLLED = re.compile("it is a literal range|Python alone decides its trips")
+_MAY_BE_UNROLLED = re.compile("it is a literal range|Python alone decides its iterations")
 # What docs/compiling.md says needs a constant size. Checkpoint slots need only the length.
 _NEEDS_CONSTANTS = re.compile(r"::2|\.chunk\(|\.reshape\(|layer_norm\(")
 _HAS_SLOTS = re.compile(r"checkpoint\W+\d")
@@ -48,9 +48,11 @@ def check_sizes(source, axes, seen):
     """For `dynamic=True`. `axes` has a letter for each axis, by the name of the input."""
     if _NEEDS_CONSTANTS.search(source):
         return
-    if seen.downgrades:
-        raise Downgraded(seen.downgrades[0])
-    may_be_constant = "RT" if _HAS_SLOTS.search(source) else "R"  # no call has another R
+    has_slots = _HAS_SLOTS.search(source)
+    for downgrade in seen.downgrades:
+        if not (has_slots and downgrade.endswith("an operator here needs its value")):
+            raise Downgraded(downgrade)
+    may_be_constant = "RT" if has_slots else "R"  # no call has another R
     for captured in seen.made:
         params = captured.function.params[captured.size_count :]
         shapes = {param.name: param.shape for param in params}

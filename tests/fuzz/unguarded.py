@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from tritongrad import triton_faults
+from tritongrad.compat.triton import triton_faults
 
 
 def _unchanged(text, rank=None):
@@ -15,7 +15,7 @@ def _only_for_matrices(operand, rank):
 
 
 WORKAROUNDS = {
-    "loop_start": {"loop_start": _unchanged, "check_carries": lambda *args: None},
+    "loop_start": {"loop_start": _unchanged, "wrong_carries": lambda *args: None},
     "reduced_load": {"reduced_load": _unchanged},
     "signed_dividend": {"signed_dividend": _unchanged},
     "reduced_product": {"reduced_product": _unchanged, "reduced_load": _only_for_matrices},

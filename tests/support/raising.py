@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import ptx_run
-from tritongrad.ir import checks
+from tritongrad.ir import check_errors
 
 # On a GPU, a failed check is a device assertion, after which the process cannot use the device.
 WITHOUT_A_GPU = pytest.mark.parametrize("target", ["reference", "cpu", "triton"], indirect=True)
@@ -17,4 +17,4 @@ def raises(error, match=None):
     with pytest.raises((error, ptx_run.FailedAssertion), match=match) as caught:
         yield
     if isinstance(caught.value, ptx_run.FailedAssertion):
-        assert isinstance(checks.failure(str(caught.value)), error)
+        assert isinstance(check_errors.failure(str(caught.value)), error)

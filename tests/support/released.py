@@ -4,9 +4,12 @@ compiled = tritongrad.compile(Cell(), target="reference", fullgraph=True, checkp
 torch.save(compiled.state_dict(), "state_dict.pt")
 torch.save(compiled, "module.pt")
 pickle.dump(tritongrad.compile(smooth, target="reference", dynamic=True), "function.pickle")
+torch.save(tritongrad.compile(Nested(), target="reference", fullgraph=True), "nested.pt")
 """
 
 import torch
+
+import tritongrad
 
 
 class Cell(torch.nn.Module):
@@ -27,3 +30,20 @@ def smooth(xs):
     for x in xs:
         total = 0.5 * total + x
     return total
+
+
+class Nested(torch.nn.Module):
+    """Its pickle names every kind of tritongrad's objects that a model could hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = tritongrad.compile(Cell(), target="reference")
+        self.smooth = tritongrad.compile(smooth, target="reference")
+        self.table = tritongrad.TensorArray.unstack(torch.eye(3))
+        self.scan = tritongrad.scan
+        names = "compile cond explain gradients recompute recurrent while_loop"
+        self.functions = [getattr(tritongrad, name) for name in names.split()]
+
+    def forward(self, xs):
+        total, _ = self.scan(lambda total, x: (total + x, None), self.table.read(1), xs)
+        return self.cell(xs) + self.smooth(xs) + total

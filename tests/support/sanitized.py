@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import programs
+from support.samples import programs
 from support.targets import Target, rand
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -13,13 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tritongrad
 from support import kernel_audit
 from support.fake_cuda import skip_without_cuda_build
-from support.variants import VARIANTS
+from support.samples.variants import VARIANTS
+from tritongrad.compat.triton.triton_compiler import Compiled
 from tritongrad.ir.kernel import Kernel
-from tritongrad.passes.lower import resources
-from tritongrad.passes.lower.architecture import Architecture
-from tritongrad.runtime.executable import Executable
-from tritongrad.runtime.launch import compile_for
-from tritongrad.triton_internals import Compiled
+from tritongrad.passes.lower.machine import resources
+from tritongrad.passes.lower.machine.gpu import GpuFacts
+from tritongrad.targets.triton import compile_for
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import programs
@@ -74,7 +72,7 @@ class Plan:
         """As for aligned tensors. Raises if a kernel fails, or does not fit in shared memory."""
         binaries = [compile_for(kernel, arch) for kernel in self.kernels]
         for x in binaries:
-            limit = Architecture(arch).shared_bytes
+            limit = GpuFacts.named(arch).shared_bytes
             assert x.shared_bytes <= limit, f"{x.name} needs too much shared memory"
         return binaries
 
@@ -106,12 +104,6 @@ def plan(name, size="gpu", dtype=torch.float32, arch="sm_90", **options) -> Plan
 
 
 def plan_of(compiled, args) -> Plan:
-    kernels, real = [], Executable.plan
-
-    def recording(*arguments):
-        program = real(*arguments)
-        kernels.extend(program.kernels)
-        return program
-
-    with mock.patch.object(Executable, "plan", recording):
-        return Plan(tritongrad.explain(compiled, *args), kernels)
+    report = tritongrad.explain(compiled, *args)
+    programs = report._compilation.programs.values()
+    return Plan(report, [kernel for program in programs for kernel in program.lowered.kernels])

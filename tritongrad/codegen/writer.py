@@ -1,34 +1,48 @@
-"""Indented Python source, with comments that quote the user's lines."""
+"""Indented source code in Python or C, with comments that quote the user's lines."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import keyword
-from collections.abc import Hashable, Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from tritongrad import source
 from tritongrad.ir import Location
 from tritongrad.ir.names import Namer
 
 
-class Writer:
-    def __init__(self, reserved: Iterable[str]) -> None:
+class _Writer:
+    def __init__(self, comment: Callable[[str], str]) -> None:
         self.lines: list[str] = []
-        self.namer = Namer([*keyword.kwlist, *dir(builtins), *reserved])
+        self._comment = comment
         self._depth = 0
         self._location: Location | None = None
-
-    def identifier(self, key: Hashable, hint: str) -> str:
-        return self.namer(key, hint if hint[:1].isalpha() and hint.isascii() else f"v{hint}")
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
 
-    def cite(self, location: Location | None) -> None:
+    def source_comment(self, location: Location | None) -> None:
+        """Quote the user's line, unless the last comment quoted it already."""
         if location and location != self._location:
             self._location = location
-            self.line(f"# {source.citation(location)}")
+            self.line(self._comment(source.citation(location)))
+
+
+class PythonWriter(_Writer):
+    def __init__(self, reserved: Iterable[str]) -> None:
+        super().__init__(lambda text: f"# {text}")
+        self.namer = Namer([*keyword.kwlist, *dir(builtins), *reserved])
+
+    @property
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines)
+
+    def identifier(self, key: Hashable, hint: str) -> str:
+        """The name of `key`, which is chosen on first use."""
+        return self.namer(key, hint if hint[:1].isalpha() and hint.isascii() else f"v{hint}")
 
     @contextlib.contextmanager
     def indented(self, header: str) -> Iterator[None]:
@@ -39,3 +53,24 @@ class Writer:
         if all(line.lstrip().startswith("#") for line in self.lines[before:]):
             self.line("pass")
         self._depth -= 1
+
+
+class CWriter(_Writer):
+    def __init__(self) -> None:
+        super().__init__(lambda text: f"/* {text.replace('*/', '* /')} */")
+        self._uses: Counter[str] = Counter()
+
+    def fresh(self, hint: str) -> str:
+        """A new identifier. It ends in a number, as no keyword and no name in the headers does."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
+        stem = stem if stem[:1].isalpha() else f"v{stem}"
+        self._uses[stem] += 1
+        return f"{stem}_{self._uses[stem] - 1}"
+
+    @contextlib.contextmanager
+    def braces(self, header: str = "") -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")

@@ -8,8 +8,6 @@ import contextlib
 import dataclasses
 import importlib.machinery
 import importlib.util
-import inspect
-import linecache
 import os
 import sys
 import traceback
@@ -22,10 +20,12 @@ import torch
 import tritongrad
 from tritongrad import source
 from tritongrad.command.errors import CommandError, UsageError, require_known
+from tritongrad.compat.cpython import python_features
+from tritongrad.compat.cpython.python_library import register_source
+from tritongrad.driver.module import unwrap
 from tritongrad.frontend.capture import capture
 from tritongrad.ir.types import DTYPE_NAMES, is_differentiable
 from tritongrad.options import Options
-from tritongrad.runtime.module import unwrap
 
 R = TypeVar("R")
 Make = Callable[..., torch.Tensor]
@@ -71,7 +71,7 @@ def submit(
         compiled = tritongrad.compile(fn, **dataclasses.asdict(settings))
         # Ops with no line of the user's, as in torch's own modules, are attributed to this one.
         line = f"{expression}({', '.join(options.arguments)})\n"
-        linecache.cache[_COMMAND_LINE] = len(line), None, [line], _COMMAND_LINE
+        register_source(_COMMAND_LINE, line)
         scope["__submit__"] = lambda: action(compiled, *args, **kwargs)
         result: R = eval(compile("__submit__()", _COMMAND_LINE, "eval"), scope)
         return result
@@ -154,7 +154,7 @@ def _evaluate(scope: dict[str, Any], function: str, arguments: list[str]) -> tup
 
 def _check_signature(name: str, fn: Any, args: Any, kwargs: Any) -> None:
     try:
-        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        signature = python_features.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         signature.bind(*args, **kwargs)
     except ValueError:  # a builtin, which has none
         return

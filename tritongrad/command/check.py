@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import platform
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -14,7 +13,9 @@ from torch import Tensor
 
 import tritongrad
 from tritongrad.command.errors import CommandError
-from tritongrad.runtime import cache, devices, toolchain
+from tritongrad.compat.cpython.python_warnings import ignoring_warnings
+from tritongrad.passes.lower.machine.gpu import GpuFacts
+from tritongrad.runtime import cache, toolchain
 
 _TOLERANCE = 1e-4  # in float32, relative to the largest entry
 
@@ -38,10 +39,10 @@ def program(xs, w):
 
 
 def run(options: argparse.Namespace) -> None:
-    with warnings.catch_warnings(action="ignore", category=tritongrad.FallbackWarning):
+    with ignoring_warnings(tritongrad.FallbackWarning):
         compiler = toolchain.find()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    names = [f"{torch.cuda.get_device_name(x)} ({devices.architecture_name(x)})" for x in gpus]
+    names = [f"{torch.cuda.get_device_name(x)} ({GpuFacts.of_device(x).name})" for x in gpus]
     triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
     facts = {
         "tritongrad": tritongrad.__version__,

@@ -1,4 +1,13 @@
-"""Capture one call: its IR, its inputs, and how to rebuild what it returns and writes."""
+"""The frontend's entry point: run one call on fake tensors, and return it as IR.
+
+    def f(x, cell):                     func @f(%x: f32[3], %cell_w: f32[3]) {
+        return {"y": x * cell.w}            %y = mul %x, %cell_w : f32[3]
+                                            return %y
+                                        }
+
+Beside the IR, a `Captured` says which real tensors are its inputs, and how to rebuild the Python
+result and repeat the call's writes.
+"""
 
 from __future__ import annotations
 
@@ -10,47 +19,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad import source, torch_internals
+from tritongrad import source
+from tritongrad.compat.cpython.python_events import audible
+from tritongrad.compat.torch import torch_errors, torch_modes, torch_symbols
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import final_checks, missing_gpu, modes, size_equations
-from tritongrad.frontend.backward_reads import BackwardReads, Recorder
-from tritongrad.frontend.call_events import audible
-from tritongrad.frontend.decisions import Decisions, SizeDecision
-from tritongrad.frontend.global_state import GlobalState
-from tritongrad.frontend.gradient_requests import refuse_across_trips
-from tritongrad.frontend.input_shapes import InputShapes, Measure
-from tritongrad.frontend.interception import recording
+from tritongrad.frontend.checks import pruning
+from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, Recorder
+from tritongrad.frontend.intercept import missing_gpu
+from tritongrad.frontend.intercept.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.phis import questions
-from tritongrad.frontend.python_state import Snapshot
+from tritongrad.frontend.python.values import copies
+from tritongrad.frontend.regions.gradient_requests import refuse_across_iterations
 from tritongrad.frontend.retries import Varying, until_captured
-from tritongrad.frontend.sizes import depends_on_data
-from tritongrad.frontend.staging import copies
-from tritongrad.frontend.tracer import Staging, Tracer
+from tritongrad.frontend.state.snapshot import Snapshot
+from tritongrad.frontend.trace import modes, size_equations
+from tritongrad.frontend.trace.decisions import Decisions, SizeDecision
+from tritongrad.frontend.trace.input_shapes import InputShapes, Measure
+from tritongrad.frontend.trace.records import CallContext, Downgrades
+from tritongrad.frontend.trace.sizes import depends_on_data
+from tritongrad.frontend.trace.torch_settings import GlobalState
+from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Function, Location, build
 
 
 @dataclass(frozen=True)
 class Captured:
-    function: Function  # (sizes, inputs, seed if random) -> (returned tensors, new `written`)
+    """One captured call."""
+
+    # It takes the symbolic sizes, the inputs and, if it is random, a seed. It returns the result's
+    # tensors, and then the new value of each input in `written`.
+    function: Function
     inputs: Sequence[Tensor]
     is_random: bool
     device: torch.device
     leaves: Sequence[Returned | Any]
     structure: Any  # rebuilds the result from its leaves, and replays writes to Python objects
-    objects: Sequence[int]  # for each `Existing`, the position of its fact in the snapshot
+    objects: Sequence[int]  # for each `Existing` leaf, the position of its path in the snapshot
     written: Sequence[int]  # the inputs that the call writes in place
-    unrecorded: Sequence[int]  # the inputs whose history stays as it is, even if written
-    marked: Sequence[int]  # the inputs that it calls requires_grad_() on
+    unrecorded: Sequence[int]  # the inputs whose autograd history a write does not change
+    new_leaves: Sequence[int]  # the inputs that it calls requires_grad_() on
     literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
     symbolic: Sequence[int]  # the inputs whose shapes may vary
-    measure: Measure | None  # gives the `Measured` leaves, and then the sizes that `function` takes
+    measure: Measure | None  # computes the `Measured` leaves, then the symbolic sizes
     size_count: int
-    unrolled: Sequence[tuple[Location, str]]  # Python's loops that are no loops of the IR, and why
-    downgrades: Sequence[tuple[Location | None, str]]  # what else is compiled below its best
+    unrolled: Sequence[tuple[Location, str]]  # the loops that were unrolled, and why
+    downgrades: Sequence[tuple[Location | None, str]]  # other lines that do not get the best code
     sizes: SizeDecision
-    handlers: Sequence[final_checks.Handler]  # of the errors that `function` may raise
+    handlers: Sequence[pruning.Handler]  # of the errors that `function` may raise
     backward_reads: BackwardReads | None  # of its custom backwards, if it has any
 
 
@@ -63,21 +80,26 @@ def capture(
     is_transformed: bool = False,
     varying: Varying | None = None,
 ) -> Captured:
-    """`state` was taken of `fn` and its arguments. Capture leaves it as it was."""
+    """Capture `fn(*args, **kwargs)`. `state` is a snapshot of `fn` and its arguments.
+
+    The call's changes to Python objects are undone, whether or not capture succeeds.
+    """
     global_state = GlobalState()
 
     def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
-        tracer = Tracer(checkpoint, is_transformed, shapes, global_state, decisions)
-        tracer.staging = Staging(given=state, caller=next(source.user_frames(), None))
-        return tracer
+        call = CallContext(state, next(source.user_frames(), None))
+        return Tracer(checkpoint, is_transformed, shapes, global_state, decisions, call)
 
-    def attempt(tracer: Tracer) -> Captured:
-        with global_state.kept(), missing_gpu.imitated(state):
-            return contextvars.copy_context().run(
+    def attempt(tracer: Tracer) -> tuple[Captured, Downgrades]:
+        with global_state.preserved(), missing_gpu.imitated(state):
+            captured = contextvars.copy_context().run(
                 audible, _attempt, tracer, fn, args, kwargs, state
             )
+        return captured, tracer.downgrades
 
-    return until_captured(new_tracer, attempt, varying or Varying({}))
+    captured, downgrades = until_captured(new_tracer, attempt, varying or Varying({}))
+    downgrades.warn_of_mismatches()
+    return captured
 
 
 def _attempt(
@@ -91,7 +113,7 @@ def _attempt(
     tracer.backward_reads = backward_reads = Recorder()
     try:
         with (
-            torch_internals.without_modes(),
+            torch_modes.without_modes(),
             torch.inference_mode(False),
             torch.set_grad_enabled(is_grad_enabled),
             build.block() as ops,
@@ -100,13 +122,13 @@ def _attempt(
             for argument in (*args, *kwargs.values()):
                 if isinstance(argument, Tensor):
                     tracer.fake(argument)
-            with state.recording(), modes.kept(tracer, "the function"):
+            with state.recording(), modes.preserved(tracer, "the function"):
                 result = call_program(tracer, fn, args, kwargs)
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
             tracer.name_variables()
-            with torch.enable_grad(), torch_internals.plain_calls():
+            with torch.enable_grad(), torch_modes.without_overrides():
                 outputs = Outputs(tracer, result, state)
                 questions.ask_again(tracer)
             device = _device(
@@ -114,16 +136,16 @@ def _attempt(
                 + [x.device for x in outputs.leaves if isinstance(x, Returned)]
             )
             if not tracer.refusal:
-                body, handlers, renamed = final_checks.settle(ops, outputs.values, device)
-            if not tracer.shapes.is_forced:
-                tracer.sizes.keep_widths(ops)
+                body, handlers, renamed = pruning.finalize(ops, outputs.values, device)
+            if not tracer.shapes.keep_symbolic:
+                tracer.sizes.specialize_cell_widths(ops)
         if tracer.refusal:
             raise tracer.refusal
         state.refuse_changes("the function")
-    except torch_internals.UNDECIDABLE as error:
+    except torch_symbols.UNDECIDABLE as error:
         raise depends_on_data("what torch does here", source.location_in(error)) from None
     except RuntimeError as error:
-        if "don't yet support saved tensor hooks" not in str(error):  # ours, from `recording`
+        if not torch_errors.is_transform_under_hooks(error):  # ours, from `recording`
             raise
         cause = "torch.func is not supported inside a compiled function"
         raise CaptureError(
@@ -132,7 +154,7 @@ def _attempt(
     finally:
         state.undo_changes()
 
-    refuse_across_trips(ops)
+    refuse_across_iterations(ops)
     inputs = list(tracer.inputs.values())
     leaves = [x.param for x in inputs if x.fake.requires_grad]
     tracer.saved.refuse_overwritten(ops, outputs.values, leaves)
@@ -163,8 +185,8 @@ def _attempt(
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
-        list(tracer.staging.unrolled.items()),
-        list(tracer.staging.downgrades | tracer.shapes.downgrades),
+        list(tracer.downgrades.unrolled.items()),
+        list(tracer.downgrades.others | tracer.shapes.downgrades),
         tracer.decisions.sizes,
         handlers,
         late_reads,
@@ -174,7 +196,7 @@ def _attempt(
 def call_program(
     tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """`blame.py` knows this frame, and takes what comes out of it as the program's."""
+    """Call the user's `fn`. blame.py knows this frame, and blames the program for its errors."""
     return tracer.callee(fn)(*args, **kwargs)
 
 

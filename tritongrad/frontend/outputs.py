@@ -1,4 +1,10 @@
-"""What a captured call hands back: results of the IR, and how Python values are made of them."""
+"""Turns the result of a captured call into results of the IR, and a recipe to rebuild it.
+
+    return {"y": y, "first": y[0], "n": len(x)}
+
+Here the IR returns `y` alone. The recipe's leaves are `Returned` (that result), `Returned` with a
+`View` of it, and, if the length of `x` is symbolic, `Measured`.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +18,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError
-from tritongrad.frontend import replay, templates
-from tritongrad.frontend.containers import PLAIN
-from tritongrad.frontend.memory import Storage
-from tritongrad.frontend.phis import attributes, narrow
-from tritongrad.frontend.python_state import Snapshot
-from tritongrad.frontend.sizes import SYMBOLIC
-from tritongrad.frontend.staging import forms, lists, optionals
-from tritongrad.frontend.staging.numbers import Number
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.phis import broadcasts, tensor_attributes
+from tritongrad.frontend.python.values import abstract_values, lists, optionals
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.state import replay, templates
+from tritongrad.frontend.state.contents import PLAIN
+from tritongrad.frontend.state.snapshot import Snapshot
+from tritongrad.frontend.trace.aliasing import Storage
+from tritongrad.frontend.trace.sizes import SYMBOLIC
+from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Value, build
-from tritongrad.torch_internals import pytree
 
 
 class Measured(NamedTuple):
@@ -39,7 +45,7 @@ class View(NamedTuple):
     strides: tuple[int | Measured, ...]
     offset: int | Measured
     is_detached: bool
-    is_unrecorded: bool = False  # made under no_grad. Torch still has it require grad.
+    is_unrecorded: bool = False  # made under no_grad, although torch says that it requires grad
 
 
 class Returned(NamedTuple):
@@ -49,23 +55,25 @@ class Returned(NamedTuple):
     position: int
     view: View | tuple[int, ...] | None  # a tuple permutes the axes
     device: torch.device
-    base_strides: tuple[int | Measured, ...] = ()  # those that a result's views count on
+    base_strides: tuple[int | Measured, ...] = ()  # the strides that this result's views assume
 
 
 class Unwrapped(NamedTuple):
-    """A Python value that the call returns, and the leaves that it is made from."""
+    """A returned Python value that `make` builds from other leaves, such as a loop's list."""
 
     parts: Sequence[Any]
     make: Callable[..., Any]
 
 
 class Existing(NamedTuple):
-    """An object that was there before the call. The guard fetches it, after the tensors."""
+    """A returned object that existed before the call. The guard fetches it on each call."""
 
     position: int
 
 
 class Outputs:
+    """`values` are the IR's results. `structure` rebuilds the Python result from `leaves`."""
+
     def __init__(self, tracer: Tracer, result: Any, state: Snapshot) -> None:
         self.tracer = tracer
         self.objects: list[int] = []
@@ -78,7 +86,7 @@ class Outputs:
         }
         leaves = [*map(self.unwrapped, leaves)]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
-        self.sharers = Counter(map(self.memory_of, tensors.values()))
+        self.tensors_by_storage = Counter(map(self.memory_of, tensors.values()))
         self.bases: dict[Storage, int] = {}
         returned = {key: self.with_attributes(x) for key, x in tensors.items()}
         self.leaves = [returned.get(id(x), x) for x in leaves]
@@ -89,11 +97,16 @@ class Outputs:
             self.add(storage.value if is_tracked else build.stop_gradient(storage.value))
 
     def flatten(self, result: Any, state: Snapshot) -> tuple[list[Any], Any]:
-        """Most results are trees of tensors, which are quicker to rebuild than a template."""
+        """Split `result` into leaves and a structure.
+
+        The structure is a pytree spec where that suffices, since a template is slower to rebuild.
+        """
 
         def is_computed(x: Any) -> bool:
-            is_held = isinstance(x, (Tensor, Number, forms.OrNone, torch.Size, *SYMBOLIC))
-            return is_held or lists.has_runs(x)
+            is_held = isinstance(
+                x, (Tensor, SymbolicScalar, abstract_values.OrNone, torch.Size, *SYMBOLIC)
+            )
+            return is_held or lists.has_segments(x)
 
         def existed(x: Any) -> bool:
             return not isinstance(x, Tensor | tuple | type) and state.position_of(x) is not None
@@ -121,24 +134,26 @@ class Outputs:
         if isinstance(leaf, SYMBOLIC) and self.tracer.sizes.is_known(leaf):
             self.sizes.append(leaf)
             return Measured(len(self.sizes) - 1)
-        if isinstance(leaf, (Number, *SYMBOLIC)):
-            leaf = Number.held(leaf)
+        if isinstance(leaf, (SymbolicScalar, *SYMBOLIC)):
+            leaf = SymbolicScalar.lift(leaf)
             return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
-        if isinstance(leaf, forms.OrNone):
-            form = forms.slotted(leaf, constants=True)
-            parts = [*map(self.laid_out, forms.lower(leaf, form))]
-            return Unwrapped(parts, partial(optionals.chosen, form))
-        if not lists.has_runs(leaf):
+        if isinstance(leaf, abstract_values.OrNone):
+            abstract = abstract_values.generalize(leaf, constants=True)
+            parts = [*map(self.laid_out, abstract_values.flatten(leaf, abstract))]
+            return Unwrapped(parts, partial(optionals.chosen, abstract))
+        if not lists.has_segments(leaf):
             return leaf
         # A list that starts with an argument, as `states = [h]` does, holds that very tensor.
         first = [*itertools.takewhile(bool, map(self.as_input, leaf))]
-        run = lists.dense(leaf[len(first) :])
-        attributes.refuse_of_items(self.tracer, None, run.sites)
-        parts = [*map(self.laid_out, run.rows)]
+        segment = lists.dense(leaf[len(first) :])
+        tensor_attributes.refuse_of_items(self.tracer, None, segment.sites)
+        parts = [*map(self.laid_out, segment.rows)]
         for part in parts:  # the caller may use only some of the items
             if (rows := self.values[part.position]).dtype.is_floating_point:
                 self.values[part.position] = build.fence(rows, "zeros")
-        return Unwrapped([*first, *parts], partial(_listed, type(leaf), run.form, len(first)))
+        return Unwrapped(
+            [*first, *parts], partial(_listed, type(leaf), segment.abstract, len(first))
+        )
 
     def as_input(self, x: Any) -> Returned | None:
         if not isinstance(x, Tensor):
@@ -151,26 +166,26 @@ class Outputs:
         return len(self.values) - 1
 
     def with_attributes(self, tensor: Tensor) -> Returned | Unwrapped:
-        """Those that the function has set on it."""
+        """The leaf for `tensor`, with any attributes that the function has set on it."""
         tracer, returned = self.tracer, self.returned(tensor)
-        if not (names := sorted(attributes.names(tracer, tensor))):
+        if not (names := sorted(tensor_attributes.names(tracer, tensor))):
             return returned
-        values = [attributes.attribute(tracer, tensor, name) for name in names]
-        if not all(isinstance(x, (*PLAIN, Tensor, Number, *SYMBOLIC)) for x in values):
+        values = [tensor_attributes.attribute(tracer, tensor, name) for name in names]
+        if not all(isinstance(x, (*PLAIN, Tensor, SymbolicScalar, *SYMBOLIC)) for x in values):
             cause = "the function returns a tensor with an attribute that is no number or tensor"
             raise CaptureError(cause, "Return that beside the tensor.")
         parts = [self.laid_out(x) if isinstance(x, Tensor) else self.unwrapped(x) for x in values]
         return Unwrapped([returned, *parts], partial(_set_attributes, names))
 
     def memory_of(self, tensor: Tensor) -> Storage:
-        """Its own storage, or the one that it was detached from if it still has no history."""
+        """The storage of `tensor`, or the one it was detached from if it has no new history."""
         storage = self.tracer.alias(tensor).storage
-        first = storage.histories[0] if storage.histories else storage
-        is_view = first.scope.is_open and not first.unknown_since and not tensor.requires_grad
+        first = storage.detached_aliases[0] if storage.detached_aliases else storage
+        is_view = first.scope.is_open and not first.invalidation and not tensor.requires_grad
         return first if is_view and not storage.has_new_history else storage
 
     def returned(self, tensor: Tensor) -> Returned:
-        narrow.note_shape(self.tracer, tensor)
+        broadcasts.note_shape(self.tracer, tensor)
         alias = self.tracer.alias(tensor)
         storage, steps = self.memory_of(tensor), {op.name for op in alias.chain}
         if storage is not alias.storage:
@@ -178,7 +193,7 @@ class Outputs:
         if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
             cause = "the function returns a tensor that it made require grad"
             raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
-        is_shared = storage.is_input or self.sharers[storage] > 1
+        is_shared = storage.is_input or self.tensors_by_storage[storage] > 1
         layout = (*tensor.shape, *storage.strides, offset := tensor.storage_offset())
         is_known = all(map(self.tracer.sizes.is_known, layout))
         if not is_shared or not is_known or steps & {"gather", "extern"}:
@@ -200,9 +215,10 @@ class Outputs:
         return Returned(storage.is_input, position, view if steps else None, tensor.device, base)
 
     def laid_out(self, tensor: Tensor) -> Returned:
-        """A result of its own, computed in the order that it has in memory when run eagerly."""
+        """Add `tensor` as a result of its own, with its axes in eager mode's memory order."""
         value, order = self.tracer.alias(tensor).read(), range(tensor.ndim)
-        # Comparing symbolic strides would add guards, and a result's layout is only a courtesy.
+        # Use the example strides. Comparing symbolic ones would add guards, and no value depends on
+        # the layout.
         strides = [self.tracer.sizes.example(stride) for stride in tensor.stride()]
         long = [strides[axis] for axis in order if value.shape[axis] != 1]
         if long == sorted(long, reverse=True) or 0 in (*strides, *value.shape):
@@ -212,17 +228,22 @@ class Outputs:
         return Returned(False, position, tuple(map(by_stride.index, order)), tensor.device)
 
 
-def _listed(cls: type, form: Any, count: int, *parts: Tensor) -> Any:
-    """A list that a loop has built. The first `count` parts are items, and the others rows."""
+def _listed(cls: type, abstract: Any, count: int, *parts: Tensor) -> Any:
+    """Rebuild a loop's list. The first `count` parts are items, and the others are stacked rows."""
     items = zip(*map(_items, parts[count:]), strict=True)
-    return cls([*parts[:count], *(forms.rebuild(form, iter(tensors), None) for tensors in items)])
+    return cls(
+        [
+            *parts[:count],
+            *(abstract_values.unflatten(abstract, iter(tensors), None) for tensors in items),
+        ]
+    )
 
 
 def _items(rows: Tensor) -> Sequence[Tensor]:
-    """Unlike the views that `unbind` gives, each of them can be written in place."""
+    """Split `rows` into tensors that can be written in place, unlike the views from `unbind`."""
     if rows.ndim == 1 or not rows.numel():
         return [item.clone() for item in rows.unbind()]
-    # Autograd cannot see a write to one of these, so they must not lie in a tape.
+    # Autograd would not notice a write to an item, so the items must not share memory with a tape.
     return (rows.clone() if rows.requires_grad else rows).flatten(0, 1).unsafe_split(rows.shape[1])
 
 

@@ -1,4 +1,9 @@
-"""The one loop that runs capture again. Each attempt knows more than the last, so it ends."""
+"""The one loop that starts capture over.
+
+When an attempt fails in a way that may be our choice and not the program's fault, the next one
+gives something up: it unrolls a loop, or makes some sizes constant. Each attempt has strictly more
+such decisions than the one before, so the loop ends.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +11,36 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
 from tritongrad import blame, source
+from tritongrad.compat.torch import torch_symbols
 from tritongrad.errors import CaptureError, InternalError
-from tritongrad.frontend.decisions import Decisions, Reconsider, Site, SizeDecision, Symbols
-from tritongrad.frontend.input_shapes import InputShapes
-from tritongrad.frontend.size_equations import NeedsConstantSizes
-from tritongrad.frontend.sizes import StartOver
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.trace.decisions import (
+    Decisions,
+    LoopSite,
+    Reconsider,
+    SizeDecision,
+    StartOver,
+    Symbols,
+)
+from tritongrad.frontend.trace.input_shapes import InputShapes
+from tritongrad.frontend.trace.size_equations import NeedsConstantSizes
+from tritongrad.frontend.trace.tracer import Tracer
 
 R = TypeVar("R")
 
-_RETRIED_TRIPS = 512  # a longer loop is not unrolled on a mere suspicion
+_MOST_UNROLLED_ON_RETRY = 512  # a longer loop is unrolled only if it is known to be at fault
 
 
 class Varying(NamedTuple):
-    """The sizes that a call would like to have symbolic."""
+    """The sizes that should be symbolic, if capture allows it."""
 
     axes: Mapping[int, Collection[int]]  # by the id of each real tensor
-    is_forced: bool = False  # whether the user asked for them
+    keep_symbolic: bool = False  # whether the user asked for them
     decision: SizeDecision = SizeDecision()  # of earlier calls
 
     def shapes(self, symbols: Symbols) -> InputShapes:
         if symbols is Symbols.NONE:
             return InputShapes()
-        return InputShapes(self.axes, symbols is Symbols.ALL, self.is_forced)
+        return InputShapes(self.axes, symbols is Symbols.ALL, self.keep_symbolic)
 
 
 def until_captured(
@@ -36,6 +48,7 @@ def until_captured(
     attempt: Callable[[Tracer], R],
     varying: Varying,
 ) -> R:
+    """Call `attempt` with a new tracer until it succeeds, or there is nothing left to give up."""
     decisions = Decisions(varying.decision)
     shapes = varying.shapes(decisions.sizes.symbols)
     # `GlobalState` starts over once, to see which thread changed a setting.
@@ -44,7 +57,7 @@ def until_captured(
         tracer = new_tracer(shapes, decisions)
         if varying.axes and (sizes := decisions.sizes).cause:
             which = "some sizes are" if sizes.symbols is Symbols.POLYNOMIALS else "all sizes are"
-            tracer.staging.downgrades[sizes.location, f"{which} constant, as {sizes.cause}"] = None
+            tracer.downgrades.others[sizes.location, f"{which} constant, as {sizes.cause}"] = None
         try:
             return attempt(tracer)
         except (StartOver, Reconsider):
@@ -55,7 +68,7 @@ def until_captured(
             if lesser.sizes is not decisions.sizes:
                 shapes = varying.shapes(lesser.sizes.symbols)
             decisions = lesser
-        before, known = known, (*decisions.rank, len(shapes.env.replacements))
+        before, known = known, (*decisions.rank, len(torch_symbols.replaced_symbols(shapes.env)))
         spare_starts -= known <= before
         if spare_starts < 0:
             cause = "tritongrad has a bug: capture starts over, but has learned nothing"
@@ -63,7 +76,7 @@ def until_captured(
 
 
 def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
-    """What to give up, if that could help."""
+    """The decisions for the next attempt, or None if no further one could avoid `error`."""
     decisions = tracer.decisions
     if isinstance(error, NeedsConstantSizes):
         return decisions.with_fewer_symbols(None, str(error))
@@ -77,9 +90,13 @@ def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
     return decisions.with_fewer_symbols(location, blame.cause_of(error))
 
 
-def _suspects(tracer: Tracer, error: Exception) -> set[Site]:
-    """The loops that were staged by choice, and that `error` may be due to."""
+def _suspects(tracer: Tracer, error: Exception) -> set[LoopSite]:
+    """The speculatively staged loops that may have caused `error`."""
     if sites := tracer.staging.blamed.get(error):
         return set(sites)
     staged = tracer.staging.speculated.items()
-    return {site for site, trips in staged if type(trips) is not int or trips <= _RETRIED_TRIPS}
+    return {
+        site
+        for site, trip_count in staged
+        if type(trip_count) is not int or trip_count <= _MOST_UNROLLED_ON_RETRY
+    }

@@ -1,1 +1,1 @@
-"""`explain`, and the summary and the page that it makes."""
+"""`explain`, with its summary and its page, and `compare`."""

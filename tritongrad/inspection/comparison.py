@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tritongrad import torch_internals
+from tritongrad.compat.torch import torch_fakes, torch_modes, torch_nn
+from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.driver.module import unwrap
 from tritongrad.errors import CaptureError, InputError, OptionError
 from tritongrad.inspection.differences import ABSENT, TOLERANCES, Row, distance, judge, largest
 from tritongrad.inspection.reachable import Reachable
-from tritongrad.inspection.trial import GRADIENT, Call, Trial
+from tritongrad.inspection.trial import GRADIENT, Trial, TrialRunner
 from tritongrad.options import Options
-from tritongrad.runtime.compiled import CompiledFunction
-from tritongrad.runtime.module import unwrap
 
 Verdict = Literal["agree", "differ", "inconclusive"]
 
-_ROWS_SHOWN = 40  # of those that agree
+_ROWS_SHOWN = 40  # the most agreeing rows to print
 _NOISE_MARGIN = 10  # one sample of rounding noise is seldom that many times another
 _SENSITIVE = "eager itself moves this far if its inputs are rounded differently"
 
@@ -79,15 +80,15 @@ def compare(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> C
         raise OptionError(cause, "Pass the arguments after it, as in compare(fn, x).")
     fn, options = unwrap(fn_or_module)
     options = options or Options()
-    call = Call(fn, args, kwargs)
+    call = TrialRunner(fn, args, kwargs)
     found = Reachable(call.roots)
     for name, x in found.leaves.items():
-        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, torch_internals.FakeTensor)):
+        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, torch_fakes.FakeTensor)):
             return Comparison("inconclusive", f"`{name}` has no values. Only `explain` takes that.")
     modules = (x for x in found.objects.values() if isinstance(x, torch.nn.Module))
-    if any(map(torch_internals.awaits_first_call, modules)):
+    if any(map(torch_nn.awaits_first_call, modules)):
         return Comparison(
-            "inconclusive", "a lazy module has no parameters yet. Call it once first."
+            "inconclusive", "a lazy module has no parameters yet. TrialRunner it once first."
         )
     compiled = CompiledFunction(fn, dataclasses.replace(options, fullgraph=True))
 
@@ -127,7 +128,7 @@ class _Precision(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for x in torch_internals.pytree.tree_leaves(result):
+        for x in pytree.tree_leaves(result):
             if isinstance(x, Tensor) and (dtype := x.dtype.to_real()) in TOLERANCES:
                 if dtype == torch.float32 and x.is_cuda and _may_use_tf32(func):
                     dtype = torch.float16  # which has as many digits
@@ -136,9 +137,9 @@ class _Precision(TorchFunctionMode):
 
 
 def _may_use_tf32(func: Any) -> bool:
-    """By default cuDNN does, in convolutions and recurrent layers."""
+    """Whether `func` may use TF32. By default cuDNN's convolutions and recurrent layers do."""
     by_cudnn = getattr(func, "__name__", "").startswith(("conv", "lstm", "gru", "rnn_"))
-    return by_cudnn or torch_internals.allows_tf32()
+    return by_cudnn or torch_modes.allows_tf32()
 
 
 def _values(trial: Trial) -> dict[str, Any]:
@@ -146,7 +147,7 @@ def _values(trial: Trial) -> dict[str, Any]:
 
 
 def _rows(actual: Trial, expected: Trial, before: Mapping[str, Any], least: float) -> list[Row]:
-    """Of the state, only what either run has changed is listed."""
+    """A row for each result and gradient, and for whatever state either run has changed."""
 
     def is_untouched(name: str) -> bool:
         ends = (trial.state.get(name, ABSENT) for trial in (actual, expected))
@@ -164,7 +165,10 @@ def _rows(actual: Trial, expected: Trial, before: Mapping[str, Any], least: floa
 
 
 def _allowing_for_noise(row: Row, actual: Trial, expected: Trial, nudged: Trial) -> Row:
-    """A gradient that should cancel, as a bias's before a batch norm, is all rounding error."""
+    """Judge a differing row again, by how far eager moves when its inputs are `nudged`.
+
+    A gradient that should cancel, such as a bias's before a batch norm, is all rounding error.
+    """
     if row.agrees or not row.tolerance:
         return row
     ours, eager, other = (_values(trial).get(row.name) for trial in (actual, expected, nudged))

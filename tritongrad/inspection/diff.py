@@ -139,6 +139,6 @@ def _renamed(
     def rename(match: re.Match[str]) -> str:
         name = match[0]
         is_reused = name in (in_use if name[1:].isdigit() else taken)
-        return names.get(name, name + "'" * is_reused)
+        return names.get(name, f"{name}'" if is_reused else name)
 
     return [Line(_NAME.sub(rename, line.text), line.location) for line in old]

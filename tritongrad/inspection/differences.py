@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritongrad.frontend.containers import same_value
+from tritongrad.frontend.state.contents import same_value
 
 # Relative to a tensor's largest entry. They leave room for sums of many terms, in any order.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 def judge(name: str, actual: Any, expected: Any, least_tolerance: float) -> Row:
-    """`least_tolerance` is that of the coarsest dtype that the call computes in."""
+    """Compare two values. `least_tolerance` is that of the call's coarsest dtype."""
     if type(actual) is float and type(expected) is float:
         actual, expected = (torch.tensor(x, dtype=torch.float64) for x in (actual, expected))
     if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
@@ -59,7 +59,7 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 
 def largest(x: Tensor) -> float:
-    """Of its finite entries."""
+    """The largest magnitude among the finite entries of `x`."""
     return float(_numbers(x).abs().nan_to_num(0, 0).max()) if x.numel() else 0.0
 
 

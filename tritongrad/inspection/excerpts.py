@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import linecache
-import warnings
 from collections.abc import Collection
 
 from tritongrad import source
+from tritongrad.compat.cpython.python_warnings import ignoring_warnings
 
 
 def excerpt(file: str, used: Collection[int]) -> dict[int, str]:
@@ -26,7 +26,7 @@ def excerpt(file: str, used: Collection[int]) -> dict[int, str]:
 def _definitions(text: str) -> list[ast.stmt]:
     """Every function, and every statement that holds no others."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             tree = ast.parse(text)
     except (SyntaxError, ValueError):  # a notebook's cell with magics, say
         return []

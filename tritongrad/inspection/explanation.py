@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tritongrad.inspection.compilation import compile_call
+from tritongrad.driver.module import compiled_function
+from tritongrad.inspection.compilation import Compilation
 from tritongrad.inspection.report import Report
-from tritongrad.options import Options
-from tritongrad.runtime.module import unwrap
 
 
 def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Report on the call `fn_or_module(*args, **kwargs)`. It runs no kernel and needs no GPU.
 
-    Given the result of `compile`, it uses that one's options.
+    Given the result of `compile`, it describes what that would run for this call: with its
+    options, and with the sizes that its earlier calls have made symbolic.
     """
-    fn, options = unwrap(fn_or_module)
-    return Report(compile_call(fn, args, kwargs, options or Options()))
+    return Report(Compilation.of_call(compiled_function(fn_or_module), args, kwargs))

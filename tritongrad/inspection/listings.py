@@ -1,7 +1,7 @@
 """Generated code, with the user's line that each of its lines came from.
 
-Kernels cite those lines in comments. Triton's compiler cites the kernel's lines in turn, so the
-link reaches down to each PTX instruction.
+Kernels name those lines in comments. Triton's debug information refers to the kernel's lines in
+turn, so the link reaches down to each PTX instruction.
 """
 
 from __future__ import annotations
@@ -14,25 +14,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tritongrad.inspection.diff import Line
 from tritongrad.ir import Location
 
-_CITATION = re.compile(r"\s*(?:#|/\*) (.*?):(\d+)\b")
+_SOURCE_COMMENT = re.compile(r"\s*(?:#|/\*) (.*?):(\d+)\b")
 _ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)")
 _REFERENCE = re.compile(r' loc\((?:[^()"]|"[^"]*"|\([^()]*\))*\)')
 
 
-class Citations:
+class SourceComments:
+    """Reads the `file:line` comments of generated code."""
+
     def __init__(self, locations: Iterable[Location]) -> None:
         self.by_line: defaultdict[int, list[Location]] = defaultdict(list)
         for location in locations:
             self.by_line[location.line].append(location)
 
     def find(self, line: str) -> Location | None:
-        if not (cited := _CITATION.match(line)):
+        if not (named := _SOURCE_COMMENT.match(line)):
             return None
-        choices = self.by_line[int(cited[2])]
-        return max(choices, key=lambda x: os.path.basename(x.file) == cited[1], default=None)
+        choices = self.by_line[int(named[2])]
+        return max(choices, key=lambda x: os.path.basename(x.file) == named[1], default=None)
 
     def kernel(self, text: str) -> list[Line]:
-        """A citation holds until the next one, or the end of the function."""
+        """In a kernel, a comment holds until the next one, or until the end of the function."""
         lines, location = [], None
         for line in text.rstrip().split("\n"):
             location = (self.find(line) or location) if line[:1].isspace() else None
@@ -40,10 +42,10 @@ class Citations:
         return lines
 
     def host(self, text: str) -> list[Line]:
-        """A citation holds for the next line only."""
+        """In host code, a comment holds for the next line only."""
         lines = text.rstrip().split("\n")
-        cited = [None, *map(self.find, lines)]
-        return [Line(line, cited[i + 1] or cited[i]) for i, line in enumerate(lines)]
+        named = [None, *map(self.find, lines)]
+        return [Line(line, named[i + 1] or named[i]) for i, line in enumerate(lines)]
 
 
 def anonymous(source: Sequence[Line]) -> str:
@@ -56,7 +58,7 @@ def anonymous(source: Sequence[Line]) -> str:
 
 
 def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[str, list[Line]]]:
-    """Each language that Triton took the kernel `source` through, without debug information."""
+    """The kernel `source` at each stage of Triton's compiler, without debug information."""
     origins = {number: line.location for number, line in enumerate(source, 1)}
     for name, read in {
         "ttir": _mlir,

@@ -1,4 +1,4 @@
-"""What backward gets from forward, and what it works out again, in the user's terms."""
+"""What forward saves for backward, and what backward recomputes, by the user's names and lines."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from tritongrad.ir import Function, Location, Loop, Op, Value, dims, flow, interpret
+from tritongrad.ir import Function, Location, Loop, Op, Value, dims, interpret
+from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.nodes import sizes_of, walk
-from tritongrad.ir.ops import GENERATORS, VIEWS
+from tritongrad.ir.ops import Trait, has_trait
 from tritongrad.ir.types import is_differentiable
-from tritongrad.passes.autodiff.reverse import Linearized
+from tritongrad.passes.autodiff.partition import Linearized
 
 _WORDS = {"dot": "matmul", "gather": "lookup", "cond": "branch", "hash": "random draw"}
 _TRIVIAL = ("add", "sub", "mul", "div", "neg", "cast", "select", "concat", "stop_gradient", "fence")
@@ -22,7 +23,7 @@ class Saved(NamedTuple):
     location: Location | None
     loop: Location | None  # the loop that tapes it
     nbytes: int
-    per_trip: bool  # whether `nbytes` counts one trip, as the data decides their number
+    per_trip: bool  # whether `nbytes` is for one iteration, as the trip count is unknown
 
 
 class Recomputed(NamedTuple):
@@ -32,7 +33,7 @@ class Recomputed(NamedTuple):
 
 
 def saved(linearized: Linearized, sizes: Sequence[int]) -> list[Saved]:
-    """All but the arguments. `sizes` are the values of the leading parameters."""
+    """Every residual that is not an argument. `sizes` are the values of the symbolic sizes."""
     forward = linearized.forward
     makers = {result: op for op in walk(forward.ops) for result in op.results}
     values = [x for x in linearized.residuals if x not in forward.params]
@@ -47,16 +48,19 @@ def saved(linearized: Linearized, sizes: Sequence[int]) -> list[Saved]:
 
 
 def _evaluate(function: Function, size: Value, sizes: Sequence[int]) -> int | None:
-    """None if it takes more than the arguments' shapes to know."""
+    """The value of `size`, or None if it does not follow from the arguments' shapes."""
     params = function.params[: len(sizes)]
-    part = Function(params, flow.producers(function.ops, [size]), [size])
+    part = Function(params, dataflow.producers(function.ops, [size]), [size])
     return None if part.captures else int(interpret(part, sizes, torch.device("cpu"))[0])
 
 
 def _origin(
     value: Value, makers: Mapping[Value, Op]
 ) -> tuple[str, Location | None, Location | None]:
-    """Follow a value into the loops that stacked it, and the branches that handed it out."""
+    """The name and line of a residual, and the loop that tapes it.
+
+    It follows the value into the loops that stacked it, and the branches that returned it.
+    """
     loop = None
     while op := makers.get(value):
         if isinstance(op, Loop):
@@ -67,10 +71,10 @@ def _origin(
                 is_tape = value.name == "checkpoints"
                 return value.name or "final state", op.location, op.location if is_tape else loop
             value, loop = items[value], op.location
-        elif op.name in ("cond", "recompute"):  # the branch that does not save it gives zeros
+        elif has_trait(op, Trait.YIELDS):  # the branch that does not save it gives zeros
             choices = [region.results[op.results.index(value)] for region in op.regions]
             value = max(choices, key=lambda x: x.constant is None)
-        elif op.name in VIEWS and not value.name:
+        elif has_trait(op, Trait.VIEW) and not value.name:
             value = op.operands[0]
         else:
             return value.name or _word(op), op.location, loop
@@ -78,14 +82,14 @@ def _origin(
 
 
 def _word(op: Op) -> str:
-    """What the user would call it."""
+    """What the user would call `op`."""
     if op.name == "extern":
         return str(op.attrs["target"]).split(".")[1]
     return str(op.attrs["kind"]) if op.name == "reduce" else _WORDS.get(op.name, op.name)
 
 
 def recomputed(linearized: Linearized) -> list[Recomputed]:
-    """The forward ops that have a twin among the ops of the linear part that no tangent reaches."""
+    """The ops of forward that the linear part repeats: its ops that depend on no tangent."""
 
     def identity(op: Op) -> Hashable:
         return op.name, op.location, op.results[0].name, str(op.results[0].type)
@@ -96,22 +100,24 @@ def recomputed(linearized: Linearized) -> list[Recomputed]:
         *linear.params[len(linearized.residuals) :],
         *(x for r in transposes for x in r.params),
     ]
-    tangents = flow.dependents(linear.ops, seeds)
+    tangents = dataflow.dependents(linear.ops, seeds)
     originals = {identity(op) for op, _ in _plain_ops(linearized.forward.ops)}
-    twins = [
+    repeated = [
         (op, loop)
         for op, loop in _plain_ops(linear.ops)
         if tangents.isdisjoint(op.results) and identity(op) in originals and _is_notable(op)
     ]
-    twins.sort(key=lambda twin: not twin[0].results[0].name)  # the user's variables first
-    found = (Recomputed(op.results[0].name or _word(op), op.location, loop) for op, loop in twins)
+    repeated.sort(key=lambda pair: not pair[0].results[0].name)  # the user's variables first
+    found = (
+        Recomputed(op.results[0].name or _word(op), op.location, loop) for op, loop in repeated
+    )
     return list(dict.fromkeys(found))
 
 
 def _is_notable(op: Op) -> bool:
-    """Not a view, arithmetic on indices, or an unnamed step of a longer formula."""
+    """False for a view, arithmetic on indices, or an unnamed step of a longer formula."""
     result = op.results[0]
-    if op.name in VIEWS | GENERATORS or result.name == "checkpoints":
+    if has_trait(op, Trait.VIEW, Trait.GENERATOR) or result.name == "checkpoints":
         return False
     is_float = is_differentiable(result.dtype)
     return bool(result.name) or op.name == "hash" or (is_float and op.name not in _TRIVIAL)

@@ -13,24 +13,24 @@ import hashlib
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
 from tritongrad import source
+from tritongrad.driver.critical_section import compiling
 from tritongrad.inspection import diff, listings
 from tritongrad.inspection.diff import Line
 from tritongrad.inspection.excerpts import excerpt
+from tritongrad.inspection.findings import Findings
 from tritongrad.inspection.summary import Summary, file_name, in_bytes
-from tritongrad.ir import Location
+from tritongrad.ir import Location, host
 from tritongrad.ir.kernel import Kernel
-from tritongrad.runtime.executable import compiling, triton_runtime
-
-if TYPE_CHECKING:
-    from tritongrad.inspection.report import Report
+from tritongrad.ir.kernel import to_text as kernel_to_text
+from tritongrad.targets.triton import compile_for
 
 _ASSETS = Path(__file__).with_name("assets")
-# The stages that start a function of their own, other than from the stage just before them.
+# The stages that start a new function, and are not made from the stage just before them.
 _MADE_FROM = {"linear": "insert_accumulators", "transpose": "linear"}
 
 
@@ -54,12 +54,12 @@ def _asset(name: str) -> str:
     return (_ASSETS / name).read_text(encoding="utf-8")
 
 
-def render_summary(report: Report) -> str:
+def render_summary(report: Findings) -> str:
     return _templates().get_template("notebook.html").render(summary=Summary(report), ids={})
 
 
-def render(reports: Sequence[Report]) -> str:
-    """`reports` are of one call, on different targets."""
+def render(reports: Sequence[Findings]) -> str:
+    """The page. `reports` describe one call, each on a different target."""
     page = _Page([x for report in reports for x in report._compilation.locations])
     targets = [page.target(report) for report in reports]
     digest = hashlib.sha256(_asset("page.js").encode()).digest()
@@ -85,7 +85,7 @@ class _Page:
     """Collects what the script shows. A row of a listing is (mark, text, line's id, old text)."""
 
     def __init__(self, locations: Sequence[Location]) -> None:
-        self.citations = listings.Citations(locations)
+        self.comments = listings.SourceComments(locations)
         self.ids: dict[Location | None, int] = {}
         self.listings: dict[tuple[Any, ...], int] = {}  # targets have most stages in common
         self.files = []
@@ -99,7 +99,7 @@ class _Page:
         self.compare = functools.cache(self._compare)
         self.lowered: dict[Hashable, _Lowered] = {}
 
-    def target(self, report: Report) -> dict[str, Any]:
+    def target(self, report: Findings) -> dict[str, Any]:
         stages = [
             {"name": name, "parent": parent}
             | self.compare(report.stages.get(parent), report.stages[name])
@@ -122,30 +122,35 @@ class _Page:
             return {"listing": self.plain(lines)}
         return {"listing": self.add(diff.compare(diff.lines_of(old), lines))}
 
-    def kernels(self, report: Report) -> Iterator[dict[str, Any]]:
+    def kernels(self, report: Findings) -> Iterator[dict[str, Any]]:
         launches = {launch.name: launch for launch in report.launches}
-        for way, program in report._compilation.programs.items():
-            code = {"Python": self.plain(self.citations.host(report.host[way]))}
-            if loops := report._native_loops[way]:
-                code["C"] = self.plain(self.citations.host("\n".join(loops)))
-            yield {"name": f"{way} host code", "group": way, "code": code, "facts": {}}
-            for kernel in program.kernels:
+        for direction in report.host:
+            program = report._compilation.programs[direction]
+            code = {"Python": self.plain(self.comments.host(report.host[direction]))}
+            if loops := program.sources.host_loops.values():
+                code["C"] = self.plain(self.comments.host("\n".join(loops)))
+            code["Host IR"] = self.plain(self.comments.host(host.to_text(program.lowered)))
+            yield {"name": f"{direction} host code", "group": direction, "code": code, "facts": {}}
+            for kernel in program.lowered.kernels:
                 launch = launches[kernel.name]
-                lines = self.citations.kernel(launch.source)
+                lines = self.comments.kernel(launch.source)
                 language, lowered = "C", _Lowered(kernel.name, {}, {})
                 if report.target != "cpu":
                     language, lowered = "Triton", self.lower(kernel, lines, report.target)
-                often = "every trip" if launch.in_host_loop else "once"
+                kernel_ir = self.plain(self.comments.kernel(kernel_to_text(kernel)))
+                often = "every iteration" if launch.in_host_loop else "once"
                 yield {
                     "name": kernel.name,
-                    "group": way,
-                    "code": {language: self.plain(lines), **lowered.code},
+                    "group": direction,
+                    "code": {language: self.plain(lines), "Kernel IR": kernel_ir, **lowered.code},
                     "facts": {"programs": f"{launch.grid[0]:,}", "launched": often} | lowered.facts,
-                    "twin": lowered.name,
+                    "compiledAs": lowered.name,
                 }
 
     def lower(self, kernel: Kernel, lines: Sequence[Line], target: str) -> _Lowered:
-        """The layers of a model have the same kernels but for names, which are compiled once."""
+        """Compile a kernel. The layers of a model have kernels that differ only in names, and share
+        the result.
+        """
         key = listings.anonymous(lines), kernel.warps, *(x.dtype for x in kernel.buffers)
         if key not in self.lowered:
             code, facts = _compile(kernel, lines, target.partition(":")[2])
@@ -157,10 +162,10 @@ class _Page:
 def _compile(
     kernel: Kernel, lines: Sequence[Line], arch: str
 ) -> tuple[dict[str, list[Line]], dict[str, str]]:
-    """The languages that Triton takes it through, and what it needs of the GPU."""
+    """The kernel at each stage of Triton's compiler, and what it needs of the GPU."""
     try:
         with compiling():
-            binary = triton_runtime().compile_for(kernel, arch)
+            binary = compile_for(kernel, arch)
     except Exception as error:  # this is when the rest of the page is needed most
         message = f"{type(error).__name__}: {error}".splitlines()
         return {"Error": [Line(text, None) for text in message]}, {"compiles": "no"}

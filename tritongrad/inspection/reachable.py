@@ -1,4 +1,4 @@
-"""All that a call could reach, by name: its data, and the variables that its code names."""
+"""Every object that a call could reach: its data, and the variables that its code names."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tritongrad.frontend.containers import EMPTY, PLAIN, cell_contents, slots_of
-from tritongrad.runtime.module import unwrap
+from tritongrad.compat.cpython.python_library import ABC_CACHE_PREFIX
+from tritongrad.compat.torch.torch_autograd import NODE_CLASS_ATTRIBUTE
+from tritongrad.compat.torch.torch_nn import MODULE_MEMBERS
+from tritongrad.driver.module import unwrap
+from tritongrad.frontend.state.contents import EMPTY, PLAIN, cell_contents, slots_of
 from tritongrad.source import is_installed, is_library
-from tritongrad.torch_internals import MODULE_MEMBERS
 
 LEAVES = (*PLAIN, torch.Tensor, np.ndarray)
 Named = tuple[str, Any]
@@ -35,7 +37,7 @@ class Reachable:
         self.objects: dict[int, Any] = {}  # all else, by id
         self.variables: dict[Any, Variable] = {}
         self._enters_code = enters_code
-        self._names: set[str] = set()  # those that the user's code mentions
+        self._names: set[str] = set()  # every name that the user's code mentions
         self._modules: list[types.ModuleType] = []  # the user's own
         self._pending = collections.deque(roots)
         self._homes = {getattr(x, "__module__", None) for _, x in self._pending if callable(x)}
@@ -62,13 +64,14 @@ class Reachable:
 
     def _enter(self, code: Any) -> None:
         if isinstance(code, types.ModuleType):
-            self._modules += [code] * self._is_users(code.__name__)
+            if self._is_users(code.__name__):
+                self._modules.append(code)
         elif isinstance(code, type):
             self._pending += [("", base) for base in code.__bases__]
             for name, member in vars(code).items() if self._is_users(code.__module__) else ():
                 if inspect.isfunction(member):
                     self._pending.append((name, member))
-                elif not name.startswith(("__", "_abc_", "_backward_cls")):
+                elif not name.startswith(("__", ABC_CACHE_PREFIX, NODE_CLASS_ATTRIBUTE)):
                     label = f"{code.__name__}.{name}"
                     self._add((code, name), label, vars(code), name, code)
         elif self._is_users(code.__globals__.get("__name__")):
@@ -115,7 +118,8 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
         case dict():
             for i, (key, item) in enumerate(value.items()):
                 yield f"{name}[{repr(key) if isinstance(key, PLAIN) else f'key {i}'}]", item
-                yield from [(f"key {i} of {name}", key)] * (not isinstance(key, PLAIN))
+                if not isinstance(key, PLAIN):
+                    yield f"key {i} of {name}", key
         case list() | tuple() | collections.deque():
             yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
         case functools.partial():

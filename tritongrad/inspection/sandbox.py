@@ -1,8 +1,8 @@
-"""Copies of all that a call could reach, so that running it leaves the user's objects alone.
+"""Copies of everything that a call could reach, so that running it leaves the user's objects alone.
 
-`copy.deepcopy` does the copying, but it is given the tensors: it would refuse those with a history,
-and separate parameters that share memory. It stops at functions, so for the time of the call their
-variables are set to copies too.
+`copy.deepcopy` does the copying, but tensors are copied first, by hand: it would reject those with
+a history, and would separate parameters that share memory. It does not copy functions, so their
+globals and closure variables are set to copies while the call runs.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tritongrad import torch_internals
+from tritongrad.compat.torch import torch_tensors
+from tritongrad.driver.module import unwrap
 from tritongrad.inspection.reachable import Named, Reachable, is_shared
-from tritongrad.runtime.module import unwrap
 
 
 class Sandbox:
@@ -59,26 +59,28 @@ class Sandbox:
             yield
 
     def _copy(self, name: str, x: Tensor) -> Tensor:
-        """It has the same strides, and shares memory with the same other tensors."""
+        """A copy of `x` with the same strides. It shares memory with the copies of the aliases of
+        `x`.
+        """
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-        if is_plain and not (x.is_nested or x.is_quantized or torch_internals.is_lazy(x)):
-            twin = x.new_empty(0).set_(self._storage(x), x.storage_offset(), x.shape, x.stride())
+        if is_plain and not (x.is_nested or x.is_quantized or torch_tensors.is_lazy(x)):
+            clone = x.new_empty(0).set_(self._storage(x), x.storage_offset(), x.shape, x.stride())
         else:
-            twin = x.detach().clone()
+            clone = x.detach().clone()
         if type(x) is torch.nn.Parameter:
-            twin = torch.nn.Parameter(twin, requires_grad=False)
-        vars(twin).update(vars(x))
+            clone = torch.nn.Parameter(clone, requires_grad=False)
+        vars(clone).update(vars(x))
         if x.requires_grad and x.is_leaf:
-            twin.grad = None if x.grad is None else x.grad.detach().clone()
-            self.wrt[name] = twin.requires_grad_()
+            clone.grad = None if x.grad is None else x.grad.detach().clone()
+            self.wrt[name] = clone.requires_grad_()
         elif x.requires_grad:
             self.wrt[name] = x.new_zeros(()).expand(x.shape).requires_grad_()
             with torch.enable_grad():
-                twin = _WithHistory.apply(twin, self.wrt[name])
-        return twin
+                clone = _WithHistory.apply(clone, self.wrt[name])
+        return clone
 
     def _storage(self, x: Tensor) -> torch.UntypedStorage:
-        if (key := torch_internals.storage_id(x)) not in self._storages:
+        if (key := torch_tensors.storage_id(x)) not in self._storages:
             self._storages[key] = x.untyped_storage().clone()
             if self._nudge and x.is_floating_point():
                 whole = x.new_empty(0).set_(self._storages[key])

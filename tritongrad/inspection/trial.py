@@ -1,9 +1,8 @@
-"""One run of a call, forward and backward, in a sandbox, and all that could be seen of it."""
+"""Runs a call once, forward and backward, in a sandbox, and records all that it did."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tritongrad import torch_internals
+from tritongrad.compat.cpython import python_features
+from tritongrad.compat.torch import torch_tensors
 from tritongrad.inspection.reachable import Named, Reachable
 from tritongrad.inspection.sandbox import Sandbox
 
@@ -28,18 +28,20 @@ _TIMED_RUNS, _TIMED_SECONDS = 7, 1.0  # timing stops at the first of these
 class Trial:
     results: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)  # all that it can reach, afterwards
+    state: dict[str, Any] = field(default_factory=dict)  # what the call can reach, afterwards
     changed: set[str] = field(default_factory=set)  # the names of what it wrote or replaced there
     seconds: float = 0.0
     is_random: bool = False
     error: Exception | None = None
-    direction: str = "forward"  # how far it came
+    direction: str = "forward"  # the last direction that was started
 
 
-class Call:
+class TrialRunner:
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
-            signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+            signature = python_features.signature(
+                fn.forward if isinstance(fn, torch.nn.Module) else fn
+            )
             parameters = list(signature.parameters.values())
         except (TypeError, ValueError):  # a builtin has none
             parameters = []
@@ -60,7 +62,9 @@ class Call:
         return trial
 
     def best_time(self, wrap: Wrap) -> float | None:
-        """Of a few runs on one copy. The first two may compile, as a module's state settles."""
+        """The best of a few runs on one copy. The first two may compile, as a module's state
+        settles.
+        """
         sandbox, times = Sandbox(self.roots), list[float]()
         with sandbox.entered():
             while len(times) < _TIMED_RUNS and sum(times[2:]) < _TIMED_SECONDS:
@@ -114,10 +118,10 @@ def _cotangent(name: str, y: Tensor) -> Tensor:
 
 
 def _stamps(roots: Sequence[Named]) -> dict[str, tuple[Any, ...]]:
-    """For each tensor, itself, which keeps its id in use, and then what a write would change."""
+    """For each tensor: itself, which keeps its id from being reused, its id and its version."""
     tensors = Reachable(roots).leaves.items()
     return {
-        name: (x, id(x), torch_internals.version(x))
+        name: (x, id(x), torch_tensors.version(x))
         for name, x in tensors
         if isinstance(x, Tensor) and not is_lazy(x)
     }
@@ -130,7 +134,7 @@ def _generator_states() -> list[bytes]:
 
 @contextlib.contextmanager
 def _timed(trial: Trial) -> Iterator[None]:
-    """Whatever the block raises is a finding, and is reported as one."""
+    """Add the block's time to `trial`. An exception is stored there, and not raised."""
     _synchronize()
     start = time.perf_counter()
     try:

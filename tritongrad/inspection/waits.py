@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tritongrad.driver.autograd.differentiable import Differentiable
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.outputs import Returned, Unwrapped
 from tritongrad.ir import Location, Value, host, kernel
 from tritongrad.ir.host import Layout
-
-if TYPE_CHECKING:
-    from tritongrad.inspection.compilation import Compilation
+from tritongrad.runtime.program import CompiledProgram
 
 
 class Wait(NamedTuple):
@@ -24,7 +23,7 @@ class Wait(NamedTuple):
 
 
 def reads(program: host.Program, direction: str) -> Iterator[Wait]:
-    """Those in which the host program needs a value from the device."""
+    """The waits in which the host program needs a value from the device."""
     for s, in_loop in host.walk(program.body):
         match s:
             case host.TapedLaunch():
@@ -37,28 +36,29 @@ def reads(program: host.Program, direction: str) -> Iterator[Wait]:
                 yield Wait(s.what, _origin(s.value), in_loop, direction)
 
 
-def besides_reads(compilation: Compilation) -> Iterator[Wait]:
-    """The C target has none, since its kernels have ended when they return."""
-    architecture = compilation.compiler.architecture
-    if not architecture or not architecture.is_asynchronous:
-        return
-    for direction, program in compilation.programs.items():
-        for s, in_loop in host.walk(program.body):
+def besides_reads(
+    differentiable: Differentiable,
+    programs: Mapping[str, CompiledProgram],
+    transfers: Iterable[Wait],
+) -> Iterator[Wait]:
+    """The other waits of a call on a GPU. `transfers` is from `of_transfers`."""
+    for direction, program in programs.items():
+        for s, in_loop in host.walk(program.lowered.body):
             # Ctrl-C can stop a kernel only while the host watches it.
             if isinstance(s, host.Launch) and s.kernel.stop_flag:
                 yield Wait("the end of the while", _while_in(s.kernel), in_loop, direction)
-    differentiable, results = compilation.differentiable, compilation.programs["forward"].results
-    if any(
-        isinstance(x, Layout) for x in results[differentiable.count : len(differentiable.tracked)]
-    ):
+    flags = programs["forward"].lowered.results[
+        differentiable.result_count : len(differentiable.tracked)
+    ]
+    if any(isinstance(x, Layout) for x in flags):
         yield Wait("which inputs get a gradient", None, False, "forward")
-    yield from compilation.notes.waits
-    if "backward" in compilation.programs and compilation.differentiable.sparse:
+    yield from transfers
+    if "backward" in programs and differentiable.sparse:
         yield Wait("the rows of a sparse gradient", None, False, "backward")
 
 
-def around(captured: Captured) -> Iterator[Wait]:
-    """Those in which results of a program on a GPU go back to the host."""
+def of_transfers(captured: Captured) -> Iterator[Wait]:
+    """The waits in which results of a program on a GPU go back to the host."""
     results, device = captured.function.results, captured.device
 
     def of_leaf(leaf: Any) -> Iterator[Wait]:

@@ -1,1 +1,1 @@
-"""Guards, the autograd bridge, the source cache, and launching."""
+"""Loads generated code and runs it. Nothing here captures, transforms or prints a program."""

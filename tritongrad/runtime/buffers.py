@@ -1,7 +1,7 @@
-"""Reuses large CPU buffers.
+"""A pool of large CPU buffers.
 
-The C library hands freed ones back to the system, and faulting their pages in again takes several
-times as long as a kernel takes to fill them.
+The C library returns a large freed block to the system, and faulting its pages in again takes
+several times as long as a kernel takes to fill them.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ import functools
 import math
 import mmap
 import os
-import sys
 import threading
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from tritongrad import torch_internals
+from tritongrad.compat.cpython.python_library import reference_count
+from tritongrad.compat.torch import torch_tensors
 from tritongrad.ir.dims import cdiv
 
-_SMALL = 128 << 10  # the C library keeps these itself
+_SMALL = 128 << 10  # the C library reuses smaller blocks by itself
 _HUGE_PAGE = 2 << 20
 _LIMIT = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 32, 1 << 30)  # bytes, used or not
 _CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ class _Block:
         self.storage = UntypedStorage(nbytes, device=_CPU)
         self.address = self.storage.data_ptr()
         self.view([nbytes], torch.uint8)
-        self.references = sys.getrefcount(self.storage)
+        self.references = reference_count(self.storage)
         if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             start = cdiv(self.address, mmap.PAGESIZE) * mmap.PAGESIZE
             length = (self.address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -46,10 +46,10 @@ class _Block:
             self.tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(self.storage, 0, shape, ())
 
     def is_free(self, nbytes: int) -> bool:
-        """Whether nothing else holds it, and it was not resized or moved to shared memory."""
+        """Whether no tensor uses this block, or has resized it or moved it to shared memory."""
         return (
-            torch_internals.storage_users(self.storage) == 2  # itself, and `tensor`
-            and sys.getrefcount(self.storage) == self.references
+            torch_tensors.storage_users(self.storage) == 2  # itself, and `tensor`
+            and reference_count(self.storage) == self.references
             and (self.storage.data_ptr(), self.storage.nbytes()) == (self.address, nbytes)
             and self.storage.resizable()  # NumPy has not seen it
         )
@@ -97,7 +97,7 @@ os.register_at_fork(after_in_child=release)  # another thread may hold the lock
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     sizes, strides, count = _dense(*shape)
     if (nbytes := count * dtype.itemsize) < _SMALL:
-        return torch_internals.empty_on_cpu(sizes, strides, dtype)
+        return torch_tensors.empty_on_cpu(sizes, strides, dtype)
     return _pool.take(nbytes, shape, dtype)
 
 

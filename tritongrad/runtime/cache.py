@@ -1,4 +1,4 @@
-"""Generated source, and the libraries built from it, in files named by their content.
+"""Generated source, the libraries built from it, and notes on it, in files named by their content.
 
 Nothing depends on the folder: it may be damaged, read-only, full, shared or emptied at any moment,
 so there are no locks. Triton keeps the binaries that it compiles in its own cache.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
-import linecache
 import os
 import re
 import tempfile
@@ -18,12 +17,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tritongrad.compat.cpython.python_library import register_source
+
 _LIMIT = 256 << 20  # bytes
 _BLOCK = 4096  # what even the smallest file takes
-# An entry, or a draft of one that a killed process left. Any other file is the user's.
-_OWN = re.compile(r"tritongrad_[0-9a-f]{32}\.(py|so)(\.\w+\.draft)?")
+# The name of an entry, or of a half-written one that a killed process left. Any other file in the
+# folder is the user's.
+_OWN = re.compile(r"tritongrad_[0-9a-f]{32}\.(py|so|note)(\.\w+\.draft)?")
 
-_credit: Counter[Path] = Counter()  # what may be written to a folder before it is measured again
+# Bytes that may still be written to each folder before its size is measured again.
+_credit: Counter[Path] = Counter()
 _loaded: dict[bytes, ctypes.PyDLL] = {}  # by checksum. A library is never unloaded.
 
 
@@ -49,8 +52,7 @@ def execute(source: str, names: dict[str, Any]) -> dict[str, Any]:
     path, content = _path(source, ".py"), source.encode()
     if _read(path) != content:
         _write(path, content)
-    # Triton and tracebacks read source through linecache. With no time, an entry never expires.
-    linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
+    register_source(str(path), source)  # for Triton, and for tracebacks
     scope = {**names, "__name__": path.stem}
     exec(compile(source, str(path), "exec", dont_inherit=True), scope)
     return scope
@@ -59,15 +61,11 @@ def execute(source: str, names: dict[str, Any]) -> dict[str, Any]:
 def library(key: str, build: Callable[[], bytes]) -> ctypes.PyDLL:
     """Load the shared library that `build` makes. `key` holds all that it depends on.
 
-    Loading a damaged one could crash, so each file ends in a checksum of its name and content.
+    Loading a damaged one could crash, so each file is sealed.
     """
     path = _path(key, ".so")
-
-    def sealed(content: bytes) -> bytes:
-        return content + hashlib.sha256(path.name.encode() + content).digest()
-
-    if (content := _read(path)) != sealed(content[:-32]):
-        _write(path, content := sealed(build()))
+    if (content := _read(path)) != _sealed(path, content[:-32]):
+        _write(path, content := _sealed(path, build()))
     if (checksum := content[-32:]) not in _loaded:
         try:
             _loaded[checksum] = _load_copy(path, content, None)
@@ -76,8 +74,23 @@ def library(key: str, build: Callable[[], bytes]) -> ctypes.PyDLL:
     return _loaded[checksum]
 
 
+def read_note(key: str) -> bytes | None:
+    """What `write_note` has kept under `key`, if it is still there and whole."""
+    content = _read(path := _path(key, ".note"))
+    return content[:-32] if content == _sealed(path, content[:-32]) else None
+
+
+def write_note(key: str, content: bytes) -> None:
+    _write(path := _path(key, ".note"), _sealed(path, content))
+
+
+def _sealed(path: Path, content: bytes) -> bytes:
+    """`content`, and then 32 bytes that are a checksum of it and of the file's name."""
+    return content + hashlib.sha256(path.name.encode() + content).digest()
+
+
 def _load_copy(path: Path, content: bytes, folder: Path | None) -> ctypes.PyDLL:
-    """A library stays mapped, so a later change to its file would crash this process."""
+    """Load a private copy. A library stays mapped, so a change to its file would be a crash."""
     with tempfile.NamedTemporaryFile(prefix=f"{path.name}.", suffix=".draft", dir=folder) as copy:
         copy.write(content)
         copy.flush()
@@ -90,7 +103,10 @@ def _path(key: str, suffix: str) -> Path:
 
 
 def _read(path: Path) -> bytes:
-    """The entry, if it is there and only this user can have written it. It counts as used."""
+    """The entry's bytes, or none if it is missing or another user could have written it.
+
+    Reading marks it as recently used.
+    """
     with contextlib.suppress(OSError), open(path, "rb", opener=_open_plain_file) as file:
         status = os.fstat(file.fileno())
         if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
@@ -112,7 +128,7 @@ def _write(path: Path, content: bytes) -> None:
         _shrink(folder, _LIMIT - margin - len(content))
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # It is private, and others never see half of it.
+        # A temporary file is private, and the rename means that no reader sees half an entry.
         handle, draft = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".draft", dir=folder)
         try:
             with open(handle, "wb") as file:

@@ -1,9 +1,9 @@
-"""Lets Ctrl-C stop a kernel whose `while` never ends.
+"""Lets Ctrl-C stop a GPU kernel whose `while` never ends.
 
 Python runs no signal handler while CUDA blocks it, and CUDA cannot cancel a kernel. So such a
-kernel looks at a flag in device memory every so often, and the host waits for it by polling. If a
-signal handler raises meanwhile, the host sets the flag, sees the kernel out, and passes the
-exception on. The unfinished results never reach the caller. A handler that does not raise leaves
+kernel reads a flag in device memory every so often, and the host waits for it by polling. If a
+signal handler raises meanwhile, the host sets the flag, waits for the kernel to end, and raises the
+exception again. The unfinished results never reach the caller. A handler that does not raise leaves
 the loop running, as it would an eager one.
 """
 
@@ -24,13 +24,15 @@ _NEVER_SET = torch.zeros((), dtype=torch.int32, device="cpu")
 
 
 class _StopFlag:
-    """All that setting it needs is made beforehand: an allocation could wait for the kernel."""
+    """Everything needed to set the flag is made in advance, as an allocation could wait for the
+    kernel.
+    """
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.tensor = _NEVER_SET.to(device, copy=True)
         self.one = torch.ones_like(_NEVER_SET).pin_memory()
-        # Torch deals streams out of a pool for each priority, so one of these may be the kernel's.
+        # Torch hands out streams from a pool, so one of these two may be the kernel's own.
         self.streams = [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
 
     def set(self, busy: torch.cuda.Stream) -> None:
@@ -40,7 +42,7 @@ class _StopFlag:
 
 
 class _OwnFlags(threading.local):
-    """Each thread has its own, so that stopping one thread's loop does not cut another's short."""
+    """Each thread has its own flags, so that stopping its loop does not stop another thread's."""
 
     def __init__(self) -> None:
         self.by_device: dict[torch.device, _StopFlag] = {}
@@ -50,7 +52,7 @@ _flags = _OwnFlags()
 
 
 def interruptible(device: torch.device) -> contextlib.AbstractContextManager[Tensor]:
-    """Gives the flag for a launch inside the block, and waits for that launch at its end."""
+    """A block that yields the stop flag for one launch, and waits for that launch at its end."""
     if device.type == "cpu":  # Triton's interpreter is Python, which signals reach anyway
         return contextlib.nullcontext(_NEVER_SET)
     if torch.cuda.is_current_stream_capturing():  # a graph can hold no wait

@@ -1,4 +1,4 @@
-"""Loads a host program and its Triton kernels, and launches those. Importing it imports Triton."""
+"""Compiles and launches Triton kernels. Importing this module imports Triton."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from tritongrad import triton_faults, triton_internals
-from tritongrad.codegen.host import print_host
-from tritongrad.codegen.triton import print_kernel
-from tritongrad.compile_lock import lock
-from tritongrad.ir import dims, host, kernel, tapes
-from tritongrad.passes.lower.architecture import Architecture
+from tritongrad import locks
+from tritongrad.compat.triton import triton_compiler, triton_faults, triton_interpreter
+from tritongrad.ir import dims, kernel, tapes
+from tritongrad.ir.errors import TritongradError
 from tritongrad.runtime import cache, toolchain
-from tritongrad.runtime.devices import architecture_name
-from tritongrad.runtime.host_names import provided
+from tritongrad.runtime.compiler_process import Job
+from tritongrad.runtime.program import CompiledProgram
+
+# (a kernel, its text, a launch's arguments) -> why it cannot be compiled for them, if it cannot
+Vet = Callable[[kernel.Kernel, str, Sequence[Any]], str | None]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,7 +27,7 @@ def _jit_function(source: str, name: str) -> Any:
     return cache.execute(source, {})[name]
 
 
-def _options(source: kernel.Kernel, architecture: Architecture) -> dict[str, Any]:
+def _options(source: kernel.Kernel, is_amd: bool) -> dict[str, Any]:
     # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
     options: dict[str, Any] = {
         "num_warps": source.warps,
@@ -35,33 +36,40 @@ def _options(source: kernel.Kernel, architecture: Architecture) -> dict[str, Any
     }
     if any(isinstance(statement, kernel.Assert) for statement in kernel.walk(source.body)):
         options |= {"debug": True, "sanitize_overflow": False}
-    return options if architecture.is_amd else options | triton_faults.nvidia_options()
+    return options if is_amd else options | triton_faults.nvidia_options()
 
 
 @contextlib.contextmanager
 def _triton_settings() -> Iterator[None]:
-    """Triton reads these from the environment as it compiles. Others' kernels keep their own."""
-    with lock:
+    """Set the variables that Triton's compiler has no other way to be told, while it compiles."""
+    with locks.compilation, locks.triton_language:
         settings = triton_faults.environment() | toolchain.environment_for_triton()
-        before = {name: os.environ[name] for name in settings if name in os.environ}
-        os.environ.update(settings)
+        before = {name: os.environ.get(name) for name in settings}
         try:
+            os.environ.update(settings)
             yield
         finally:
-            for name in settings.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
+            for name, value in before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 class Launcher:
     """`launcher[programs](*arguments)` runs one kernel."""
 
-    def __init__(self, source: kernel.Kernel, device: torch.device) -> None:
-        self.function = _jit_function(print_kernel(source), source.name)
+    def __init__(
+        self, source: kernel.Kernel, text: str, device: torch.device, vet: Vet | None = None
+    ) -> None:
+        """`text` is `source`, printed as a Triton module. `vet` is asked before the kernel is
+        compiled for other than the usual arguments."""
+        self.function, self.text, self.vet = _jit_function(text, source.name), text, vet
+        self.rejected: dict[tuple[bool, ...], str] = {}  # specialisations, and the reason for each
         self.source, self.device, self.pointers = source, device, len(source.buffers)
-        self.binaries: dict[tuple[bool, ...], Any] = {}
-        self.capacity = tapes.FIRST_CAPACITY  # of its tapes, in trips, if it is a `while`
-        self.options = _options(source, Architecture(architecture_name(device)))
+        self.binaries: dict[tuple[bool, ...], Any] = {}  # by what Triton specialises a kernel for
+        self.capacity = tapes.FIRST_CAPACITY  # of its tapes, in iterations, if it is a `while`
+        self.options = _options(source, is_amd=device.type == "cuda" and bool(torch.version.hip))
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
         return functools.partial(self._launch, programs)
@@ -78,47 +86,132 @@ class Launcher:
                 self.dispatch(programs, args)
 
     def interpret(self, programs: int, args: Sequence[Any]) -> None:
-        with _triton_settings():
-            triton_internals.interpret(self.function, programs, args, self.options)
+        triton_interpreter.interpret(self.function, programs, args, self.options)
 
     def read(self, counts: torch.Tensor) -> list[int]:
         """The first column of what the kernel has written, in one copy from the device."""
         return [row[0] for row in counts.tolist()]
 
+    def compile(self) -> None:
+        """Compile the kernel for aligned tensors, and load it onto the current GPU."""
+        args = _usual_arguments(self.source)
+        with _triton_settings():
+            binary = self.function.warmup(*args, grid=(1,), **self.options)
+            _check(self.source, binary)
+            binary[1, 1, 1]  # this loads it, and raises if the GPU has no room for it
+        self.binaries[self._specialization(args)] = binary
+
     def dispatch(self, programs: int, args: Sequence[Any]) -> None:
-        """Triton's own dispatch binds and hashes every argument, so it is taken only once for each
-        way that the kernel can be specialised."""
+        """Launch on the current GPU. Triton's own dispatch binds and hashes every argument, so it
+        is taken only for a specialisation that is not compiled yet."""
+        key = self._specialization(args)
+        if (binary := self.binaries.get(key)) is not None:
+            binary[programs, 1, 1](*args)
+            return
+        if key not in self.rejected and self.vet:
+            with locks.compilation:
+                if reason := self.vet(self.source, self.text, args):
+                    self.rejected[key] = reason
+        if key in self.rejected:
+            self._dispatch_aligned(programs, args, self.rejected[key])
+            return
+        with _triton_settings():
+            binary = self.function[(programs,)](*args, **self.options)
+        _check(self.source, binary)
+        self.binaries[key] = binary
+
+    def _dispatch_aligned(self, programs: int, args: Sequence[Any], reason: str) -> None:
+        """It is too late for another plan, so give the kernel that was accepted aligned copies."""
+        pointers = enumerate(args[: self.pointers])
+        views = {i: _spanned_memory(x) for i, x in pointers if x.data_ptr() % 16}
+        if not views:
+            raise TritongradError(
+                f"the kernel {self.source.name} cannot run at these sizes, as {reason}\n"
+                "Please report this, with the output of `tritongrad check`."
+            )
+        copies = {i: x.clone() for i, x in views.items()}
+        self.dispatch(programs, [copies.get(i, x) for i, x in enumerate(args)])
+        stores = (s for s in kernel.walk(self.source.body) if isinstance(s, kernel.Store))
+        written = {s.address.buffer for s in stores}
+        for i, view in views.items():
+            if self.source.buffers[i] in written:
+                view.copy_(copies[i])
+
+    def _specialization(self, args: Sequence[Any]) -> tuple[bool, ...]:
+        """Which pointers are aligned, and which integers and (on AMD) buffers fit 32 bits."""
         pointers, integers = args[: self.pointers], args[self.pointers :]
         key = [x.data_ptr() % 16 == 0 for x in pointers] + [-(2**31) <= n < 2**31 for n in integers]
         if torch.version.hip:
             key += [x.untyped_storage().nbytes() < 2**31 for x in pointers]
-        if (binary := self.binaries.get(tuple(key))) is not None:
-            binary[programs, 1, 1](*args)
-            return
-        with _triton_settings():  # it compiles
-            binary = self.function[(programs,)](*args, **self.options)
-        _check(self.source, binary)
-        self.binaries[tuple(key)] = binary
+        return tuple(key)
+
+
+def _spanned_memory(x: torch.Tensor) -> torch.Tensor:
+    """A flat view from the first element of `x` to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((last + 1 if x.numel() else 0,), (1,))
+
+
+def launchers(
+    program: CompiledProgram, device: torch.device, vet: Vet | None = None
+) -> dict[str, Launcher]:
+    """One for each kernel of `program`, by name. On a GPU, each is compiled and loaded."""
+    texts = program.sources.kernels
+    found = {x.name: Launcher(x, texts[x.name], device, vet) for x in program.lowered.kernels}
+    if _runs_binaries(device):
+        with torch.cuda.device(device.index):
+            for launcher in found.values():
+                launcher.compile()
+    return found
+
+
+def _runs_binaries(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _usual_arguments(source: kernel.Kernel) -> list[Any]:
+    """Arguments that Triton specialises a kernel for as it does for nearly every real launch."""
+    buffers = [torch.empty(0, dtype=x.dtype, device="cpu") for x in source.buffers]
+    return [*buffers, *map(dims.estimate, source.scalars.values())]
 
 
 def _check(source: kernel.Kernel, binary: Any) -> None:
-    if "source" in binary.asm:  # Triton can be told to keep nothing but the binary
-        triton_faults.check_carries(source, binary.asm["source"])
+    if mistake := triton_faults.wrong_carries(source, binary.asm):
+        raise TritongradError(
+            f"Triton miscompiled {source.name}: {mistake}.\n"
+            "Please report this, with the output of `tritongrad check`."
+        )
 
 
-def compile_for(source: kernel.Kernel, name: str) -> triton_internals.Compiled:
-    """Compile as the GPU called `name` would for aligned tensors. It need not be there."""
-    architecture, function = Architecture(name), _jit_function(print_kernel(source), source.name)
-    buffers = [torch.empty(0, dtype=x.dtype, device="cpu") for x in source.buffers]
-    args = [*buffers, *map(dims.estimate, source.scalars.values())]
-    job = triton_internals.Specialization(function, args, _options(source, architecture))
+def job(
+    source: kernel.Kernel, text: str, gpu: str, warp_size: int, args: Sequence[Any] | None = None
+) -> Job:
+    """What another process needs to compile a launch with `args`, or else the usual launch.
+
+    Launches that Triton would not tell apart give equal jobs.
+    """
+    args, count = _usual_arguments(source) if args is None else args, len(source.buffers)
+    is_amd = gpu.startswith("gfx")
+
+    def pointer(x: torch.Tensor) -> tuple[str, int, int]:
+        is_large = is_amd and x.untyped_storage().nbytes() >= 2**31
+        dtype = str(x.dtype).removeprefix("torch.")
+        return dtype, 1 if x.data_ptr() % 16 else 0, 2**32 if is_large else 0
+
+    integers = [0 if -(2**31) <= n < 2**31 else 2**32 for n in args[count:]]
+    path = _jit_function(text, source.name).fn.__code__.co_filename
+    pointers, options = [*map(pointer, args[:count])], _options(source, is_amd)
+    return Job(text, path, source.name, pointers, integers, options, gpu, warp_size)
+
+
+def compile_for(
+    source: kernel.Kernel, text: str, architecture: str, warp_size: int
+) -> triton_compiler.Compiled:
+    """Compile as `Launcher.compile` would on this kind of GPU, which need not be there."""
+    options = _options(source, is_amd=architecture.startswith("gfx"))
+    function = _jit_function(text, source.name)
+    job = triton_compiler.Specialization(function, _usual_arguments(source), options)
     with _triton_settings():
-        binary = job.compile(name, architecture.warp_size)
+        binary = job.compile(architecture, warp_size)
     _check(source, binary)
     return binary
-
-
-def load(program: host.Program, device: torch.device) -> Callable[..., list[Any]]:
-    names = provided(device) | {x.name: Launcher(x, device) for x in program.kernels}
-    run: Callable[..., list[Any]] = cache.execute(print_host(program), names)["run"]
-    return run

@@ -1,11 +1,14 @@
-"""Finds the system's C compiler, learns this CPU's vector registers from it, and runs it."""
+"""Finds the system's C compiler, and runs it."""
 
 from __future__ import annotations
 
 import functools
+import math
 import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import warnings
@@ -13,13 +16,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from tritongrad import source
-from tritongrad.codegen.c.module import INCLUDE
 from tritongrad.errors import FallbackWarning
 from tritongrad.ir.errors import TritongradError
-from tritongrad.passes.lower.cpu import Cpu
+from tritongrad.runtime.compiler_failures import CompilerFailure
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-march=native", "-fPIC", "-shared", "-pipe", "-w"),
@@ -27,6 +27,8 @@ _FLAGS = (
     # Fused multiply-adds would let backward's replay of a comparison disagree with forward's.
     "-ffp-contract=off",
 )
+# How GCC and Clang report that they, and not the source, are at fault.
+_CRASH = re.compile(r"(internal compiler error|Killed signal|frontend command failed).*")
 _INSTALL = "Install one with `apt install gcc` or `dnf install gcc`, or name one in $CC."
 
 
@@ -35,15 +37,37 @@ class Toolchain(NamedTuple):
     command: Sequence[str]
     macros: str  # predefined ones: they give the compiler's version and the CPU's features
 
-    def key(self, text: str) -> str:
-        """All that the library built from `text` depends on."""
-        return "\0".join([*self.command, self.macros, _headers(), text])
+    def key(self, text: str, include: Path) -> str:
+        """All that the library built from `text`, with the headers in `include`, depends on."""
+        return "\0".join([*self.command, self.macros, _headers(include), text])
 
-    def build(self, text: str) -> bytes:
+    def build(self, text: str, include: Path, seconds: float | None = None) -> bytes:
+        """Raises `CompilerFailure` if the compiler crashes, or takes more than `seconds`.
+
+        An error in `text` is tritongrad's bug, and a broken compiler is for the user to mend. For
+        those it raises `TritongradError`.
+        """
         with tempfile.TemporaryDirectory() as scratch:
             output = Path(scratch, "kernels.so")
-            command = [*self.command, "-iquote", str(INCLUDE), "-xc", "-", "-o", str(output), "-lm"]
-            done = subprocess.run(command, input=text.encode(), capture_output=True)
+            command = [*self.command, "-iquote", str(include), "-xc", "-", "-o", str(output), "-lm"]
+            if seconds:  # a timeout kills only the compiler's driver, and this limit its children
+                script = f'ulimit -t {math.ceil(seconds) + 1} 2>/dev/null; exec "$@"'
+                command = ["/bin/sh", "-c", script, "sh", *command]
+            try:
+                done = subprocess.run(
+                    command, input=text.encode(), capture_output=True, timeout=seconds
+                )
+            except subprocess.TimeoutExpired as error:
+                raise CompilerFailure.timed_out(self.name, error.timeout) from None
+            # Ctrl-C reaches the compiler too, but Python raises only in the main thread. In another
+            # this must not pass for a crash, or the user would wait for a search for its cause.
+            if done.returncode == -signal.SIGINT:
+                raise KeyboardInterrupt
+            if done.returncode < 0:
+                raise CompilerFailure.crashed(self.name, done.returncode)
+            if done.returncode and (crash := _CRASH.search(done.stderr.decode(errors="replace"))):
+                would_recur = "Killed" not in crash[0]
+                raise CompilerFailure(f"{self.name} crashes on it ({crash[0]})", False, would_recur)
             if done.returncode or not output.exists():
                 raise TritongradError(
                     f"{self.name} could not build the kernels:\n"
@@ -54,8 +78,8 @@ class Toolchain(NamedTuple):
 
 
 @functools.cache
-def _headers() -> str:
-    return "".join(path.read_text() for path in sorted(INCLUDE.glob("*.h")))
+def _headers(include: Path) -> str:
+    return "".join(path.read_text() for path in sorted(include.glob("*.h")))
 
 
 def find() -> Toolchain | None:
@@ -109,13 +133,3 @@ def _find(chosen: str) -> Toolchain | None:
         source.describe(source.caller(), message, _INSTALL), FallbackWarning, stacklevel=2
     )
     return None
-
-
-def this_cpu() -> Cpu | None:
-    """None, after one warning, if there is no compiler for it."""
-    if (toolchain := find()) is None:
-        return None
-    names = set(toolchain.macros.split())
-    lanes = 16 if "__AVX512DQ__" in names else 8 if "__AVX2__" in names else 4
-    registers = 32 if names & {"__AVX512DQ__", "__aarch64__"} else 16
-    return Cpu(lanes=lanes, vector_registers=registers, threads=torch.get_num_threads())

@@ -1,6 +1,6 @@
-"""What a call brings to its GPU from the host, without waiting for the GPU.
+"""Brings a call's CPU tensors and random seeds to its GPU, without waiting for the GPU.
 
-A plain `.to(device)` waits for all earlier work, which a CUDA graph's capture also refuses.
+A plain `.to(device)` waits for all earlier work, and is not allowed while a CUDA graph is captured.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.ir.errors import TritongradError
-from tritongrad.ir.interpreter import hash_integers
+from tritongrad.ir.splitmix import hash_integers
 
 _DRAW = 4  # a CUDA generator's offset moves in steps of this
 
@@ -33,7 +33,7 @@ def seed_on_device(device: torch.device) -> Tensor:
 
 
 def seed_on_host(device: torch.device) -> int:
-    """A draw from the device's generator, for a program that leaves a random operator to torch."""
+    """A seed from the device's generator, as a Python int, for a random op that torch will run."""
     if device.type != "cuda":
         return int(seed_on_device(torch.device("cpu")).numpy())
     if torch.cuda.is_current_stream_capturing():

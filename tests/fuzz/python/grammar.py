@@ -123,7 +123,7 @@ TEST = {
     "shapes": ("len(xs) > 6", "$t == len(xs) - 1", "xs.shape == (6, 2, 3)"),
 }
 
-# Vectors that raise on some trips, or for some data.
+# Vectors that raise on some iterations, or for some data.
 RISKY = {
     "": (
         *("$x * (1 / ($t - 2))", "$x * (3 % ($t - 1))", "xs[$t + 1]", "xs[$t - 1]", "xs[$t * 2]"),

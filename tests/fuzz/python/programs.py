@@ -16,7 +16,7 @@ from fuzz.python.places import Link, Place
 
 MOST_DEPTH = 4  # of pieces in pieces
 STEPS = 4
-LENGTH = 6  # of `xs`. A loop is left of it after its first trips are peeled.
+LENGTH = 6  # of `xs`. A loop is left of it after its first iterations are peeled.
 
 MODULES = "argparse array collections contextlib contextvars copy dataclasses enum functools io"
 MODULES += " json logging math numbers operator os threading types typing torch"
@@ -32,7 +32,7 @@ DEFINITIONS["dispatched"] += "dispatched.register(int, lambda value: value + 1)\
 
 LAYERS = "nn.Linear(3, 3)", "nn.Linear(3, 3)", "Average()", "Neuron()", "Remembers()"
 LAYERS += "nn.BatchNorm1d(3, eps=0.1)", "nn.Sequential(nn.PReLU(), Average())"
-HEADERS = (  # each with the trip's number and its item
+HEADERS = (  # each with the iteration's number and its item
     *[("for {t}, {x} in enumerate(xs):", "{t}", "{x}")] * 3,
     *[("for {t} in range(len(xs)):", "{t}", "xs[{t}]")] * 2,
     ("for {t}, {x} in zip(range(len(xs)), reversed(xs)):", "{t}", "{x}"),

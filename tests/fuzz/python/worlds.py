@@ -313,7 +313,7 @@ def check(path, target, compiler=tritongrad.compile):
     loops = [i for i, line in enumerate(source.split("\n"), 1) if re.match(" +(for|while) ", line)]
     if causes := [seen.unrolled[i] for i in loops if i in seen.unrolled]:
         return {"outcome": "unrolled", "detail": causes[0]}
-    if not all(seen.loops):  # as when Python skips the loop, or leaves it on the first trip
+    if not all(seen.loops):  # as when Python skips the loop, or leaves it on the first iteration
         return {"outcome": "no loop"}
     if seen.downgrades:
         return {"outcome": "downgraded", "detail": seen.downgrades[0]}

@@ -1,6 +1,12 @@
 """Prints kernels as C with GCC's vector extensions.
 
-A tile is an array. `steps` makes loop state explicit, `layout` picks the axis that each statement
-is vectorised along, and `nests` groups statements into loop nests, so that only the values that
-leave a nest are stored. `include/` holds the vector operations and the launcher.
+`vectorize/` turns a kernel into loop nests, as data, and the modules here print those:
+
+    module         a host program as one C file, and the Python that calls it
+    host_loop      a loop over launches, as a C function
+    kernel         a kernel as a C function: its loops, branches and matrix products
+    nest_printer   the loops of one nest, and its reductions
+    values         the loads, arithmetic and stores in the body of a nest
+    function       the text of the function being printed, and the arrays that hold its tiles
+    ops            types, literals, and calls of the vector operations in `include/`
 """

@@ -1,137 +1,113 @@
-"""Prints a kernel as a C function that runs one program."""
+"""Prints a vectorised kernel as a C function that runs one program of its grid."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import assert_never
 
-import torch
-
-from tritongrad.codegen.c import ops
-from tritongrad.codegen.c.dots import print_dot
-from tritongrad.codegen.c.nest_printer import NestPrinter
-from tritongrad.codegen.c.nests import Nest, Schedule, written
-from tritongrad.codegen.c.prefetch import add_prefetches
-from tritongrad.codegen.c.writer import CWriter
-from tritongrad.ir import dims, kernel
-from tritongrad.ir.kernel import Kernel, Tile, Variable
-from tritongrad.passes.lower.cpu import Cpu
-
-_LINE = 64  # bytes in a cache line, and in the widest vector
-_STACK_BYTES = 1024  # a larger tile goes on the heap, since threads have small stacks
+from tritongrad.codegen.c.function import KernelFunction
+from tritongrad.codegen.c.nest_printer import print_nest
+from tritongrad.codegen.c.ops import VectorLibrary
+from tritongrad.codegen.c.values import ValuePrinter
+from tritongrad.codegen.c.vectorize.instructions import CBranch, CLoop, Tree
+from tritongrad.codegen.c.vectorize.loop_nests import (
+    LoopNest,
+    MatrixProduct,
+    Nest,
+    Pack,
+    Transpose,
+    VectorKernel,
+)
+from tritongrad.ir.kernel import Load, Tile
 
 
-class _OpenLoop(NamedTuple):
-    written: set[Variable]
-    prologue: list[str]
+def print_kernel(plan: VectorKernel, library: VectorLibrary) -> KernelFunction:
+    out = KernelFunction(plan, library)
+    _block(out, plan.body)
+    return out
 
 
-class KernelPrinter(CWriter):
-    def __init__(self, source: Kernel, cpu: Cpu, words: ops.Vocabulary) -> None:
-        super().__init__()
-        self.source, self.words, self.registers = source, words, cpu.vector_registers
-        self.schedule = Schedule(source, cpu.lanes)
-        self.pointers = {buffer: self.fresh(buffer.label) for buffer in source.buffers}
-        self.names = {variable: self.fresh(variable.name) for variable in source.scalars}
-        self.work = 0  # vector operations in one program, roughly
-        self.tile_bytes = 0
-        self._loops: list[_OpenLoop] = []
-        self._declarations = [
-            f"{ops.element(ops.in_memory(buffer.dtype))} *const {name} = (void *)arguments[{i}];"
-            for i, (buffer, name) in enumerate(self.pointers.items())
-        ]
-        for i, name in enumerate(self.names.values(), len(self.pointers)):
-            self._declarations.append(f"const i64 {name} = arguments[{i}];")
-        self.block(self.schedule.body)
-
-    def text(self, name: str) -> str:
-        body = "".join(f"    {line}\n" for line in (*self._declarations, *self.lines))
-        # Rows that are scattered to may collide.
-        adds = any(isinstance(s, kernel.Store) and s.adds for s in kernel.walk(self.source.body))
-        work = 0 if adds else min(self.work, 2**40)
-        return (
-            f"static void {name}_program(Thread *thread, const i64 *arguments, i32 program) {{\n"
-            f"    char *const tiles = thread->tiles;\n{body}}}\n"
-            f"const Kernel {name} = {{{name}_program, {self.tile_bytes}, {work}}};\n"
-        )
-
-    def array(self, hint: str, dtype: torch.dtype, count: int) -> str:
-        """In whole cache lines, which `fold` may fill. A line between tiles staggers their sets."""
-        name, element = self.fresh(hint), ops.element(dtype)
-        itemsize = 4 if dtype == torch.bool else dtype.itemsize
-        nbytes = dims.cdiv(count * itemsize, _LINE) * _LINE
-        if nbytes <= _STACK_BYTES:
-            self._declarations.append(f"{element} {name}[{nbytes // itemsize}] ALIGNED;")
-        else:
-            self._declarations.append(f"{element} *{name} = (void *)(tiles + {self.tile_bytes});")
-            self.tile_bytes += nbytes + _LINE
-        return name
-
-    def variable(self, tile: Tile) -> str:
-        """The array or the scalar that holds `tile`."""
-        variable: Variable = tile.variable
-        if variable in self.schedule.definitions.inlined:
-            return ops.literal(self.schedule.definitions.constant(tile), tile.dtype)
-        if variable not in self.names:
-            if tile.axes:
-                self.names[variable] = self.array(variable.name or "tile", tile.dtype, tile.size)
-            else:
-                self.names[variable] = name = self.fresh(variable.name or "scalar")
-                self._declarations.append(f"{ops.element(tile.dtype)} {name};")
-        return self.names[variable]
-
-    def block(self, body: Sequence[Any]) -> None:
-        for s in body:
-            if isinstance(s, Nest) and s.is_dot:
-                print_dot(self, s)
-            elif isinstance(s, Nest):
-                NestPrinter(self, s).print()
-            elif isinstance(s, kernel.Repeat):
-                self.cite(s.location)
-                self.repeat(s)
-            else:
-                self.cite(s.location)
-                headers = f"if ({self.variable(s.condition)})", "else"
+def _block(out: KernelFunction, body: Tree[Nest]) -> None:
+    for s in body:
+        match s:
+            case LoopNest():
+                print_nest(out, s)
+            case Transpose():
+                _transpose(out, s)
+            case Pack():
+                _pack(out, s)
+            case MatrixProduct():
+                _product(out, s)
+            case CLoop():
+                _loop(out, s)
+            case CBranch():
+                out.source_comment(s.source.location)
+                headers = f"if ({out.variable(s.source.condition)})", "else"
                 for header, branch in zip(headers, s.bodies, strict=True):
-                    with self.braces(header):
-                        self.block(branch)
+                    with out.braces(header):
+                        _block(out, branch)
+            case _:
+                assert_never(s)
 
-    def repeat(self, loop: kernel.Repeat) -> None:
-        outside, self.work = self.work, 1
-        if loop.index and loop.length:
-            i, length = self.variable(loop.index), self.variable(loop.length)
-            header = f"for ({i} = 0; {i} < {length}; {i}++)"
-            header = f"for ({i} = {length} - 1; {i} >= 0; {i}--)" if loop.reverse else header
+
+def _loop(out: KernelFunction, loop: CLoop[Nest]) -> None:
+    source = loop.source
+    out.source_comment(source.location)
+    if source.index and source.length:
+        i, length = out.variable(source.index), out.variable(source.length)
+        if source.reverse:
+            header = f"for ({i} = {length} - 1; {i} >= 0; {i}--)"
         else:
-            header = f"while ({self.variable(loop.state[0].current)})"
-        add_prefetches(loop, self.schedule.definitions)
-        start = len(self.lines)
-        self._loops.append(_OpenLoop(set(written([loop])), []))
-        with self.braces(header):
-            self.block(loop.body)
-            if not loop.length or loop.length.variable in self.source.scalars:
-                self.line(f"if (interrupted(thread, {min(self.work, 2**40)})) return;")
-        self.insert(start, self._loops.pop().prologue)
-        self.work = outside + self.work * self.trips(loop)
+            header = f"for ({i} = 0; {i} < {length}; {i}++)"
+    else:
+        header = f"while ({out.variable(source.state[0].current)})"
+    with out.braces(header):
+        _block(out, loop.body)
+        if loop.work_per_poll is not None:
+            out.line(f"if (interrupted(thread, {loop.work_per_poll})) return;")
 
-    def _unchanging(self, tile: Tile) -> list[_OpenLoop]:
-        sources = {x.variable for x in self.schedule.definitions.sources([tile])}
-        return [loop for loop in self._loops if sources.isdisjoint(loop.written)]
 
-    def is_invariant(self, tile: Tile) -> bool:
-        return bool(self._unchanging(tile))
+def _transpose(out: KernelFunction, copy: Transpose) -> None:
+    """The last two axes are swapped by `pack`, with one panel that is as wide as the matrix."""
+    tile, old = copy.source, out.nests.vector_axes.strides(copy.source)
+    *outer, rows, columns = copy.strides
+    target = out.array_of(copy)
+    counters = {axis: out.fresh("i") for axis in outer}
+    loops = "".join(f"for (i64 {i} = 0; {i} < {a.block}; {i}++) " for a, i in counters.items())
+    to, start = (
+        array + "".join(f" + {i} * {strides[axis]}" for axis, i in counters.items())
+        for array, strides in ((target, copy.strides), (out.variable(tile), old))
+    )
+    shape = old[columns], rows.block, columns.block, columns.block // copy.lanes
+    out.line(f"{loops}{out.library.call('pack', tile.dtype, copy.lanes, to, start, 1, *shape)};")
 
-    @contextlib.contextmanager
-    def hoisted(self, operand: Tile) -> Iterator[None]:
-        """Print in front of all the open loops that do not change `operand`."""
-        start = len(self.lines)
-        yield
-        if loops := self._unchanging(operand):
-            loops[0].prologue.extend(map(str.lstrip, self.lines[start:]))
-            del self.lines[start:]
 
-    def trips(self, loop: kernel.Repeat) -> int:
-        """A guess, unless it is a constant: kernels do not change with a sequence's length."""
-        known = self.schedule.definitions.constant(loop.length) if loop.length else None
-        return dims.TYPICAL_SIZE if known is None else int(known)
+def _pack(out: KernelFunction, pack: Pack) -> None:
+    (tile, *strides), sizes = pack.source, pack.blocking
+    out.source_comment(pack.location)
+    arguments = out.array_of(pack), _first_element(out, tile), *strides
+    shape = sizes.depth, sizes.columns, sizes.block_vectors
+    out.line(f"{out.library.call('pack', tile.dtype, sizes.lanes, *arguments, *shape)};")
+
+
+def _product(out: KernelFunction, product: MatrixProduct) -> None:
+    a, b, sizes = product.a, product.b, product.blocking
+    out.source_comment(product.location)
+    # The first panel of b, the distance between its rows, and the distance to the next panel.
+    if isinstance(b, Pack):
+        panels = out.array_of(b), sizes.block_columns, sizes.block_columns * sizes.depth
+    else:
+        panels = _first_element(out, b.tile), b.row_stride, sizes.block_columns
+    factors = _first_element(out, a.tile), a.row_stride, a.column_stride, *panels
+    shape = sizes.rows, sizes.block_rows, sizes.depth, sizes.columns, sizes.block_vectors
+    arguments = out.variable(product.result), *factors, *shape
+    out.line(f"{out.library.call('dot', a.tile.dtype, sizes.lanes, *arguments)};")
+
+
+def _first_element(out: KernelFunction, tile: Tile) -> str:
+    """The address of a matrix: its array or, if its load is inlined, a place in its tensor."""
+    if tile.variable not in out.nests.definitions.inlined:
+        return out.variable(tile)
+    load = out.nests.definitions.renamed(tile)
+    assert isinstance(load, Load)
+    scalars = ValuePrinter(out, LoopNest([], has_axes=False), {}, {})
+    return scalars.pointer(scalars.in_tensor(load.address))

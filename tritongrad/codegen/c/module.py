@@ -2,85 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from tritongrad.codegen.c.kernel import KernelPrinter
-from tritongrad.codegen.c.ops import Vocabulary
-from tritongrad.codegen.c.stepped import LoopPrinter, is_native
-from tritongrad.codegen.host import HostPrinter, spell_programs
-from tritongrad.ir import host
+from tritongrad.codegen.c.host_loop import HostLoopPrinter
+from tritongrad.codegen.c.kernel import print_kernel
+from tritongrad.codegen.c.ops import VectorLibrary
+from tritongrad.codegen.c.vectorize.planner import vectorize
+from tritongrad.codegen.host import HostPrinter, grid_size
+from tritongrad.ir import Value, host
 from tritongrad.ir.kernel import Kernel
-from tritongrad.passes.lower.cpu import Cpu
+from tritongrad.passes.lower.machine.cpu import Cpu
 
 INCLUDE = Path(__file__).with_name("include")
 
 
-class Module:
+class CModule:
     def __init__(self, program: host.Program, cpu: Cpu) -> None:
-        words = Vocabulary()
-        self.sources: dict[str, str] = {}  # by the kernel's name
-        self.symbols: dict[str, str] = {}  # likewise. The layers of a model share their kernels.
-        known: dict[str, str] = {}
+        library = VectorLibrary()
+        self.sources: dict[str, str] = {}  # the C of each kernel, by name
+        # For each kernel, the first one that has the same code, as the layers of a model do.
+        # Only that one is compiled.
+        self.symbols: dict[str, str] = {}
+        first_with_code: dict[str, str] = {}
         for kernel in program.kernels:
-            printer = KernelPrinter(kernel, cpu, words)
-            self.sources[kernel.name] = printer.text(kernel.name)
-            self.symbols[kernel.name] = known.setdefault(printer.text(""), kernel.name)
-        self.loops: dict[str, str] = {}  # the stepped loops that stay in C
-        self.host = "\n".join(_HostPrinter(program, self).lines) + "\n"
-        prelude = '#include "types.h"\n#include "launch.h"\n' + words.includes()
-        self.text = "\n".join(
-            [prelude, *(self.sources[x] for x in known.values()), *self.loops.values()]
-        )
+            function = print_kernel(vectorize(kernel, cpu), library)
+            self.sources[kernel.name] = function.text(kernel.name)
+            self.symbols[kernel.name] = first_with_code.setdefault(function.text(""), kernel.name)
+        loops = {
+            s.name: HostLoopPrinter(s, self.symbols)
+            for s, _ in host.walk(program.body)
+            if isinstance(s, host.NativeLoop)
+        }
+        self.loops = {name: loop.text for name, loop in loops.items()}  # the C of each native loop
+        self.host = _HostPrinter(program, loops).text
+        self.prelude = '#include "types.h"\n#include "launch.h"\n' + library.includes()
+        kernels = (self.sources[name] for name in first_with_code.values())
+        self.text = "\n".join([self.prelude, *kernels, *self.loops.values()])
 
 
 class _HostPrinter(HostPrinter):
-    def __init__(self, program: host.Program, module: Module) -> None:
-        self.module = module
+    """C functions take addresses and integers."""
+
+    def __init__(self, program: host.Program, loops: Mapping[str, HostLoopPrinter]) -> None:
+        self.loops = loops
         super().__init__(program)
 
+    def address(self, buffer: Value) -> str:
+        return f"{self.tensor(buffer)}.data_ptr()"
+
     def launch(self, kernel: Kernel) -> None:
-        pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in kernel.buffers]
-        scalars = map(self.size, kernel.scalars.values())
-        programs = spell_programs(kernel, self.size)
-        self.line(f"{kernel.name}({', '.join([programs, *pointers, *scalars])})")
+        arguments = [*map(self.address, kernel.buffers), *map(self.size, kernel.scalars.values())]
+        self.line(f"{kernel.name}({', '.join([grid_size(kernel, self.size), *arguments])})")
 
-    def stepped_for(self, s: host.For) -> None:
-        if not is_native(s):
-            super().stepped_for(s)
-            return
-        self.cite(s.location)
-        first, end = (s.length - 1, -1) if s.reverse else (0, s.length)
-        self.trips(s, self.size(first), self.size(end))
-
-    def stepped_while(self, s: host.While) -> None:
-        """It comes back to Python only to grow its tapes."""
-        if not is_native(s):
-            super().stepped_while(s)
-            return
-        index, tapes = self.integer(s.index), [*map(self.tensor, s.tapes)]
-        self.cite(s.location)
-        entry = self.identifier(id(s), "trips")
-        self.line(f"{index} = next({self.capacities(entry, s)})")
-        for tape in s.tapes:
-            self.allocate(tape, index)
-        self.line(f"{index} = 0")
-        with self.indented(f"while {self.tensor(s.condition)}:"):
-            self.grow(s)
-            self.trips(s, index, f"len({tapes[0]})" if tapes else "-1")
-        self.line(f"{self.integer(s.count)} = {index}")
-        self.line(f"{entry}.capacity = 1 << {index}.bit_length()")
-        self.trim(s.tapes, index)
-
-    def trips(self, s: host.For | host.While, first: str, end: str) -> None:
-        name, loop = self.identifier(id(s), "trips"), LoopPrinter(s, self.module.symbols)
-        self.module.loops[name] = loop.text(name)
-        own = [loop.memory, *loop.finals.values()]
-        for buffer in own:
-            self.allocate(buffer)
-        pointers = [f"{self.tensor(buffer)}.data_ptr()" for buffer in loop.buffers]
-        arguments = ", ".join([first, end, *pointers, *map(self.integer, loop.integers)])
-        self.line(f"{self.integer(s.index)} = {name}({arguments})")
-        for carry, final in loop.finals.items():
-            self.line(f"{self.tensor(carry)} = {self.tensor(final)}")
-        if own:
-            self.line(f"del {', '.join(map(self.tensor, own))}")
+    def native_loop(self, s: host.NativeLoop) -> None:
+        loop = self.loops[s.name]
+        if isinstance(s.stop, Value):
+            stop = f"len({self.tensor(s.stop)})"
+        else:
+            stop = "-1" if s.stop is None else self.size(s.stop)
+        arguments = [*map(self.address, loop.buffers), *map(self.number, loop.integers)]
+        self.source_comment(s.location)
+        call = f"{s.name}({', '.join([self.size(s.start), stop, *arguments])})"
+        self.line(f"{self.number(s.index)} = {call}")

@@ -1,4 +1,8 @@
-"""How C spells each type, constant and elementwise op. The functions are in `include/`."""
+"""Types, literals and elementwise ops in C.
+
+An elementwise op that has no operator here is a call of the function with its name in `include/`,
+such as `F(tanh)`. So a new op needs only that function.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,18 @@ from tritongrad.ir.types import DTYPE_NAMES, compute_dtype
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _OPERATORS = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _INFIX.items()},
-    **{"neg": "-{}", "not": "~{}", "expand": "{}", "copy": "{}"},
+    **{"neg": "-{}", "not": "~{}"},
 }
 _ELEMENTS = DTYPE_NAMES | {torch.bool: "i32", torch.float16: "u16", torch.bfloat16: "u16"}
 
 
 def element(dtype: torch.dtype) -> str:
+    """The type of one lane. See include/types.h for bool and the half types."""
     return _ELEMENTS[dtype]
+
+
+def vector_type(dtype: torch.dtype, lanes: int) -> str:
+    return f"{element(dtype)}x{lanes}" if lanes > 1 else element(dtype)
 
 
 def in_memory(dtype: torch.dtype) -> torch.dtype:
@@ -29,21 +38,30 @@ def in_memory(dtype: torch.dtype) -> torch.dtype:
 
 def literal(value: Scalar, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
-        return "(-1)" if value else "0"
-    if not dtype.is_floating_point:
-        bits = 8 * dtype.itemsize
-        number = int(value) % 2**bits
-        number -= 2**bits * (dtype.is_signed and number >= 2 ** (bits - 1))
-        text = "-1 - 0x7FFFFFFFFFFFFFFF" if number == -(2**63) else str(number)
+        text = "-1" if value else "0"
+    elif dtype.is_floating_point:
+        text = _float_literal(value, dtype)
     else:
-        with np.errstate(over="ignore"):
-            real = np.float32(value) if dtype == torch.float32 else float(value)
-        text = f"{real!s}{'f' * (dtype == torch.float32)}"
-        if not math.isfinite(real):
-            text = (
-                f"{'-' * bool(real < 0)}({element(dtype)}){'NAN' if real != real else 'INFINITY'}"
-            )
+        text = _integer_literal(value, dtype)
     return f"({text})" if text[0] == "-" else text
+
+
+def _integer_literal(value: Scalar, dtype: torch.dtype) -> str:
+    """A value that is out of range wraps around."""
+    bits = 8 * dtype.itemsize
+    number = int(value) % 2**bits
+    if dtype.is_signed and number >= 2 ** (bits - 1):
+        number -= 2**bits
+    return "-1 - 0x7FFFFFFFFFFFFFFF" if number == -(2**63) else str(number)
+
+
+def _float_literal(value: Scalar, dtype: torch.dtype) -> str:
+    with np.errstate(over="ignore"):
+        real = np.float32(value) if dtype == torch.float32 else float(value)
+    if math.isfinite(real):
+        return f"{real!s}f" if dtype == torch.float32 else str(real)
+    sign = "-" if real < 0 else ""
+    return f"{sign}({element(dtype)}){'NAN' if math.isnan(real) else 'INFINITY'}"
 
 
 def string(text: str) -> str:
@@ -52,31 +70,28 @@ def string(text: str) -> str:
     return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in encoded) + '"'
 
 
-class Vocabulary:
-    """Spells types and calls, and notes which instances of vector.h they need."""
+class VectorLibrary:
+    """Prints calls of the functions in include/vector.h, and notes which instances of that
+    template they need: one for each element type and number of lanes."""
 
     def __init__(self) -> None:
-        self.instances: set[tuple[str, int]] = set()
-
-    @staticmethod
-    def type(dtype: torch.dtype, lanes: int = 1) -> str:
-        return element(dtype) + f"x{lanes}" * (lanes > 1)
+        self._instances: set[tuple[str, int]] = set()
 
     def function(self, name: str, dtype: torch.dtype, lanes: int) -> str:
-        self.instances.add((element(dtype), lanes))
-        return f"{name}_{self.type(dtype, lanes)}"
+        self._instances.add((element(dtype), lanes))
+        return f"{name}_{vector_type(dtype, lanes)}"
 
     def call(self, name: str, dtype: torch.dtype, lanes: int, *arguments: object) -> str:
         return f"{self.function(name, dtype, lanes)}({', '.join(map(str, arguments))})"
 
     def apply(self, op: str, dtype: torch.dtype, lanes: int, *operands: str) -> str:
-        """`dtype` is that of the last operand."""
+        """An elementwise op, whose last operand has `dtype`."""
         if op in _OPERATORS:
             return _OPERATORS[op].format(*operands)
         return self.call(op, dtype, lanes, *operands)
 
     def cast(self, x: str, source: torch.dtype, dtype: torch.dtype, lanes: int) -> str:
-        """A half type goes only from and to float32, and nothing goes to bool."""
+        """A half type converts only from and to float32, and nothing converts to bool."""
         if compute_dtype(source) != source:
             return self.call(f"from_{DTYPE_NAMES[source]}", dtype, lanes, x)
         if compute_dtype(dtype) != dtype:
@@ -86,11 +101,12 @@ class Vocabulary:
         elif source.is_floating_point and dtype.itemsize < 4:  # wraps around, as in torch
             x = self.cast(x, source, torch.int32, lanes)
         if lanes == 1:
-            return f"({self.type(dtype)}){x}"
-        return f"__builtin_convertvector({x}, {self.type(dtype, lanes)})"
+            return f"({element(dtype)}){x}"
+        return f"__builtin_convertvector({x}, {vector_type(dtype, lanes)})"
 
     def includes(self) -> str:
+        """The text that defines every function that has been called so far."""
         return "".join(
             f'#define T {name}\n#define N {lanes}\n#include "vector.h"\n'
-            for name, lanes in sorted(self.instances)
+            for name, lanes in sorted(self._instances)
         )

@@ -1,8 +1,10 @@
-"""Whether a tensor that comes from a phi requires a gradient.
+"""Answers `requires_grad` and `is_leaf` for a tensor that is computed from a phi.
 
-Its fake always does, to be safe. In truth it does if a gradient could flow from it to an input that
-requires one. Where that depends on the path, phis carry a flag:
+A phi's fake tensor requires grad whenever it might, so it cannot be asked. In eager mode a tensor
+requires grad if a gradient could flow from it to an input that requires one. Where that depends on
+the path, each phi carries a flag:
 
+    before                              after
     h = torch.zeros(3)                  h, flag = torch.zeros(3), False
     for x in xs:                        for x in xs:
         if h.requires_grad: ...             if flag: ...
@@ -18,19 +20,19 @@ from typing import Any, Literal, NoReturn, TypeAlias
 from torch import Tensor
 
 from tritongrad.frontend.phis import questions
-from tritongrad.frontend.phis.record import Phi
-from tritongrad.frontend.staging.numbers import Number, negate
-from tritongrad.frontend.tracer import Tracer
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, negate
+from tritongrad.frontend.trace.phi_record import Phi
+from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Op, Value, build
 from tritongrad.ir.types import PREDICATE, is_differentiable
 
 QUESTION = "requires_grad"
-# A value surely requires a gradient, or does if any of these phis does.
+# When a value requires grad: always, or if any of these phis does.
 Condition: TypeAlias = Literal[True] | set[Phi]
 
 
 def requires_grad(tracer: Tracer, x: Tensor) -> Any:
-    """For a fake tensor that says it does. The answer is a bool or a Number."""
+    """Eager's `x.requires_grad`, given that the fake says True. A bool or a `SymbolicScalar`."""
     condition = _condition(tracer, tracer.storage(x).value)
     if not condition:  # the IR has folded its history away, or a failed trace has written to it
         return not tracer.phis.has_outer_writes
@@ -45,15 +47,18 @@ def _lacks_history(x: Tensor) -> bool:
 
 
 def is_leaf(tracer: Tracer, x: Tensor) -> Any:
-    """For a fake tensor that says it is not. It is if it has no history, or is a parameter."""
+    """Eager's `x.is_leaf`, given that the fake says False.
+
+    A tensor is a leaf if it is a parameter, or if it does not require grad.
+    """
 
     def is_parameter() -> bool:
         found, phis = questions.origins(tracer, x)
         with tracer.paused():
             answers = {origin.is_leaf and origin.requires_grad for origin in found}
         if len(answers) > 1:
-            remedy = "Keep a flag beside the tensor, and test that."
-            questions.unsettled(tracer, phis, "whether this tensor is a leaf", remedy)
+            remedy = "Track this in a separate bool variable, and test that instead."
+            questions.peel_or_refuse(tracer, phis, "whether this tensor is a leaf", remedy)
         questions.assume(tracer, phis, is_parameter)
         return True in answers
 
@@ -61,6 +66,7 @@ def is_leaf(tracer: Tracer, x: Tensor) -> Any:
 
 
 def _answer(tracer: Tracer, condition: set[Phi]) -> Any:
+    """Whether any of the phis in `condition` requires grad."""
     sources = _sources(tracer, condition)
     settled = _settled(condition, sources)
     is_open = any(phi.is_open for phi in sources)
@@ -70,15 +76,16 @@ def _answer(tracer: Tracer, condition: set[Phi]) -> Any:
     questions.track(tracer, QUESTION)
 
     def fail() -> NoReturn:
-        remedy = "Keep a flag beside the tensor, and test that."
-        questions.unsettled(tracer, sources, "whether this requires a gradient", remedy)
+        remedy = "Track this in a separate bool variable, and test that instead."
+        questions.peel_or_refuse(tracer, sources, "whether this tensor requires a gradient", remedy)
 
     questions.rely_on_answers(tracer, QUESTION, fail)
     with tracer.at_user_line():
-        return Number(_any(tracer, condition) or fail(), questions.to_unroll(sources))
+        return SymbolicScalar(_any(tracer, condition) or fail(), questions.to_unroll(sources))
 
 
 def flag(tracer: Tracer, value: Value) -> Value | None:
+    """A run-time bool that says whether `value` requires grad, or None if a phi has no flag."""
     condition = _condition(tracer, value)
     return build.constant(True, PREDICATE) if condition is True else _any(tracer, condition)
 
@@ -92,6 +99,7 @@ def _any(tracer: Tracer, phis: set[Phi]) -> Value | None:
 
 
 def _condition(tracer: Tracer, value: Value) -> Condition:
+    """When `value` requires grad, found by searching back to the inputs and the nearest phis."""
     if not is_differentiable(value.dtype):
         return set()
     found = questions.nearest(tracer, value, _tracked_operands)
@@ -108,7 +116,7 @@ def _tracked_operands(op: Op) -> Iterable[Value]:
 
 
 def _sources(tracer: Tracer, phis: set[Phi]) -> dict[Phi, list[Condition]]:
-    """For each of `phis`, and each that they depend on, the conditions of its sources."""
+    """The conditions of the sources of `phis`, and of every phi that those depend on."""
     found: dict[Phi, list[Condition]] = {}
     pending = list(phis)
     while pending:
@@ -119,7 +127,11 @@ def _sources(tracer: Tracer, phis: set[Phi]) -> dict[Phi, list[Condition]]:
 
 
 def _settled(condition: set[Phi], sources: dict[Phi, list[Condition]]) -> bool | None:
-    """The answer, if every path gives the same. Round a loop, that is shown by induction."""
+    """The answer, if it is the same on every path. Otherwise None.
+
+    Phis in a loop depend on themselves, so this takes the greatest fixed point: it assumes that all
+    of them always require grad, or never do, and drops each one whose sources contradict that.
+    """
     always, never = set(sources), set(sources)
     while wrong := {p for p in always if not all(x is True or x & always for x in sources[p])}:
         always -= wrong

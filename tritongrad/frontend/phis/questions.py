@@ -1,32 +1,47 @@
-"""What every question about a phi needs: where it comes from, and what to do if that differs."""
+"""What all questions about a phi share: finding its sources, and acting when they disagree.
+
+The package's docstring lists the steps. A typical question does this:
+
+    found, phis = origins(tracer, x)        the tensors that x may be
+    if they give different answers:
+        peel_or_refuse(tracer, phis, ...)
+    assume(tracer, phis, ask_this_again)    in case a loop's body adds a source later
+"""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterable
 from types import FrameType
 from typing import NoReturn
 
 from torch import Tensor
 
-from tritongrad import source
-from tritongrad.frontend.phis.record import Phi
-from tritongrad.frontend.staging.numbers import refuse
-from tritongrad.frontend.tracer import Site, Tracer
+from tritongrad import blame, source
+from tritongrad.compat.cpython.python_frames import frame_at
+from tritongrad.frontend.checks.emit import refuse
+from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.frontend.trace.phi_record import Phi
+from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Op, Value
 
-# These pass on what the program asks, and ask nothing for themselves.
+# These modules only relay the program's questions, so their frames are skipped.
 _RELAYS = (
-    *("tritongrad.frontend.phis.", "tritongrad.frontend.interception", "torch.overrides"),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("attributes", "builtins", "calls")),
-    *(f"tritongrad.frontend.staging.{name}" for name in ("known_calls", "natives", "unseen")),
-    *("tritongrad.frontend.staging.operators", "tritongrad.frontend.tensor_facts"),
+    "torch.overrides",
+    "tritongrad.frontend.phis.",
+    "tritongrad.frontend.intercept.phi_queries",
+    "tritongrad.frontend.intercept.interception",
+    "tritongrad.frontend.intercept.tensor_facts",
+    *blame.CALL_AND_ATTRIBUTE_HOOKS,
 )
 
 
 def is_asked_by_user(through_torch: bool = False) -> bool:
-    """Whether the user's code asks this, and not ours. Torch asks only to choose a fast path."""
-    frame: FrameType | None = sys._getframe(1)
+    """Whether the running question comes from the user's code, and not from a library.
+
+    Torch asks such questions only to choose a fast path. With `through_torch`, its frames are
+    skipped, so that a question it asks for the user counts too.
+    """
+    frame: FrameType | None = frame_at(1)
     while frame:
         module = frame.f_globals.get("__name__") or ""
         if not module.startswith(_RELAYS) and not (through_torch and module.startswith("torch.")):
@@ -36,7 +51,7 @@ def is_asked_by_user(through_torch: bool = False) -> bool:
 
 
 def phi_of(tracer: Tracer, x: Tensor) -> Phi | None:
-    """The phi that `x` itself is. A view of one is a tensor of its own."""
+    """The phi that `x` itself is, if any. A view of a phi is not one."""
     phi = tracer.phis.by_storage.get(tracer.storage(x)) if tracer.is_traced(x) else None
     return phi if phi and phi.tensor is x else None
 
@@ -44,7 +59,10 @@ def phi_of(tracer: Tracer, x: Tensor) -> Phi | None:
 def origins(
     tracer: Tracer, x: Tensor, stops: Callable[[Tensor], bool] = lambda _: False
 ) -> tuple[list[Tensor], set[Phi]]:
-    """The tensors that `x` may be, and the phis on the way to them."""
+    """The tensors that `x` may be, and the phis on the way to them.
+
+    The search does not look behind a tensor for which `stops` holds.
+    """
     found, passed, pending = {}, set[Phi](), [x]
     while pending:
         tensor = pending.pop()
@@ -58,12 +76,15 @@ def origins(
 
 
 def may_have_another_name(tracer: Tracer, found: list[Tensor], phis: set[Phi]) -> bool:
-    """Given a phi's `origins`: whether the program can reach its tensor in another way."""
+    """Whether the program could also reach a phi's tensor directly, given the phi's `origins`."""
     return bool(phis) and (any(phi.is_open for phi in phis) or any(map(tracer.is_visible, found)))
 
 
 def nearest(tracer: Tracer, value: Value, follows: Callable[[Op], Iterable[Value]]) -> set[Value]:
-    """`value` and what it is computed from, back to the nearest phis."""
+    """`value` and the values it is computed from, back to the nearest phis.
+
+    `follows` gives the operands of an op to search.
+    """
     found, pending = {value}, [value]
     while pending:
         value = pending.pop()
@@ -74,17 +95,18 @@ def nearest(tracer: Tracer, value: Value, follows: Callable[[Op], Iterable[Value
 
 
 def ask_later(tracer: Tracer, question: Callable[[], object]) -> None:
+    """Call `question` at the end of capture, attributing any error to the user's current line."""
     tracer.phis.to_ask_again.append((question, tracer.pinned_location or source.caller()))
 
 
 def assume(tracer: Tracer, phis: Iterable[Phi], question: Callable[[], object]) -> None:
-    """An answer that went by the start of a carry holds only if later iterations agree."""
+    """Ask `question` again later if one of `phis` is a carry whose next value is not known yet."""
     if any(phi.is_open for phi in phis):
         ask_later(tracer, question)
 
 
 def ask_again(tracer: Tracer) -> None:
-    """At the end of capture, when every phi has all its sources."""
+    """Ask the postponed questions, now that every phi has all its sources."""
     try:
         for question, location in list(tracer.phis.to_ask_again):
             tracer.pinned_location = location
@@ -94,24 +116,24 @@ def ask_again(tracer: Tracer) -> None:
 
 
 def track(tracer: Tracer, question: str) -> None:
-    """Start over with the answers carried at run time, unless they are already."""
+    """Make phis carry the answer to `question` at run time. If they do not yet, start over."""
     if question not in tracer.decisions.tracked:
         tracer.reconsider(tracer.decisions.tracking(question))
 
 
 def rely_on_answers(tracer: Tracer, question: str, fail: Callable[[], NoReturn]) -> None:
-    """A carry may turn out to be given a tensor that has no run-time answer."""
+    """Call `fail` at the end of capture, if some carry got a next value with no run-time answer."""
     ask_later(tracer, lambda: question in tracer.phis.unanswered and fail())
 
 
 def peel(tracer: Tracer, phis: Iterable[Phi], cause: str) -> None:
-    """Start over with more iterations peeled, unless there have been enough."""
+    """Start over with more iterations peeled from the loops of `phis`, unless at the limit."""
     decisions = tracer.decisions
     if sites := {site for phi in phis for site in phi.loops.to_peel if decisions.may_peel(site)}:
         tracer.reconsider(decisions.peeling(sites, cause))
 
 
-def unsettled(tracer: Tracer, phis: Collection[Phi], what: str, remedy: str) -> NoReturn:
+def peel_or_refuse(tracer: Tracer, phis: Collection[Phi], what: str, remedy: str) -> NoReturn:
     """The program depends on `what`, in which the sources of `phis` differ."""
     cause = f"{what} differs between iterations or branches"
     peel(tracer, phis, cause)
@@ -119,14 +141,18 @@ def unsettled(tracer: Tracer, phis: Collection[Phi], what: str, remedy: str) -> 
 
 
 def refuse_of_item(tracer: Tracer, x: Tensor, what: str, differs: Callable[[Tensor], bool]) -> None:
-    """The items of a loop's list are rows of one tensor, and have its `what` and not their own."""
+    """Refuse if `x` is from a compiled loop's list, and an appended tensor `differs` in `what`.
+
+    Such items are rows of one stacked tensor, so they have its properties and not their own.
+    """
     if (sites := tracer.phis.items.get(id(x))) is not None:
         with tracer.paused():
             is_lost = any(map(differs, tracer.phis.appended))
         if is_lost:
-            cause = f"the items of a loop's list lose their own {what}"
-            refuse(cause, "Ask before you append them.", sites, tracer.pinned_location)
+            cause = f"tensors lose their own {what} when a compiled loop appends them to a list"
+            refuse(cause, "Read it before you append the tensor.", sites, tracer.pinned_location)
 
 
-def to_unroll(phis: Iterable[Phi]) -> frozenset[Site]:
+def to_unroll(phis: Iterable[Phi]) -> frozenset[LoopSite]:
+    """The loops whose unrolling would remove `phis`."""
     return frozenset(site for phi in phis for site in phi.loops.to_unroll)

@@ -206,8 +206,9 @@ function showKernels(target, now) {
   const facts = Object.entries(kernel.facts).map(([name, value]) =>
     element("span", factClass(name, value), element("span", "dim", `${name} `), value),
   );
-  if (language !== languages[0] && (kernel.twin ?? kernel.name) !== kernel.name) {
-    facts.push(element("span", "dim", `shown as compiled for ${kernel.twin}, which differs only in names`));
+  // The first two, the source and the kernel IR, are always the kernel's own.
+  if (languages.indexOf(language) > 1 && (kernel.compiledAs ?? kernel.name) !== kernel.name) {
+    facts.push(element("span", "dim", `shown as compiled for ${kernel.compiledAs}, which differs only in names`));
   }
   byId("tools").replaceChildren(element("nav", "switch", ...choices("language", languages, language)), ...facts);
   return showListing(data.listings[kernel.code[language]], language);

@@ -40,7 +40,7 @@ typedef struct {
     const i64 *arguments;
 } Launch;
 
-/* A stepped loop. It returns the trip that it stopped at. */
+/* A host loop. It returns the index that it stopped at. */
 typedef i64 Loop(Call *, const i64 *words);
 
 /* One call from Python. */
@@ -50,7 +50,7 @@ struct Call {
     long polled;
     _Atomic int stopped, out_of_memory;
     const char *_Atomic report; /* of a failed check */
-    i64 team; /* the threads that stand by for a stepped loop's launches, if any do */
+    i64 team; /* the threads that stand by for a host loop's launches, if any do */
     ALIGNED Launch current;
     _Atomic i64 posted;           /* the team's launches so far */
     ALIGNED _Atomic i64 finished; /* and the other threads' shares of them */
@@ -62,7 +62,7 @@ INLINE Call enter(i64 threads) { return (Call){GOMP_parallel ? threads : 1, PyEv
 
 /* Python knows the class of the error. Ctrl-C, if it came first, stands. */
 static __attribute__((noinline, cold)) void raise_failure(const char *report) {
-    void *checks = PyErr_Occurred() ? 0 : PyImport_ImportModule("tritongrad.ir.checks");
+    void *checks = PyErr_Occurred() ? 0 : PyImport_ImportModule("tritongrad.ir.check_errors");
     if (checks) Py_DecRef(PyObject_CallMethod(checks, "fail", "s", report)), Py_DecRef(checks);
 }
 
@@ -142,7 +142,7 @@ typedef struct {
     Call *call;
     Loop *loop;
     const i64 *words;
-    i64 last_trip;
+    i64 last_index;
 } Teamwork;
 
 static void lead_or_follow(void *data) {
@@ -150,7 +150,7 @@ static void lead_or_follow(void *data) {
     Call *call = work->call;
     if (omp_get_thread_num() == 0) {
         call->team = omp_get_num_threads();
-        work->last_trip = work->loop(call, work->words);
+        work->last_index = work->loop(call, work->words);
         call->current.kernel = 0;
         call->posted++;
         return;
@@ -165,7 +165,7 @@ static void lead_or_follow(void *data) {
 INLINE i64 with_team(Call *call, Loop *loop, const i64 *words) {
     Teamwork work = {call, loop, words};
     GOMP_parallel(lead_or_follow, &work, call->threads, 0);
-    return work.last_trip;
+    return work.last_index;
 }
 
 /* What Python calls. The words are the threads, the programs, and the kernel's arguments. */
@@ -177,12 +177,12 @@ void run_kernel(const Kernel *kernel, const i64 *words) {
 
 i64 run_loop(Loop *loop, const i64 *words) {
     Call call = enter(words[0]);
-    const i64 last_trip = loop(&call, words + 1);
+    const i64 last_index = loop(&call, words + 1);
     leave(&call);
-    return last_trip;
+    return last_index;
 }
 
-/* The first of a stepped loop's slots that none of its carries points into. */
+/* The first of a host loop's slots that none of its carries points into. */
 INLINE char *free_slot(char *slot, i64 bytes, int count, char *const *carries) {
     slot = align(slot), bytes &= -64;
     for (int i = 0; i < count; i++)

@@ -1,0 +1,1 @@
+"""Read-only questions about a function: dataflow, value ranges, and in-place updates."""

@@ -1,0 +1,1 @@
+"""Loop transforms that trade recomputation for the memory that backward needs."""

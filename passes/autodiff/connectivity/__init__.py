@@ -1,0 +1,1 @@
+"""Which inputs each result's gradient reaches, so that autograd gets the edges that eager has."""

@@ -1,0 +1,1 @@
+"""Loop transforms that know nothing of the machine."""

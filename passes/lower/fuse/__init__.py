@@ -1,0 +1,1 @@
+"""Groups straight-line ops into kernels, and chooses each one's grid."""

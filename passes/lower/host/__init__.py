@@ -1,0 +1,1 @@
+"""Builds the host program: its buffers, launches and host loops."""

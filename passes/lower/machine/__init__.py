@@ -1,0 +1,1 @@
+"""What each kind of machine holds, and what work costs on it."""

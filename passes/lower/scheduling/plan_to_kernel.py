@@ -1,0 +1,55 @@
+"""Builds the kernel of a loop's plan, and checks it against the model of the machine.
+
+This is the kernel that will run: it has the real strides, and the ops that are fused into it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tritongrad.ir import Op, Value
+from tritongrad.ir.kernel import Kernel
+from tritongrad.passes.lower.kernels.context import KernelContext, TooLong
+from tritongrad.passes.lower.kernels.loop_kernel import loop_kernel
+from tritongrad.passes.lower.machine.model import DoesNotFit
+from tritongrad.passes.lower.scheduling.parallelism import TOO_LONG, Parallelism
+from tritongrad.passes.lower.scheduling.plan import Defect
+from tritongrad.passes.lower.scheduling.search import choice_of
+
+
+class Built(NamedTuple):
+    kernel: Kernel
+    limits: Mapping[Value, int]  # it is right only up to these values of symbolic sizes
+
+
+def build_first_fit(
+    name: str,
+    op: Op,
+    context: KernelContext,
+    stored: Collection[Value],
+    producers: Sequence[Op],
+    capacity: Value | None,
+) -> Built | None:
+    """The kernel of `op`'s plan. A plan that does not fit is rejected, and the next one is built.
+
+    Returns None on reaching a plan that is not a kernel for this very `op`, since it is a host loop
+    or has other rewrites. The arguments are those of `loop_kernel`.
+    """
+    choice, machine = choice_of(op), context.machine
+    context = dataclasses.replace(context, budget=machine.tuning.max_kernel_ops)
+    rewrites = choice.plan.rewrites
+    while (tiles := choice.plan.tiles) and choice.plan.rewrites == rewrites:
+        try:
+            tiling = Parallelism(op, machine).tiling(tiles)
+            kernel = loop_kernel(name, op, tiling, context, stored, producers, capacity)
+            if reason := machine.exceeded_limit(kernel.body):
+                raise DoesNotFit(reason)
+        except DoesNotFit as error:
+            choice.reject(Defect.UNUSABLE, str(error))
+        except TooLong:
+            choice.reject(Defect.TOO_LONG, TOO_LONG)
+        else:
+            return Built(kernel, tiling.limits)
+    return None

@@ -1,0 +1,89 @@
+"""Probes of Triton's interpreter and compiler. test_triton_faults.py has the compiler's faults."""
+
+import functools
+import os
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from support import workloads
+from support.targets import TRITON
+from tritongrad.compat.triton import (
+    triton_compiler,
+    triton_faults,
+    triton_interpreter,
+    triton_worker,
+)
+from tritongrad.runtime import cache, compiler_process
+
+SOURCE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def double(X, n):
+    tl.store(X + n, tl.load(X + n) * 2)
+"""
+
+
+@triton.jit
+def patched_operations(X, Y):
+    lanes = tl.arange(0, 4)
+    x = tl.load(X + lanes)
+    is_positive = tl.broadcast_to((x > 0)[:, None], (4, 2))
+    y = libdevice.tanh(x) + tl.sum(is_positive.to(tl.float32), 1)
+    tl.store(Y + lanes, y.to(tl.bfloat16))
+
+
+def test_the_interpreter_runs_one_launch_and_leaves_triton_as_it_was():
+    owners = tl, tl.core, tl.tensor, libdevice, triton.JITFunction
+    before = [dict(vars(x)) for x in owners]
+    x, y = torch.tensor([-1.0, 0.3, 0.7, 2.0]), torch.empty(4, dtype=torch.bfloat16)
+    triton_interpreter.interpret(patched_operations, 1, [x, y], {})
+    assert torch.equal(y, (x.tanh() + 2 * (x > 0)).bfloat16())
+    for owner, old in zip(owners, before, strict=True):
+        assert [name for name, x in old.items() if vars(owner)[name] is not x] == []
+
+
+def test_a_kernel_compiles_for_a_gpu_that_is_not_there():
+    args = torch.empty(4), torch.empty(4, dtype=torch.bfloat16)
+    binary = triton_compiler.Specialization(patched_operations, args, {}).compile("sm_90")
+    assert isinstance(binary, triton_compiler.Compiled) and ".target sm_90" in binary.asm["ptx"]
+    registers, stack = binary.registers_and_stack
+    assert 0 < registers < 64 and stack == binary.spilled_bytes == 0 and not binary.tensor_cores
+    assert triton.__version__ in triton_compiler.build_identity()
+
+
+def test_the_worker_compiles_without_torch_or_a_gpu(tmp_path):
+    assert triton_worker.serve.__code__.co_filename in map(str, compiler_process._COMMAND)
+    path = str(tmp_path / "double.py")
+    job = compiler_process.Job(SOURCE, path, "double", [("float32", 0, 0)], [0], {}, "sm_80", 32)
+    shared_bytes, files = compiler_process.compile(job, dict(os.environ), 600)
+    binary = triton_compiler.Compiled.from_files("double", shared_bytes, files)
+    assert ".target sm_80" in binary.asm["ptx"] and binary.spilled_bytes == 0
+
+
+def test_the_helpers_of_the_workarounds_leave_a_value_as_it_is():
+    helpers = "".join(f"@triton.jit\n{text}" for text in triton_faults.HELPERS.values())
+    through_all = functools.reduce("{1}({0})".format, triton_faults.HELPERS, "tl.load(X + n)")
+    source = SOURCE.replace("tl.load(X + n)", through_all) + helpers
+    double, x = cache.execute(source, {})["double"], torch.tensor([0.0, 1.5])
+    triton_interpreter.interpret(double, 1, [x, 1], {})
+    assert x.tolist() == [0, 3]
+
+
+def test_the_front_ends_loops_can_be_read_from_its_output():
+    def running_sum(xs):
+        total = xs[0]
+        for x in xs:
+            total = torch.tanh(total + x)
+        return total
+
+    plan = workloads.plan_of(TRITON.compile(running_sum), [torch.ones(9, 4)])
+    (binary,) = plan.compile("sm_90")
+    (source,) = plan.kernels
+    assert triton_faults.wrong_carries(source, binary.asm) is None
+    without_loops = {"source": binary.asm["source"].replace("scf.", "")}
+    assert "carry [] values" in triton_faults.wrong_carries(source, without_loops)

@@ -1,0 +1,1 @@
+"""Collections of programs that many tests run."""

@@ -1,0 +1,1 @@
+"""What differs between versions of CPython, or is private to it or to its standard library."""

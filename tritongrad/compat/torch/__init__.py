@@ -1,0 +1,1 @@
+"""Torch's private APIs, and what differs between its versions."""

@@ -1,0 +1,1 @@
+"""Triton's private APIs, and the faults of its versions."""

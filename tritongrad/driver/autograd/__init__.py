@@ -1,0 +1,1 @@
+"""Joins a compiled call to torch's autograd and to `torch.func`."""

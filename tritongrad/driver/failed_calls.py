@@ -1,0 +1,38 @@
+"""Whether to make a call again eagerly, after its compiled program has raised an error.
+
+The program is pure, and the call's writes come after it. So a call that fails has had no effect,
+and eager code can take over where it would not have failed: where an `except` inside the function
+catches the error, or where a Python int outgrows 64 bits.
+"""
+
+from __future__ import annotations
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.capture import Captured
+from tritongrad.ir.errors import NumberLimitError, TapeLimitError
+from tritongrad.options import Options
+
+
+def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> CaptureError | None:
+    """Why the call must run eagerly, or None if `error` should propagate.
+
+    Under `fullgraph=True`, an error that one of the function's handlers may catch becomes a
+    `CaptureError`.
+    """
+    if isinstance(error, NumberLimitError) and not options.fullgraph:
+        return CaptureError(str(error), "Compute it outside the function.")
+    if not captured.handlers or isinstance(error, TapeLimitError):
+        return None
+    catching = [
+        handler
+        for handler in captured.handlers
+        if isinstance(error, handler.error) and f"{handler.check or ''}" in str(error)
+    ]
+    # Kernels do not keep the order of checks. So even if no handler catches this error, eager code
+    # might first have met another error that one does catch.
+    location = (catching or captured.handlers)[0].location
+    cause = f"this handler may catch an error that the compiled program has raised: {error}"
+    remedy = "Test for it with an `if`, or put the handler around the compiled call."
+    if options.fullgraph and catching:
+        raise CaptureError(cause, remedy, location) from error
+    return None if options.fullgraph else CaptureError(cause, remedy, location)

@@ -1,0 +1,1 @@
+"""Capture of `torch.autograd.Function`."""

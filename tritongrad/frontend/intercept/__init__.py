@@ -1,0 +1,1 @@
+"""Torch calls that must be caught above the dispatcher."""

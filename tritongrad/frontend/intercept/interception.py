@@ -1,0 +1,182 @@
+"""The torch function mode of capture, and the context in which torch calls are recorded.
+
+Most ops are recorded lower down, at the dispatcher (aten/dispatch.py). This mode handles what never
+gets there, or would get there too late: it swaps real tensors for fakes, applies indices that are
+known only at run time, and refuses autograd's own API.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tritongrad.compat.torch import (
+    torch_autograd,
+    torch_errors,
+    torch_fakes,
+    torch_modes,
+    torch_operators,
+    torch_patches,
+    torch_transforms,
+)
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
+from tritongrad.frontend.custom_gradients import custom_function
+from tritongrad.frontend.intercept import dynamic_indexing, phi_queries, tensor_facts, torchscript
+from tritongrad.frontend.intercept.overrides import OVERRIDES
+from tritongrad.frontend.python import hooks
+from tritongrad.frontend.python.values import iterables
+from tritongrad.frontend.regions import branches
+from tritongrad.frontend.scalars import sizes_as_ints
+from tritongrad.frontend.trace import caught_errors
+from tritongrad.frontend.trace.tracer import Tracer, current
+
+_TENSOR: Any = Tensor
+_READS_VALUES = {
+    Tensor.tolist: ".tolist()",
+    Tensor.numpy: ".numpy()",
+    Tensor.__array__: "converting to NumPy",
+    Tensor.__repr__: "printing",
+    Tensor.__format__: "formatting",
+    Tensor.data_ptr: ".data_ptr()",
+    Tensor.untyped_storage: ".untyped_storage()",
+    Tensor.storage: ".storage()",
+    Tensor.__reduce_ex__: "pickling or `copy.copy`",
+}
+_AUTOGRAD_API = {
+    torch.autograd.grad: "torch.autograd.grad",
+    torch.autograd.backward: "torch.autograd.backward",
+    Tensor.backward: ".backward()",
+    Tensor.register_hook: "a gradient hook",
+    Tensor.retain_grad: ".retain_grad()",
+    _TENSOR.grad.__get__: "reading .grad",
+    _TENSOR.grad.__set__: "setting .grad",
+    _TENSOR.grad_fn.__get__: "reading .grad_fn",
+    _TENSOR.data.__set__: "setting .data",
+    Tensor.detach_: ".detach_()",
+}
+
+
+@contextlib.contextmanager
+def recording(tracer: Tracer) -> Iterator[None]:
+    """Record every torch call that this thread makes."""
+    tracer.hooks, tracer.callee = hooks, hooks.callee
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(caught_errors.raising_fatal_errors(tracer))
+        # Autocast's cache would carry a cast out of the branch that made it.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(torch_autograd.own_autograd(pack=_pack))
+        stack.enter_context(torch_fakes.quiet_fake_tensors())
+        stack.enter_context(custom_function.intercepted())
+        stack.enter_context(torch_patches.checkpoint_diverted(_checkpoint))
+        stack.enter_context(torchscript.unoptimized(tracer))
+        stack.enter_context(tracer.activate())
+        stack.enter_context(DispatchCapture(tracer))
+        stack.enter_context(_FunctionCapture(tracer))
+        yield
+
+
+def _pack(tensor: Tensor) -> None:
+    """The saved-tensor hook. Autograd keeps a reference to it, so it must not hold the tracer."""
+    if (tracer := current()) and tracer.is_recording and tracer.is_visible(tensor):
+        with torch_modes.without_overrides():
+            tracer.saved.note_saved(tensor, tracer.alias(tensor))
+
+
+def _checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
+    """Capture `torch.utils.checkpoint` as `recompute`, on the capturing thread only."""
+    tracer = current()
+    if tracer is None:
+        return NotImplemented
+    with tracer.at_user_line():
+        return branches.recompute(tracer, function, args, kwargs)
+
+
+class _FunctionCapture(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self.record(func, args, kwargs)
+        except BaseException as error:
+            caught_errors.note_fatal_error(self.tracer, error)
+            raise
+
+    def record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with self.tracer.at_user_line():
+            _refuse_unsupported(func)
+            if args and tensor_facts.is_asked(func):
+                fact = tensor_facts.answer(self.tracer, func, args[0])
+                if fact is not NotImplemented:
+                    return fact
+            # Autograd must never see a real tensor here: it would write fake history into it.
+            fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
+            self.tracer.torch_calls += 1
+            override = OVERRIDES.get(func)
+            if override and (result := override(*fake_args, **fake_kwargs)) is not NotImplemented:
+                return result
+            if func in (Tensor.__getitem__, Tensor.__setitem__):
+                fake_args = (*dynamic_indexing.apply(*fake_args[:2]), *fake_args[2:])
+            if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
+                self.note_leaf(*fake_args, **fake_kwargs)
+            try:
+                result = self.call(func, fake_args, fake_kwargs)
+            except CaptureError as error:
+                error.args = (f"{error}\nThis was inside `{getattr(func, '__name__', func)}`.",)
+                raise
+            except RuntimeError as error:
+                if torch_errors.is_read_of_fake_memory(error):
+                    raise reads_values(getattr(func, "__name__", "this call")) from None
+                raise
+            if func in iterables.SPLITS and args:
+                iterables.note_pieces(func, result, *fake_args, **fake_kwargs)
+        if fake_kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
+            self.tracer.new_leaves.append(result)
+        is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
+        if is_self and func is not Tensor.__getitem__:
+            return args[0]
+        return sizes_as_ints.disguised(result)
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call torch, and record which results need the tensors that it saves (saved_values.py)."""
+        tracer, is_data = self.tracer, func == _TENSOR.data.__get__
+        with tracer.saved.call(func, args, kwargs) as results:
+            result = phi_queries.call(tracer, Tensor.detach if is_data else func, args, kwargs)
+        made = args[:1] if result is None else result if isinstance(result, tuple) else [result]
+        storages = [tracer.storage(x) for x in made if tracer.is_traced(x)]
+        results += (storage.value for storage in storages)
+        if is_data or (
+            func is Tensor.detach and tracer.storage(args[0]) in tracer.saved.through_data
+        ):
+            tracer.saved.through_data.update(storages)
+        return result
+
+    def note_leaf(self, x: Tensor, requires_grad: bool = True) -> None:
+        if x.requires_grad and not requires_grad:
+            raise CaptureError("requires_grad_(False) cannot be compiled", "Use .detach().")
+        if requires_grad and not x.requires_grad:
+            self.tracer.new_leaves.append(x)
+
+
+def _refuse_unsupported(func: Any) -> None:
+    if func in _READS_VALUES:
+        raise reads_values(_READS_VALUES[func])
+    what = _AUTOGRAD_API.get(func)
+    if (
+        torch_transforms.under_functorch()
+        or getattr(func, "__name__", "") == torch_transforms.MAKE_DUAL
+    ):
+        what = "a torch.func transform or a dual tensor"
+    if what:
+        raise CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")
+    if isinstance(func, torch_operators.HigherOrderOperator):
+        cause = f"torch's {func.name()} operator is compiled only through torch.compile"
+        raise CaptureError(cause, "Use tritongrad.cond, while_loop or scan.")

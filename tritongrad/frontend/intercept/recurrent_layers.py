@@ -1,0 +1,113 @@
+"""Captures `nn.LSTM`, `nn.GRU` and `nn.RNN` as scans. Torch's own versions would be unrolled.
+
+Each layer and direction becomes one matmul for the inputs of all steps, and then one scan.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritongrad.compat.torch import torch_cudnn, torch_modes
+from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten.rules import cells
+from tritongrad.frontend.checks import emit
+from tritongrad.frontend.regions import loops
+from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir import build
+
+# A cell takes the projected input, the projected state and the state. It returns the next state,
+# whose first part is the step's output.
+Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
+
+_NO_STEPS = "Expected sequence length to be larger than 0 in RNN"
+
+
+def _direction(
+    cell: Cell,
+    xs: Tensor,
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    reverse: bool,
+) -> tuple[list[Tensor], Tensor]:
+    input_weight, state_weight, *rest = weights
+    input_bias, state_bias, *projection = rest if has_biases else (None, None, *rest)
+
+    def step(state: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+        new = cell(x, F.linear(state[0], state_weight, state_bias), state)
+        new[0] = F.linear(new[0], *projection) if projection else new[0]
+        return [y.to(old.dtype) for y, old in zip(new, state, strict=True)], new[0]
+
+    # On a strided input, torch 2.11's `linear` needs constant sizes.
+    projected = F.linear(xs.contiguous(), input_weight, input_bias)
+    final, ys = loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
+    return [final[0].to(ys.dtype), *final[1:]], ys  # under autocast, it started in another dtype
+
+
+def _override(function: Any, *args: Any) -> Any:
+    xs = args[0]
+    if not (xs.is_cuda and torch.is_autocast_enabled("cuda")) or xs.dtype == torch.float64:
+        return _as_loops(function, *args)
+    # On CUDA, autocast casts the input, the states and the weights of the whole layer.
+    with active().paused():
+        by_cudnn = torch_cudnn.cudnn_takes_rnn(xs.new_empty(1))
+        dtype = torch.get_autocast_dtype("cuda")
+        dtype = torch_cudnn.cudnn_autocast_dtype(xs.device) if by_cudnn else dtype
+    args = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
+    with torch_modes.without_autocast():
+        return _as_loops(function, *args)
+
+
+def _as_loops(function: Any, *args: Any) -> Any:
+    if not isinstance(args[3], list | tuple):
+        return _layers(_CELLS[function], *args)
+    raise CaptureError(
+        "the shapes in a packed sequence depend on its `batch_sizes`, which is a tensor",
+        "Pass the padded batch, and pick each row's output by its length.",
+    )
+
+
+def _layers(
+    cell: Cell,
+    xs: Tensor,
+    initial: Any,
+    weights: Any,
+    has_biases: bool,
+    depth: int,
+    dropout: float,
+    training: bool,
+    is_bidirectional: bool,
+    batch_first: bool,
+) -> Any:
+    states = [initial] if isinstance(initial, Tensor) else initial
+    directions = 1 + is_bidirectional
+    count = len(weights) // (depth * directions)
+    xs, finals = xs.transpose(0, 1) if batch_first else xs, []
+    has_steps = build.size(active().sizes.dim(xs.shape[0])) > 0
+    emit.require(has_steps, RuntimeError, _NO_STEPS, frozenset())
+    for layer in range(depth):
+        outputs = []
+        for i in range(layer * directions, (layer + 1) * directions):
+            own, start = weights[i * count : (i + 1) * count], [x[i] for x in states]
+            final, ys = _direction(cell, xs, start, own, has_biases, reverse=bool(i % directions))
+            finals.append(final)
+            outputs.append(ys)
+        xs = torch.cat(outputs, 2) if is_bidirectional else outputs[0]
+        xs = F.dropout(xs, dropout, training) if layer < depth - 1 else xs
+    return xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*finals, strict=True))
+
+
+_CELLS: dict[Any, Cell] = {
+    torch.lstm: cells.lstm,
+    torch.gru: cells.gru,
+    torch.rnn_tanh: lambda x, h, _: [(x + h).tanh()],
+    torch.rnn_relu: lambda x, h, _: [(x + h).relu()],
+}
+LAYERS = {function: functools.partial(_override, function) for function in _CELLS}

@@ -1,0 +1,1 @@
+"""What rewritten code calls in the place of each function, operator and builtin."""

@@ -1,0 +1,140 @@
+"""Rules for functions and methods that measure, iterate over or change a collection."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tritongrad.frontend.python.calls import default_rules, natives, operators
+from tritongrad.frontend.python.calls.default_rules import Rule
+from tritongrad.frontend.python.calls.operators import iterated
+from tritongrad.frontend.python.objects import opaque_calls, side_effects
+from tritongrad.frontend.python.objects.attributes import called, special
+from tritongrad.frontend.python.values import abstract_values
+from tritongrad.frontend.state import value_kinds as kinds
+from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.reads import Reads
+from tritongrad.frontend.state.snapshot import read, will_change
+from tritongrad.frontend.state.value_kinds import is_a, is_data
+
+
+def length(function: Any, x: Any, /) -> Any:
+    if is_a(x, kinds.BUFFERS):
+        read(Reads.call, len, (x,), len(x), "the length of an array")
+    elif not kinds.collection_class(x):
+        return default_rules.opaque(function, x)
+    else:
+        read(Reads.length, x)
+    return natives.call(function, x)
+
+
+def next_item(function: Any, iterator: Any, /, *default: Any) -> Any:
+    if step := special(iterator, "__next__"):
+        return next(iter(step, EMPTY), *default)
+    side_effects.refuse_if_hidden_state(iterator)
+    return function(iterator, *default)
+
+
+def iterates(which: slice, then: Rule = default_rules.reads_nothing) -> Rule:
+    """A rule for a function that iterates over the arguments at `which`, and no deeper."""
+
+    def rule(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = [*args]
+        given[which] = map(iterated, given[which])
+        return then(function, *given, **kwargs)
+
+    return rule
+
+
+def calls_later(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that returns an iterator, which later calls the functions it was given."""
+
+    def prepared(x: Any) -> Any:
+        is_function = is_a(x, (types.FunctionType, types.MethodType, functools.partial))
+        return (
+            called(x)
+            if is_function or (callable(x) and not hasattr(x, "__iter__"))
+            else iterated(x)
+        )
+
+    return natives.call(
+        function, *map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()}
+    )
+
+
+def consumes(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that looks inside the items of its iterables, as `sum` and `sorted` do."""
+    if not any(is_a(x, Iterator) for x in args):
+        return default_rules.opaque(function, *args, **kwargs)
+    with opaque_calls.watching(*args, *kwargs.values()) as reach:
+        given = (reach.passing(x) if is_a(x, Iterator) else x for x in args)
+        return natives.call(function, *given, **kwargs)
+
+
+def flatten(function: Any, iterables: Any, /) -> Any:
+    return natives.call(function, map(iterated, iterated(iterables)))
+
+
+def _pairs(x: Any) -> Any:
+    """What to pass to `dict` in the place of `x`, so that its reads are reported."""
+    if is_data(x) or hasattr(type(x), "keys"):
+        return operators.mapping(x)
+    return ((operators.hashed(key), value) for key, value in map(iterated, iterated(x)))
+
+
+def make_dict(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return natives.call(function, *map(_pairs, args), **kwargs)
+
+
+def _on_collection(
+    note: Callable[..., Any] | None, changes: bool = False, take: Any = None
+) -> Rule:
+    """A rule for a collection's method. `note` reports its read, and `take` wraps its arguments."""
+
+    def rule(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if note:
+            read(note, collection)
+        if note in (Reads.keys, Reads.contents):
+            abstract_values.require_order(collection)
+        if changes:
+            will_change(collection)
+        return natives.call(function, collection, *(map(take, args) if take else args), **kwargs)
+
+    return rule
+
+
+def _on_item(changes: bool) -> Rule:
+    def rule(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+        operators.note_item(collection, args[0] if args else None, changes)
+        return natives.call(function, collection, *args, **kwargs)
+
+    return rule
+
+
+def _update(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_a(collection, dict):
+        return consumes(function, collection, *map(iterated, args), **kwargs)
+    new = dict(*map(_pairs, args), **kwargs)
+    for key in new:
+        operators.note_item(collection, key, changes=True)
+    return function(collection, new)
+
+
+COLLECTION_METHODS: dict[str, Rule] = {
+    "get": _on_item(changes=False),
+    **dict.fromkeys(("__setitem__", "__delitem__", "pop", "setdefault"), _on_item(changes=True)),
+    "__getitem__": operators.get_plainly,
+    "__contains__": operators.contains_plainly,
+    "__len__": _on_collection(Reads.length),
+    **dict.fromkeys(("keys", "__iter__", "__reversed__"), _on_collection(Reads.keys)),
+    **dict.fromkeys(("items", "values", "copy"), _on_collection(Reads.contents)),
+    **dict.fromkeys(
+        ("append", "appendleft", "insert", "popleft", "popitem", "clear", "reverse", "move_to_end"),
+        _on_collection(Reads.contents, changes=True),
+    ),
+    **dict.fromkeys(("extend", "extendleft"), _on_collection(None, True, iterated)),
+    **dict.fromkeys(("add", "discard"), _on_collection(None, True, operators.hashed)),
+    "update": _update,
+}

@@ -1,0 +1,113 @@
+"""Passes placeholders safely to code that is not rewritten, such as C functions and libraries.
+
+Such code reads a list's storage directly, and would take a `ListSegment` for one item. So a list
+with segments is passed only to functions that have an override for it. Any other call unrolls the
+loops that filled the list.
+
+C code also checks an object's real class, so it can tell a symbolic scalar or size from a number.
+It gets one only if it is known to use nothing but the number's special methods. Otherwise the
+number is made a constant.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from typing import Any
+
+from torch import Tensor
+
+from tritongrad import source
+from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.frontend.python.calls import builtins
+from tritongrad.frontend.python.values import lists
+from tritongrad.frontend.scalars import sizes_as_ints
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.state import value_kinds as kinds
+from tritongrad.frontend.syntax import conversion
+from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir import Location
+from tritongrad.source import is_rewritten
+
+# The native code of these modules only stores an object, or calls its special methods.
+_DUCK_TYPED_MODULES = {
+    *("builtins", "operator", "math", "functools", "collections", "abc", "heapq", "bisect"),
+    *("itertools", "types", "contextvars", "torch"),
+}
+_TAKE_A_FUNCTION_FIRST = map, filter, functools.reduce, itertools.starmap
+_LOOPS = *_TAKE_A_FUNCTION_FIRST, itertools.accumulate, sum
+_TAKE_A_KEY_FUNCTION = sorted, min, max, list.sort
+
+
+def unbind(function: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Split a bound method of a list or a tensor into its function and its object."""
+    owner = getattr(function, "__self__", None)
+    for cls in (list, Tensor):
+        if isinstance(owner, cls):
+            return getattr(cls, function.__name__, function), (owner,)
+    return function, ()
+
+
+def _checks_classes(function: Any) -> bool:
+    """Whether `function` may be native code that goes by an object's real class."""
+    if isinstance(function, types.FunctionType | types.MethodType):
+        return False
+    if isinstance(function, type) and kinds.can_change(function):  # it is written in Python
+        return False
+    module = getattr(function, "__module__", None) or type(function).__module__
+    return module.lstrip("_").partition(".")[0] not in _DUCK_TYPED_MODULES
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` or its override, and list for `explain` any loop that Python runs in it."""
+    tracer = active()
+    calls = tracer.torch_calls
+    result = _call(function, *args, **kwargs)
+    if any(function is x for x in _LOOPS) and any(map(_has_rows, args)):
+        if location := source.caller():
+            tracer.downgrades.unrolled.setdefault(
+                location, f"Python's `{function.__name__}` runs it"
+            )
+    elif tracer.torch_calls > calls and _has_no_source(function):
+        code = function.__code__
+        what = f"`{code.co_name}` has no source, so its loops and those of its callees are unrolled"
+        tracer.downgrades.others[Location(code.co_filename, code.co_firstlineno), what] = None
+    return result
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 0 and active().sizes.example(x.shape[0]) > 1
+
+
+def _has_no_source(function: Any) -> bool:
+    """Whether `function` is the user's, and was not rewritten because it is in no file."""
+    if type(function) is not types.FunctionType or is_rewritten(function.__code__):
+        return False
+    return not source.is_library(kinds.module_of(function)) and not conversion.has_file(function)
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tracer = active()
+    unbound, bound = unbind(function)
+    override = builtins.override_of(function)
+    if any(function is x for x in _TAKE_A_FUNCTION_FIRST) and args and args[0] is not None:
+        args = tracer.callee(args[0]), *args[1:]
+    if any(unbound is x for x in _TAKE_A_KEY_FUNCTION) and kwargs.get("key"):
+        kwargs["key"] = tracer.callee(kwargs["key"])
+    if override is function and _checks_classes(function):
+        for x in pytree.tree_leaves((args, kwargs)):
+            x.concretize() if isinstance(x, SymbolicScalar) else sizes_as_ints.constant(x)
+    if not tracer.staging.has_segments:
+        return override(*args, **kwargs)
+    given = [*bound, *args, *kwargs.values()]
+    found = [x for x in pytree.tree_leaves(given, lists.has_segments) if lists.has_segments(x)]
+    if not found or function in (dict, isinstance) or hasattr(function, "_fields"):
+        return override(*args, **kwargs)
+    if unbound in (list.append, list.extend):
+        return function(*args)
+    if unbound in lists.FUNCTIONS and found[0] is given[0]:
+        return lists.FUNCTIONS[unbound](*bound, *args, **kwargs)
+    if function is len:
+        return override(*args)
+    return lists.refuse([entry for entries in found for entry in entries])

@@ -1,0 +1,348 @@
+"""Python's rules for operators, subscripts, iteration and `with`, reimplemented.
+
+As in objects/attributes.py, this has two purposes. A special method that is written in Python gets
+rewritten like any other callee. And reads of builtin collections are reported to the guards.
+
+    a + b        calls callee(type(a).__add__)(a, b), and if that declines, `__radd__` of `b`
+    table[key]   reports a read of that one item
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import resolve_name
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tritongrad.compat.cpython.python_frames import frame_at
+from tritongrad.frontend.checks import handlers
+from tritongrad.frontend.python.control.expressions import indexed, truth
+from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
+from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
+from tritongrad.frontend.python.values import abstract_values, leaks
+from tritongrad.frontend.state import value_kinds as kinds
+from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.reads import Reads
+from tritongrad.frontend.state.snapshot import read, read_parts, will_change
+from tritongrad.frontend.state.value_kinds import is_a, is_data
+
+# The targets of an unpacking: None for a name, "*" for a starred one, or a nested pattern.
+Pattern: TypeAlias = tuple[Any, ...]
+
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+def unary(name: str, x: Any) -> Any:
+    if method := special(x, f"__{name}__"):
+        return method()
+    return opaque_calls.call(getattr(operator, name), x)
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    """Apply a binary operator. `name` is that of its special method, such as "add" or "iadd"."""
+    native = getattr(operator, f"__{name}__")
+    if is_data(a) and is_data(b):
+        return native(a, b)
+    plain = name.removeprefix("i")
+    first, second = (a, f"__{plain}__", b), (b, f"__{_MIRRORED.get(plain, f'r{plain}')}__", a)
+    if type(a) is type(b) and plain not in _MIRRORED:
+        order = [first]
+    elif is_a(a, (str, bytes, *kinds.SEQUENCES)) and plain in ("add", "mul"):  # these never decline
+        order = [first, second] if special(a, first[1]) else [second, first]
+    else:
+        overrides = plain in _MIRRORED or getattr(type(a), second[1], None) is not getattr(
+            type(b), second[1], None
+        )
+        goes_first = type(b) is not type(a) and is_a(b, type(a)) and overrides
+        order = [second, first] if goes_first else [first, second]
+    if name != plain:  # the in-place method is tried first
+        order.insert(0, (a, f"__{name}__", b))
+    if not any(special(x, method) for x, method, _ in order):
+        if name == "iadd" and type(a) is list:
+            will_change(a)
+            return native(a, iterated(b))
+        return opaque_calls.call(native, a, b)
+    for x, method, other in order:
+        if (member := lookup(type(x), method)) is not EMPTY:
+            result = called(bind(member, x, type(x)))(other)
+            if result is not NotImplemented:
+                return result
+    if name in ("eq", "ne"):
+        return (a is b) == (name == "eq")
+    classes = f"'{type(a).__name__}' and '{type(b).__name__}'"
+    raise TypeError(f"unsupported operand type(s) for {name}: {classes}")
+
+
+def escaped(x: Any) -> Any:
+    """Return `x`, and count all of it as read, since Python is about to compare it natively."""
+    opaque_calls.reads(x)
+    return x
+
+
+def hashed(key: Any) -> Any:
+    """Return `key`, and report what Python will read when it hashes and compares it."""
+    for part in key if is_a(key, tuple) else ():
+        hashed(part)
+    if special(key, "__hash__"):
+        opaque_calls.call(lambda: (hash(key), key == key), given=key)
+    return key
+
+
+def contains(item: Any, collection: Any) -> Any:
+    if method := special(collection, "__contains__"):
+        return truth(method(item))
+    return contains_plainly(operator.contains, collection, item)
+
+
+def contains_plainly(native: Callable[..., Any], collection: Any, item: Any) -> Any:
+    if kinds.collection_class(collection) not in (*kinds.MAPPINGS, set, frozenset):
+        return opaque_calls.call(native, collection, item)
+    if _is_hashable(hashed(item)):
+        read(Reads.membership, collection, item)
+    return native(collection, item)
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def note_item(collection: Any, key: Any, changes: bool = False) -> None:
+    """Report that an item of a builtin collection is about to be read, assigned or deleted."""
+    is_mapping = kinds.collection_class(collection) in kinds.MAPPINGS
+    if not is_mapping or _is_hashable(hashed(key)):
+        read(Reads.item, collection, key)
+    if changes:
+        read(Reads.stored_key, key)
+        will_change(collection)
+
+
+def get_plainly(native: Callable[..., Any], x: Any, key: Any) -> Any:
+    """Subscript a builtin collection with `native(x, key)`, and report the read."""
+    note_item(x, key)
+    if is_a(x, dict) and hasattr(type(x), "__missing__") and not dict.__contains__(x, key):
+        if method := special(x, "__missing__"):
+            return method(key)
+        if is_a(x, collections.defaultdict) and (make := attributes.get(x, "default_factory")):
+            _Items(x)[key] = value = called(make)()
+            return value
+    return native(x, key)
+
+
+class _Items:
+    """A proxy for `x` in `x[key]`."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __getitem__(self, key: Any) -> Any:
+        x = self.x
+        if method := special(x, "__getitem__"):
+            return method(key)
+        if kinds.collection_class(x) in kinds.MAPPINGS or (
+            kinds.collection_class(x) and is_data(key)
+        ):
+            return get_plainly(lambda x, key: indexed(x)[key], x, key)
+        if is_a(x, type) and not hasattr(type(x), "__getitem__"):  # as in `list[int]`
+            return x[key]
+        is_element = is_a(x, np.ndarray) and x.dtype != object and _is_index(key, x.ndim)
+        if is_element and kinds.is_value(value := x[key]):
+            read(Reads.element, x, key, value)
+            return value
+        return opaque_calls.call(operator.getitem, x, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._change("__setitem__", key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._change("__delitem__", key)
+
+    def _change(self, name: str, key: Any, *value: Any) -> None:
+        if method := special(self.x, name):
+            method(key, *value)
+        elif kinds.collection_class(self.x):
+            note_item(self.x, key, changes=True)
+            given = map(iterated, value) if type(key) is slice else value
+            getattr(operator, name)(indexed(self.x), key, *given)
+        else:
+            opaque_calls.call(getattr(operator, name), self.x, key, *value)
+
+
+def _is_index(key: Any, rank: int) -> bool:
+    parts = key if type(key) is tuple else (key,)
+    return len(parts) == rank and all(type(part) is int for part in parts)
+
+
+items = _Items
+
+
+class _Iterable:
+    """A proxy for an object whose iteration is written in Python."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __iter__(self) -> Iterator[Any]:
+        if method := special(self.x, "__iter__"):
+            return iter(_stepped(method()))
+        return _by_index(self.x, itertools.count())
+
+    def __reversed__(self) -> Iterator[Any]:
+        if method := special(self.x, "__reversed__"):
+            return iter(_stepped(method()))
+        if special(self.x, "__getitem__"):
+            return _by_index(self.x, reversed(range(called(len)(self.x))))
+        return opaque_calls.call(reversed, self.x)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _iterable_named(name: str) -> type[_Iterable]:
+    """A proxy class with the original's name, since messages say what a loop runs over."""
+    return type(name, (_Iterable,), {"__module__": __name__})
+
+
+def _by_index(x: Any, indices: Iterator[int]) -> Iterator[Any]:
+    for i in indices:
+        item = EMPTY
+        with handlers.managed(contextlib.suppress(IndexError, StopIteration)):
+            item = _Items(x)[i]
+        if item is EMPTY:
+            return
+        yield item
+
+
+def _stepped(iterator: Iterator[Any]) -> Iterator[Any]:
+    if step := special(iterator, "__next__"):
+        return iter(step, EMPTY)
+    side_effects.refuse_if_hidden_state(iterator)
+    return iterator
+
+
+def iterated(x: Any) -> Any:
+    """Report that `x` is iterated over, and return what Python should iterate over for it."""
+    if is_data(x):
+        return x
+    if special(x, "__iter__") or (not hasattr(type(x), "__iter__") and special(x, "__getitem__")):
+        proxy = _iterable_named(type(x).__name__)(x)
+        return iter(proxy) if hasattr(type(x), "__next__") else proxy
+    if kinds.collection_class(x):
+        read(Reads.keys, x)
+        abstract_values.require_order(x)
+        return x
+    opaque_calls.reads(x)
+    return x
+
+
+def unpacked(x: Any, pattern: Pattern) -> Any:
+    """Like `iterated`, for an assignment that unpacks `x` into `pattern`."""
+    if not any(isinstance(part, tuple) for part in pattern) or is_data(x):
+        return iterated(x)
+    has_star = "*" in pattern
+    found = list(itertools.islice(iterated(x), None if has_star else len(pattern) + 1))
+    for i, part in enumerate(pattern):
+        at = i - len(pattern) if has_star and i > pattern.index("*") else i
+        if isinstance(part, tuple) and -len(found) <= at < len(found):
+            found[at] = unpacked(found[at], part)
+    return found
+
+
+def each_unpacked(x: Any, pattern: Pattern) -> Iterator[Any]:
+    return (unpacked(item, pattern) for item in iterated(x))
+
+
+def mapping(x: Any) -> Any:
+    """Like `iterated`, for `**x`."""
+    if is_a(x, dict) and not special(x, "__iter__"):
+        read(Reads.contents, x)
+    elif not is_data(x) and hasattr(type(x), "keys"):
+        return {key: _Items(x)[key] for key in iterated(called(attributes.get(x, "keys"))())}
+    return x
+
+
+def formatted(x: Any, conversion: int) -> Any:
+    """Like `iterated`, for a field of an f-string. The f-string still applies `conversion`."""
+    return x if is_data(x) else _Formatted(x, conversion)
+
+
+class _Formatted:
+    def __init__(self, x: Any, conversion: int) -> None:
+        self.x, self.convert = x, {ord("r"): repr, ord("a"): ascii}.get(conversion, str)
+
+    def __format__(self, specification: str) -> str:
+        return called(format)(self.x, specification)  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return called(self.convert)(self.x)  # type: ignore[no-any-return]
+
+
+class _Entered:
+    def __init__(self, enter: Callable[[], Any], leave: Callable[..., Any]) -> None:
+        self.enter, self.leave = enter, leave
+
+    def __enter__(self) -> Any:
+        return self.enter()
+
+    def __exit__(self, *raised: Any) -> Any:
+        return called(self.leave)(*raised)
+
+
+def entered(manager: Any) -> Any:
+    """A proxy for a context manager, whose `__enter__` and `__exit__` get rewritten."""
+    cls = type(manager)
+    if is_data(manager) or not (hasattr(cls, "__enter__") and hasattr(cls, "__exit__")):
+        return manager
+    enter, leave = (bind(lookup(cls, name), manager, cls) for name in ("__enter__", "__exit__"))
+    return _Entered(called(enter), leave)
+
+
+def matched(
+    x: Any, depth: int, names: Sequence[str], has_bools: bool, *constants: Callable[[], Any]
+) -> Any:
+    """Return `x`, the subject of a `match`, and report all that the patterns could read of it.
+
+    The patterns nest `depth` levels deep, and name the attributes in `names`. `has_bools` says that
+    one of them is True or False, which `match` tests by identity.
+    """
+    leaks.prevent_in_match(x, is_opened=depth > 0, has_bools=has_bools)
+    for constant in constants:
+        with contextlib.suppress(NameError, AttributeError):  # its case may never be tried
+            opaque_calls.reads(constant())
+    parts = read_parts(x) if depth else []
+    if depth and not is_data(x):
+        for name in (*names, *getattr(type(x), "__match_args__", ())):
+            with contextlib.suppress(AttributeError):
+                parts.append(attributes.get(x, name))
+        if not kinds.collection_class(x) and isinstance(x, collections.abc.Collection):
+            parts += mapping(x).values() if hasattr(x, "keys") else iterated(x)
+    for part in parts:
+        matched(part, depth - 1, names, has_bools)
+    return x
+
+
+def imported(name: str, members: Sequence[str], package: str | None) -> None:
+    """Report the reads of an import statement that has just run."""
+    name = resolve_name(name, package)
+    read(Reads.constant, sys.modules, "sys.modules")
+    read(Reads.item, sys.modules, name)
+    if is_a(module := sys.modules.get(name), types.ModuleType):
+        for member in members:
+            read(Reads.member, module, vars(module), member)
+
+
+def class_body(*variables: types.FunctionType) -> None:
+    """Report the reads of a class body, which is not rewritten. Each lambda names one variable."""
+    for reader in variables:
+        attributes.variable(reader)
+        with contextlib.suppress(NameError):
+            opaque_calls.reads(reader(), names=frame_at(1).f_code)

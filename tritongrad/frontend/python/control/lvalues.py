@@ -1,0 +1,180 @@
+"""Finds the lvalues that the body of a loop or branch changes: variables, items and attributes.
+
+There is no static analysis. A snapshot from before the body is compared with what the body leaves
+behind, so a change is found wherever it is made, even in a function that the body calls.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritongrad import blame
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.python.values import abstract_values, copies
+from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.snapshot import Snapshot, read_tree
+from tritongrad.frontend.state.watches import WatchedObject
+from tritongrad.frontend.trace import modes
+from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir import Location
+from tritongrad.source import location_in
+
+RESULT = "the result"  # the key of what a function is about to return
+
+
+class Lvalue(NamedTuple):
+    """Something that can be assigned to: one variable, item or attribute of a watched object."""
+
+    watched: WatchedObject
+    key: Any
+
+    @property
+    def before(self) -> Any:
+        return self.watched.before.get(self.key, EMPTY)
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.watched.owner, types.CellType)
+
+    @property
+    def label(self) -> str:
+        label = self.watched.label
+        if self.is_variable or not isinstance(self.watched.owner, list | dict):
+            return label if self.is_variable else f"{label}.{self.key}".lstrip(".")
+        return f"{label}[{self.key!r}]" if label else str(self.key)
+
+    def get(self) -> Any:
+        return self.watched.contents().get(self.key, EMPTY)
+
+    def set(self, value: Any) -> None:
+        self.watched.restore(self.watched.contents() | {self.key: value})
+
+
+class Changes(NamedTuple):
+    """What one trace of a body did to Python objects."""
+
+    assigned: dict[Lvalue, Any]
+    appended: dict[WatchedObject, list[Any]]  # by list
+
+    def touch(self, value: Any, abstract: Any) -> bool:
+        """Whether one of these changes was made to a part of `value` that will be copied.
+
+        The changes have been undone by now, so the copy would miss them.
+        """
+        changed = [*(lvalue.watched for lvalue in self.assigned), *self.appended]
+        return any(
+            x is c.owner or x is c.instance
+            for x in abstract_values.copied(value, abstract)
+            for c in changed
+        )
+
+
+class Merge(NamedTuple):
+    """A Python value that differs between paths, and so becomes results of a region."""
+
+    abstract: Any
+    values: Sequence[Any]  # on each path
+    lvalue: Lvalue | None = None
+
+
+def merge_all(
+    merges: Sequence[Merge], tensors: Iterator[Tensor], sites: frozenset[LoopSite]
+) -> list[Any]:
+    """Build each merged value from a region's result `tensors`, and assign it to its lvalue.
+
+    A list or dict comes out as a copy. If the original has another name, both are watched from now
+    on.
+    """
+    made = [abstract_values.unflatten(merge.abstract, tensors, sites) for merge in merges]
+    originals, uses = [], Counter[tuple[int, int]]()
+    for value, (abstract, values, lvalue) in zip(made, merges, strict=True):
+        originals.append(
+            [
+                (path, x)
+                for path, v in enumerate(values)
+                for x in abstract_values.copied(v, abstract)
+            ]
+        )
+        if lvalue:
+            lvalue.set(value)
+        # a returned value's other names die with the function
+        if not lvalue or lvalue.key != RESULT:
+            uses.update((path, id(x)) for path, x in originals[-1])
+    for value, merge, found in zip(made, merges, originals, strict=True):
+        if any(uses[path, id(x)] > 1 or copies.has_a_name(x) for path, x in found):
+            copies.watch(
+                [*(x for _, x in found), *abstract_values.copied(value, merge.abstract)], sites
+            )
+    return made
+
+
+class LvalueTracker:
+    """Traces the bodies of one staged statement, and reports what each changes."""
+
+    def __init__(self, what: str, roots: Sequence[Any]) -> None:
+        """`what` names the statement in messages. `roots` include the functions for its bodies."""
+        self.tracer, self.what = active(), what
+        self.snapshot = Snapshot([("", root) for root in roots])
+        for root in roots:
+            if isinstance(root, dict):
+                self.snapshot.watch(root)
+
+    def trace(self, body: Callable[[], Any]) -> tuple[Any, Changes]:
+        """Run `body`, and return its result and its changes, which are then undone."""
+        tracer = self.tracer
+        outer, tracer.refusal = tracer.refusal, None
+        tracer.staging.depth += 1
+        try:
+            with self.snapshot.recording(), modes.preserved(tracer, self.what):
+                result = body()
+            tracer.name_variables()
+            if tracer.refusal:  # the body has swallowed it in a `try`
+                raise tracer.refusal
+            copies.refuse_changes()
+            return result, self._changes()
+        except CaptureError:
+            raise
+        except Exception as error:
+            if blame.is_ours(error):
+                raise
+            raise self._conditional(error, location_in(error)) from error
+        finally:
+            tracer.staging.depth -= 1
+            tracer.refusal = outer
+            self.snapshot.undo_changes()
+
+    def _conditional(self, error: Exception, location: Location | None) -> CaptureError:
+        cause = f"{self.what} raises {type(error).__name__}({str(error)!r}) if it runs"
+        return CaptureError(cause, "Compiled code cannot raise it: check outside.", location)
+
+    def _changes(self) -> Changes:
+        changes = Changes({}, {})
+        for watched in self.snapshot.watched_objects:
+            now, keys = watched.changes()
+            keys = [key for key in keys if not watched.is_cache(key)]
+            added = [key for key in keys if key not in watched.before]
+            owner = watched.owner
+            if watched.is_reordered(now):
+                raise self._unsupported(watched)
+            if type(owner) is list and added and added == keys:
+                changes.appended[watched] = [now[key] for key in sorted(added)]
+            elif watched.before.keys() <= now.keys() and (watched.is_keyed or not keys):
+                if added and not isinstance(owner, dict | types.NoneType):
+                    raise self._unsupported(watched)
+                changes.assigned.update({Lvalue(watched, key): now[key] for key in keys})
+            else:
+                raise self._unsupported(watched)
+        # Record these objects now, since the next trace may reach them only through a copy of their
+        # list or dict.
+        read_tree([lvalue.before for lvalue in changes.assigned], [self.snapshot])
+        return changes
+
+    def _unsupported(self, watched: WatchedObject) -> CaptureError:
+        cause = f"{self.what} changes `{watched.label}` in a way that cannot be compiled"
+        return CaptureError(cause, "Only assign to items and attributes, or append to a list.")

@@ -1,0 +1,173 @@
+"""Stages a Python branch on a run-time value as a `cond`.
+
+    if x.sum() > 0:                     %y = cond %positive { yield mul %x, 2 } { yield %y_before }
+        y = x * 2
+
+Both arms are traced, and the changes of each are undone. Every lvalue that either arm changed
+becomes a result of the `cond`. A variable whose two values have no common type is poisoned, which
+is an error only if it is read later.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.python.control.lvalues import (
+    Changes,
+    Lvalue,
+    LvalueTracker,
+    Merge,
+    merge_all,
+)
+from tritongrad.frontend.python.values import abstract_values, lists, optionals
+from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, Poison
+from tritongrad.frontend.regions import branches
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.trace.tracer import active
+
+Arm = Callable[[], Any]
+# Whether nothing will read an lvalue after the arm that made these changes.
+IsDead = Callable[[Lvalue, Changes], bool]
+
+
+def stage_branch(
+    condition: SymbolicScalar,
+    arms: Sequence[Arm],
+    roots: Sequence[Any] = (),
+    is_dead: IsDead | None = None,
+    ends_iteration: bool = False,
+) -> Any:
+    """Trace both arms, and emit a `cond`. Returns the merge of what the arms return.
+
+    `ends_iteration` says that the branch is the last statement of a loop's body. A variable that
+    one arm leaves None is then likely to be read by the next iteration, so it is kept readable.
+    """
+    with active().at_user_line():
+        tracker = LvalueTracker("a branch on a tensor", [*arms, *roots])
+        return _StagedBranch(condition, tracker, ends_iteration).run(arms, is_dead)
+
+
+class _StagedBranch:
+    def __init__(
+        self, condition: SymbolicScalar, tracker: LvalueTracker, ends_iteration: bool
+    ) -> None:
+        self.ends_iteration = ends_iteration
+        self.tracer, self.condition, self.tracker = active(), condition, tracker
+        self.branches = [branches.TracedBranch(self.tracer) for _ in range(2)]
+        self.changes: list[Changes] = []
+        self.merges: list[Merge] = []
+        self.appends: dict[int, Callable[[Any], Any]] = {}  # by the position of a merge
+
+    def run(self, arms: Sequence[Arm], is_dead: IsDead | None) -> Any:
+        results, changes = [], self.changes
+        for branch, arm, holds in zip(self.branches, arms, (True, False), strict=True):
+            with branch.open(), optionals.assuming(self.condition, holds):
+                result, changed = self.tracker.trace(arm)
+            results.append(result)
+            changes.append(changed)
+        if not self.merge(results):
+            raise CaptureError(_differs("this expression", results), abstract_values.REMEDY)
+        for lvalue in dict.fromkeys(lvalue for c in changes for lvalue in c.assigned):
+            dead = [functools.partial(is_dead, lvalue, c) for c in changes] if is_dead else []
+            self.assigned(lvalue, [c.assigned.get(lvalue, lvalue.before) for c in changes], dead)
+        for watched in dict.fromkeys(watched for c in changes for watched in c.appended):
+            self.appended(watched.owner, [c.appended.get(watched, []) for c in changes])
+        return self.emit()[0]
+
+    def merge(self, values: Sequence[Any], lvalue: Lvalue | None = None) -> bool:
+        """Plan the `cond`'s results for one value from each arm. Returns whether that worked."""
+        try:
+            abstract = abstract_values.join(*values)
+            abstract_values.check(
+                abstract, self.tracer.scope, strict=bool(lvalue and not lvalue.is_variable)
+            )
+        except Conflict:
+            return False
+        for branch, changes, value in zip(self.branches, self.changes, values, strict=True):
+            tensors = abstract_values.flatten(value, abstract) if branch.scope.invalidated else ()
+            if any(self.tracer.storage(x) in branch.scope.invalidated for x in tensors):
+                return False
+            if changes.touch(value, abstract):
+                return False
+        self.merges.append(Merge(abstract, values, lvalue))
+        return True
+
+    def assigned(
+        self, lvalue: Lvalue, values: list[Any], dead: Sequence[Callable[[], bool]]
+    ) -> None:
+        """Merge the arms' values for `lvalue`. `dead` tells, for each arm, whether its value is
+        unused.
+        """
+        if self.merge(values, lvalue) or (
+            self.ends_iteration and self.merge_with_none(values, lvalue)
+        ):
+            return
+        for side, is_dead in enumerate(dead):
+            if is_dead() and self.merge([*values[:side], ANY, *values[side + 1 :]], lvalue):
+                return
+        if self.merge_with_none(values, lvalue):
+            return
+        cause = _differs(f"`{lvalue.label}`", values)
+        if not lvalue.is_variable:
+            raise CaptureError(cause, abstract_values.REMEDY)
+        earlier = (x for x in values if isinstance(x, Poison))
+        lvalue.set(next(earlier, Poison(cause, self.condition.sites)))
+
+    def merge_with_none(self, values: list[Any], lvalue: Lvalue) -> bool:
+        wrapped = [abstract_values.OrNone(ANY, False) if x is None else x for x in values]
+        return lvalue.is_variable and any(x is None for x in values) and self.merge(wrapped, lvalue)
+
+    def appended(self, owner: list[Any], added: list[list[Any]]) -> None:
+        """Merge what the arms appended to the list `owner`.
+
+        Unless both add items of the same types, the list gets the items of both arms, each with a
+        run-time flag that says whether it is really there.
+        """
+        if self.merge([*map(tuple, added)]):
+            self.appends[len(self.merges) - 1] = owner.extend
+            return
+        for side, entries in enumerate(added):
+            if not entries:
+                continue
+            with self.branches[side].open():
+                segment = lists.packed(entries)
+                values: list[Any] = [ANY, ANY]
+                values[side] = tuple(segment.rows), lists.all_valid(segment.rows[0], segment.valid)
+
+            def take(parts: Any, segment: lists.ListSegment = segment) -> None:
+                owner.append(
+                    lists.ListSegment(
+                        segment.abstract, parts[0], parts[1], segment.sites | self.condition.sites
+                    )
+                )
+
+            if not self.merge(values):
+                lists.refuse([segment])
+            self.appends[len(self.merges) - 1] = take
+
+    def emit(self) -> list[Any]:
+        for side, branch in enumerate(self.branches):
+            with branch.open():
+                branch.close(
+                    [
+                        x
+                        for m in self.merges
+                        for x in abstract_values.flatten(m.values[side], m.abstract)
+                    ]
+                )
+        value, sites = self.condition.value, self.condition.sites
+        tensors = iter(branches.join(self.tracer, value, self.branches, sites))
+        made = merge_all(self.merges, tensors, sites)
+        for position, append in self.appends.items():
+            append(made[position])
+        return made
+
+
+def _differs(what: str, values: Sequence[Any]) -> str:
+    first, second = map(abstract_values.describe, values)
+    if first == second or any(x is ANY for x in values):
+        return f"{what} shares its contents with something that a branch changes in place"
+    return f"{what} is {first} if a condition holds, but {second} if not"

@@ -1,0 +1,1 @@
+"""Python's object model followed by hand, and what code that is not rewritten may do to objects."""

@@ -1,0 +1,236 @@
+"""What a `for` loop runs over, as a length and a function from an index to an item.
+
+    zip(xs, range(1, n))        length min(len(xs), n - 1), and item t is (xs[t], 1 + t)
+
+A loop over such a `SymbolicIterable` can be staged. A loop over anything else is unrolled.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.python.values import lists
+from tritongrad.frontend.scalars import symbolic_scalars
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.trace.tracer import active
+
+SHORT = 8  # a constant range or a list of up to this many items is unrolled
+SPLITS = [getattr(x, name) for x in (torch, Tensor) for name in ("unbind", "split", "chunk")]
+
+
+@dataclass(frozen=True)
+class SymbolicIterable:
+    length: Any  # an int, a size or a SymbolicScalar, or None if there is no end
+    at: Callable[[Any], Any]
+    native: Callable[[], Any]  # makes the iterable that eager Python would have
+    sources: tuple[tuple[list[Any], int], ...] = ()  # lists that it reads, with their lengths
+
+    def item(self, iteration: Any) -> Any:
+        self.check()
+        return self.at(iteration)
+
+    def check(self) -> None:
+        """Refuse a loop that resizes the list it runs over, since `length` was fixed beforehand."""
+        if any(len(items) != length for items, length in self.sources):
+            cause = "this loop changes the length of the list that it runs over"
+            raise CaptureError(cause, "Use a `while` with an index, or loop over a copy.")
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.native()
+
+    def __len__(self) -> int:
+        return len(self.native())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.native()[index]
+
+
+class SymbolicRange(SymbolicIterable):
+    """A `range` with run-time bounds. Any use other than a loop makes the bounds constants."""
+
+    @staticmethod
+    def of(*bounds: Any) -> SymbolicRange:
+        return SymbolicRange(**vars(of_range(*bounds)))
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(range, name):
+            raise AttributeError(f"'range' object has no attribute {name!r}")
+        return getattr(self.native(), name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(
+            self.native() == (other.native() if isinstance(other, SymbolicRange) else other)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.native())
+
+    def __repr__(self) -> str:
+        return repr(self.native())
+
+
+@dataclass(frozen=True)
+class HeaderIterator:
+    """An iterator made in a loop's header, such as a `zip`. Nothing else can see it advance."""
+
+    iterator: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterator
+
+
+def as_symbolic(x: Any) -> SymbolicIterable | None:
+    """`x` as a symbolic iterable, or None if a loop over it must be unrolled."""
+    if isinstance(x, range):
+        return of_range(x.start, x.stop, x.step)
+    if isinstance(x, Tensor) and x.ndim:
+        return _unbind(x)
+    if lists.has_segments(x):
+        segment = lists.dense(x)
+        return SymbolicIterable(
+            _known(segment.rows[0].shape[0]), segment.item, lambda: lists.whole(x), _sized(x)
+        )
+    if type(x) in (list, tuple) and len(x) > SHORT:
+        return active().staging.split_pieces.get(id(x)) or _table(x)
+    return x if isinstance(x, SymbolicIterable) else None
+
+
+def _sized(items: Sequence[Any]) -> tuple[tuple[list[Any], int], ...]:
+    return ((items, len(items)),) if isinstance(items, list) else ()
+
+
+def _table(items: Sequence[Any]) -> SymbolicIterable | None:
+    """Iterate over a list of numbers of one class, such as a schedule of step sizes."""
+    cls, before = type(items[0]), list(items)
+    if cls not in symbolic_scalars.DTYPES or any(
+        type(x) is not cls or abs(x) >= 2**63 for x in items
+    ):
+        return None
+
+    def at(t: Any) -> Any:
+        if not isinstance(t, SymbolicScalar):
+            return items[t]
+        if len(items) != len(before) or any(map(operator.is_not, items, before)):
+            t.concretize()  # the loop changes its own list
+        item = SymbolicScalar.of(
+            torch.tensor(items, dtype=symbolic_scalars.DTYPES[cls], device="cpu")[t]
+        )
+        return SymbolicScalar(item.value, t.sites)
+
+    return SymbolicIterable(len(items), at, lambda: items, _sized(items))
+
+
+def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Remember that `pieces` came from splitting `x`, so that a loop over them can index `x`."""
+    if len(pieces) <= SHORT or any(piece.shape != pieces[0].shape for piece in pieces):
+        return
+    is_unbind = function.__name__ == "unbind"
+    dim = kwargs.get("dim", kwargs.get("axis", (*args, 0)[0 if is_unbind else min(1, len(args))]))
+    symbolic = _unbind(x[...], dim) if is_unbind else _split(x, pieces[0].shape[dim], dim)
+    if isinstance(symbolic, SymbolicIterable):
+        active().staging.split_pieces[id(pieces)] = replace(symbolic, native=lambda: pieces)
+
+
+def _known(size: Any) -> Any:
+    """`size` itself if the host knows it, or a symbolic scalar if it depends on the data."""
+    return size if active().sizes.is_known(size) else SymbolicScalar.of(size)
+
+
+def _integer(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.numel() == 1 and not x.is_floating_point():
+        return SymbolicScalar.of(x, int)
+    return _known(x) if symbolic_scalars.class_of(x) in (int, bool) else operator.index(x)
+
+
+def of_range(*bounds: Any) -> SymbolicIterable:
+    bounds = tuple(map(_integer, bounds))
+    range(*[1] * len(bounds))  # raises as Python does for too few or too many
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    range(0, 0, step := operator.index(step))
+    distance = stop - start if step > 0 else start - stop
+    length = distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step)
+    if not isinstance(length, SymbolicScalar) and length < 0:
+        length = 0
+    return SymbolicIterable(length, lambda t: start + t * step, lambda: range(*bounds))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Any:
+    native = functools.partial(itertools.count, start, step)
+    return (
+        SymbolicIterable(None, lambda t: start + t * step, native)
+        if type(step) is int
+        else native()
+    )
+
+
+def _unbind(x: Tensor, dim: int = 0) -> SymbolicIterable:
+    before = (slice(None),) * range(x.ndim)[dim]
+    # Eager Python makes all the rows now, so the current grad mode decides their history.
+    mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+    return SymbolicIterable(
+        _known(x.shape[dim]), mode(lambda t: x[(*before, t)]), mode(lambda: x.unbind(dim))
+    )
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    if (
+        type(split_size) is not int
+        or not 0 < split_size <= x.shape[dim]
+        or x.shape[dim] % split_size
+    ):
+        return x.split(split_size, dim)
+    return _unbind(x.unflatten(dim, (-1, split_size)), dim % x.ndim)
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    def native() -> Iterable[Any]:
+        return zip(*map(lists.whole, iterables), strict=strict)
+
+    parts = [symbolic for x in iterables if (symbolic := as_symbolic(x)) is not None]
+    lengths = [part.length for part in parts if part.length is not None]
+    if not lengths or len(parts) < len(iterables):
+        return native()
+    if any(isinstance(n, SymbolicScalar) for n in lengths):
+        if strict:
+            return native()
+        length = functools.reduce(lambda a, b: symbolic_scalars.select(b < a, b, a), lengths)
+    elif strict and (len(lengths) < len(parts) or any(n != lengths[0] for n in lengths)):
+        return native()
+    else:
+        length = min(lengths)
+    read = tuple(sized for part in parts for sized in part.sources)
+    return SymbolicIterable(length, lambda t: tuple(part.at(t) for part in parts), native, read)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if (symbolic := as_symbolic(iterable)) is None:
+        return enumerate(iterable, start)
+    native = functools.partial(enumerate, symbolic, start)
+    return replace(symbolic, at=lambda t: (start + t, symbolic.at(t)), native=native)
+
+
+def _reversed(sequence: Any) -> Any:
+    symbolic = None if isinstance(sequence, Tensor) else as_symbolic(sequence)
+    if symbolic is None or symbolic.length is None:
+        return reversed(sequence)
+    last = symbolic.length - 1
+    return replace(
+        symbolic, at=lambda t: symbolic.at(last - t), native=lambda: reversed(symbolic.native())
+    )
+
+
+# The overrides of these functions that apply in a loop's header.
+HEADERS: dict[Any, Callable[..., Any]] = {
+    **{range: of_range, zip: _zip, enumerate: _enumerate, reversed: _reversed},
+    **{itertools.count: _count, torch.unbind: _unbind, Tensor.unbind: _unbind},
+    **{torch.split: _split, Tensor.split: _split},
+}

@@ -1,0 +1,1 @@
+"""Capture of the ops that have a body: `cond`, `scan`, `while` and their kin."""

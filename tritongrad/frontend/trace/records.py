@@ -1,0 +1,110 @@
+"""What a `Tracer` remembers on behalf of the layers above it, one record for each concern.
+
+These are plain data. A field is typed `Any` where its class belongs to a higher layer, and its
+comment names the module that uses it.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias
+
+from tritongrad.frontend.state.snapshot import Snapshot
+from tritongrad.frontend.state.watches import WatchedObject
+from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.ir import Location, Op, Value
+
+# An object that must not change, the loops whose unrolling would let it, and the line that made it.
+WatchedCopy: TypeAlias = tuple[WatchedObject, frozenset[LoopSite], Location | None]
+
+
+class CallContext(NamedTuple):
+    """The call that is being captured. Both fields are None when no user code is traced."""
+
+    snapshot: Snapshot | None = None  # of the objects that existed before the call
+    caller: FrameType | None = None  # the user's frame that made the call
+
+
+@dataclass
+class Downgrades:
+    """The lines that compile correctly but not at their best, for `explain` to list."""
+
+    unrolled: dict[Location, str] = field(default_factory=dict)  # why each loop was unrolled
+    # An ordered set of (line, description), for everything but unrolling.
+    others: dict[tuple[Location | None, str], None] = field(default_factory=dict)
+    # `Tracer.torch_calls` at the first iteration of each `while` that Python runs itself.
+    unstaged_loops: dict[tuple[FrameType, int], int] = field(default_factory=dict)
+    # By file: the first function whose running code differs from its source there.
+    mismatches: dict[str, tuple[Location, str]] = field(default_factory=dict)
+
+    def note_mismatch(self, code: CodeType) -> None:
+        """Record that `code` runs as it is, because it differs from the source in its file."""
+        location = Location(code.co_filename, code.co_firstlineno)
+        what = (
+            f"`{code.co_name}` does not match its source, "
+            "so its loops and those of its callees are unrolled"
+        )
+        self.others[location, what] = None
+        self.mismatches.setdefault(code.co_filename, (location, what))
+
+    def warn_of_mismatches(self) -> None:
+        """Unlike the other downgrades, a mismatch cannot be seen by reading the program."""
+        remedy = (
+            "If the file has changed since it was imported, restart Python. If it has not, and no "
+            "import hook rewrites it, please report this with your version of Python."
+        )
+        for location, what in self.mismatches.values():
+            warnings.warn_explicit(f"{what}. {remedy}", RuntimeWarning, *location)
+
+
+@dataclass
+class Staging:
+    """The state of staging, which turns Python's loops and branches into regions of the IR."""
+
+    depth: int = 0  # how many staged statements enclose this point
+    # The conditions of the enclosing branches, each with its value in the arm being traced.
+    conditions: list[tuple[Value, bool]] = field(default_factory=list)
+    body_trace: Any = None  # the `BodyTrace` of the innermost loop (nested_loops.py)
+    # The trip count of each loop, by its index, where Python or the host knows it.
+    trip_counts: dict[Value | None, Any] = field(default_factory=dict)
+    # The loops that were staged although Python could have run them, with their trip counts.
+    speculated: dict[LoopSite, Any] = field(default_factory=dict)
+    # For each refusal, the loops whose unrolling would avoid it.
+    blamed: dict[Exception, frozenset[LoopSite]] = field(default_factory=dict)
+    # By the id of a tuple that `split` or `unbind` returned: how to loop over it (iterables.py).
+    split_pieces: dict[int, Any] = field(default_factory=dict)
+    # By id: the lists, dicts and dataclasses that left a region as copies (copies.py).
+    copies: dict[int, WatchedCopy] = field(default_factory=dict)
+    # By id: the dicts whose order of keys depends on the path taken (abstract_values.py).
+    dict_orders: dict[int, Any] = field(default_factory=dict)
+    has_segments: bool = False  # whether any list holds a `ListSegment`
+
+
+class HandledCheck(NamedTuple):
+    """A run-time check whose error the user's `try` or `with` at `handler` may catch."""
+
+    op: Op
+    error: type[Exception]
+    handler: Location
+    sites: frozenset[LoopSite] | None  # as passed to `emit.require`
+
+
+@dataclass
+class CheckRecord:
+    """What frontend/checks needs in order to decide which run-time checks the program keeps."""
+
+    handled: list[HandledCheck] = field(default_factory=list)
+    managers: list[Any] = field(default_factory=list)  # of the open `with` blocks (handlers.py)
+    # The results of Python's integer arithmetic, which must not wrap, with the loops they are from.
+    python_integers: dict[Value, frozenset[LoopSite]] = field(default_factory=dict)
+
+
+@dataclass
+class ScalarRecord:
+    """What the ATen rules need to know about symbolic scalars."""
+
+    # A scalar is passed to torch as a 0-d tensor. This maps that tensor's value to the scalar's.
+    by_operand: dict[Value, Value] = field(default_factory=dict)
+    has_numpy_floats: bool = False  # whether a symbolic scalar may be an `np.float64` in eager mode

@@ -1,0 +1,157 @@
+"""Every threshold that the compiler chooses between correct programs by, in one frozen record.
+
+Facts about hardware are not here: see passes/lower/machine/. Each field says where its default
+came from. **No GPU threshold has ever been timed.** A benchmark varies one like this:
+
+    options = Options(target="cpu", tuning=Tuning(cpu_tile_lanes=4096))
+    compiled = CompiledFunction(fn, options)
+
+This is private, and fields come and go between releases. A *lane* is one element of a tile, and a
+*program* is one instance of a kernel, which computes one block of the kernel's grid.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Origin(enum.Enum):
+    """Where a default came from."""
+
+    GUESS = "a guess, never measured"
+    ESTIMATE = "estimated from the sizes and speeds of typical hardware, never timed"
+    CPU_BENCH = (
+        "adjusted for the programs of `make bench` as a whole, on two cores of one x86 machine;"
+        " no timing of this value alone is on record"
+    )
+
+
+def _field(default: T, origin: Origin, meaning: str) -> T:
+    return dataclasses.field(default=default, metadata={"origin": origin, "meaning": meaning})
+
+
+def _guess(default: T, meaning: str) -> T:
+    return _field(default, Origin.GUESS, meaning)
+
+
+def _estimate(default: T, meaning: str) -> T:
+    return _field(default, Origin.ESTIMATE, meaning)
+
+
+def _cpu_bench(default: T, meaning: str) -> T:
+    return _field(default, Origin.CPU_BENCH, meaning)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """`dataclasses.fields(Tuning)` has each field's "origin" and "meaning" in its metadata."""
+
+    # Capture
+    specializes_cell_widths: bool = _guess(True, "Compile a recurrent cell for each of its widths.")
+
+    # Tiles and loops, on any machine
+    fused_tile_lanes: int = _guess(8192, "The largest tile of a straight-line kernel.")
+    span_block: int = _guess(1024, "An axis too long for one tile is looped over in such blocks.")
+    transpose_block: int = _estimate(32, "The side of a block that is read across its rows.")
+    max_row_work: int = _guess(65536, "Most elements of a value, per program and loop iteration.")
+    launch_elements: int = _guess(8192, "Elements that a program computes in the time of a launch.")
+    max_stacked_bytes: int = _guess(2**31, "The largest op to compute for all iterations at once.")
+    max_masked_sum_lanes: int = _guess(2048, "A larger gather from registers goes through memory.")
+
+    # The passes before lowering, which know nothing of the machine
+    gradient_terms: int = _guess(8, "Terms of a gradient that are kept, and then summed at once.")
+    small_dot_side: int = _guess(8, "A loop's matmul by a matrix this small is done elementwise.")
+    max_axis_pieces: int = _guess(8, "Most tiles that a chunked or concatenated axis is held as.")
+    max_stencil_border: int = _guess(4, "Parts this thin in a concat are taken for a border.")
+
+    # Fusion
+    max_fused_ops: int = _guess(256, "Most ops in one straight-line kernel.")
+    max_reevaluations: int = _guess(4, "A value read at more shifts or slices is stored instead.")
+    max_recomputed_ops: int = _guess(64, "Unless all its evaluations together take this few ops.")
+    max_expression_ops: int = _guess(8, "Most ops of a value that each reader may compute anew.")
+    max_extent_gap: float = _guess(0.125, "Sizes that differ by this share may have one grid.")
+    siblings_tried: int = _guess(16, "How many earlier kernels an unrelated op tries to join.")
+    reduction_kinds_tried: int = _guess(12, "How many kinds of reduction to try in two stages.")
+    max_concat_parts: int = _guess(64, "Most parts in a concat, as each element tests them all.")
+    max_view_chain: int = _guess(64, "Most views in a row. They are no ops, so need a bound.")
+
+    # Compiling kernels
+    max_kernel_ops: int = _guess(5000, "Most ops, or tiles, in a loop's kernel: compilers slow.")
+    max_spill_bytes: int = _guess(1024, "Most bytes of registers that a GPU thread may spill.")
+    compile_seconds: float = _guess(120.0, "The time limit of one run of a kernel compiler.")
+    lines_per_time_limit: int = _guess(10_000, "A C file gets that time again for so many lines.")
+    max_timeouts: int = _guess(2, "After so many, a loop's other kernels are not tried.")
+    fallback_tile_lanes: int = _guess(256, "The tiles of a straight-line kernel that was refused.")
+    min_broadcast_cotangent_bytes: int = _guess(16 << 20, "A smaller one is just copied.")
+
+    # Straight-line kernels on a GPU
+    gpu_min_span_block: int = _guess(1024, "The least `span_block` of a symbolic axis.")
+    gpu_min_fused_lanes: int = _guess(512, "The least work of a program, however idle the GPU is.")
+    gpu_max_fused_lanes: int = _guess(2048, "The most work of a program, where it can be divided.")
+    gpu_coalesced_lanes: int = _estimate(32, "A sum down columns reads this much of each row.")
+    gpu_launch_bytes: int = _estimate(2**23, "Bytes that memory moves in the time of a launch.")
+    gpu_saturating_share: float = _guess(0.5, "The share of multiprocessors that saturates memory.")
+    gpu_partials_per_multiprocessor: int = _guess(8, "Partial sums to aim at in a split reduction.")
+    gpu_min_partial_rows: int = _guess(4, "Fewest rows to sum into one wide partial result.")
+    gpu_max_partial_rows: int = _guess(16, "Most rows to sum into one just because it is wide.")
+
+    # Loop kernels on a GPU
+    gpu_loop_tile_lanes: int = _estimate(16384, "The largest tile of a loop's kernel.")
+    gpu_loop_program_lanes: int = _guess(512, "Work per iteration that a program aims at.")
+    gpu_max_loop_points: int = _guess(128, "Most points of the grid in one program of a loop.")
+    gpu_crowded_lanes: int = _guess(2048, "More work per grid point needs a GPU full of programs.")
+    gpu_min_row_weight_bytes: int = _guess(2**14, "From here, float32 cells get a program per row.")
+    gpu_max_held_bytes: int = _estimate(2**19, "More weights than a multiprocessor could keep.")
+    gpu_max_streamed_bytes: int = _estimate(2**20, "Weights that a program reads in two launches.")
+    gpu_max_streamed_total: int = _estimate(2**25, "The same for all programs together.")
+    gpu_streamed_rows: tuple[int, ...] = _guess((32, 16), "Rows of weights to stream at a time.")
+    gpu_min_batched_side: int = _guess(16, "A thinner matmul stays in its loop, to save memory.")
+    gpu_prefetch_depth: int = _guess(3, "Iterations to load ahead, in an elementwise loop.")
+    gpu_long_prefetch_depth: int = _guess(2, "The same in a loop with a reduction or a matmul.")
+    gpu_max_prefetched_bytes: int = _guess(2**16, "Most bytes that a program loads ahead.")
+
+    # Warps
+    gpu_few_warps: int = _guess(4, "Small tiles are spread thinly over up to this many warps.")
+    gpu_min_warp_lanes: int = _guess(64, "Lanes of the largest tile per warp, up to that many.")
+    gpu_warp_lanes: int = _guess(512, "Lanes of the largest tile per warp, beyond that many.")
+
+    # Tiles on a CPU
+    cpu_tile_lanes: int = _estimate(2048, "A few tiles of this size fit the first-level cache.")
+    cpu_loop_tile_lanes: int = _cpu_bench(2**22, "Large, so weights are packed before their loop.")
+    cpu_min_span_block: int = _cpu_bench(32, "As on a GPU, but padded lanes cost as much as any.")
+    cpu_min_thread_lanes: int = _guess(256, "Less work per iteration is not worth a thread.")
+    cpu_max_serial_lanes: int = _guess(8192, "A larger coupled iteration is shared among threads.")
+    cpu_max_stencil_lanes: int = _cpu_bench(4096, "A larger stencil is shared among threads.")
+    cpu_column_lanes: int = _cpu_bench(64, "A sum down columns reads this much of each row.")
+    cpu_partials_per_thread: int = _guess(4, "Partial sums to aim at in a split reduction.")
+    cpu_few_results: int = _guess(128, "A reduction with fewer results may be split in two stages.")
+    cpu_launch_bytes: int = _cpu_bench(32 << 10, "Bytes that memory moves in the time of a launch.")
+    cpu_max_loop_statements: int = _guess(512, "A longer host loop would compile slowly as C.")
+
+    # Vectorising C. A cost is in vector operations.
+    c_max_inlined_nodes: int = _guess(512, "A larger index expression is stored, not recomputed.")
+    c_max_inlined_depth: int = _guess(48, "So is a deeper one.")
+    c_max_repeated_instructions: int = _guess(
+        400, "In all copies of a loop's body that drop masks."
+    )
+    c_strided_element_cost: float = _guess(1.5, "Reading one lane that is apart from the others.")
+    c_transposed_share: float = _guess(0.4, "The share of that which transposing the lane costs.")
+    c_horizontal_total_cost: float = _guess(3.0, "Combining the lanes of one vector.")
+    c_max_unpacked_stride: int = _guess(128, "A dot's operand with a longer one crowds the cache.")
+    c_multiplies_in_flight: int = _estimate(8, "In one core. Each needs a sum of its own.")
+
+    # Matmuls on a CPU
+    cpu_min_dot_rows: int = _guess(4, "The fewest rows that share a load of the weights well.")
+    cpu_max_dot_rows: int = _guess(16, "More rows of a cell in one program gain nothing.")
+    cpu_max_weight_bytes: int = _cpu_bench(32 << 20, "Most weights that each thread may pack.")
+    cpu_small_matrix: int = _estimate(256 * 256, "A matmul with a matrix this small gets a kernel.")
+    cpu_matmul_block: int = _guess(64, "The side of a program's block of such a matmul.")
+    cpu_min_matmul_rows: int = _guess(8, "Its fewest rows, where flatter blocks fill the threads.")
+    cpu_thin_rows: int = _cpu_bench(2, "A matmul with so few rows per iteration is thin.")
+    cpu_thin_weight_bytes: int = _cpu_bench(4096, "With such weights, a thin one leaves its loop.")
+    cpu_cached_weight_bytes: int = _cpu_bench(512 << 10, "Larger weights miss a core's cache.")
+    cpu_uncached_rows: int = _cpu_bench(8, "Rows per thread that pay for reading such weights.")
