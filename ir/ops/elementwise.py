@@ -159,6 +159,7 @@ OPS = (
     _float_function("atanh"),
     _float_function("erf"),
     _float_function("erfc"),
+    _float_function("erfinv"),
     _float_function("floor", Trait.PIECEWISE_CONSTANT, monotonic=math.floor),
     _float_function("ceil", Trait.PIECEWISE_CONSTANT, monotonic=math.ceil),
     _float_function("trunc", Trait.PIECEWISE_CONSTANT, monotonic=math.trunc),

@@ -143,6 +143,7 @@ DERIVATIVE_RULES: dict[str, Rule | None] = {
     "atanh": _partials(lambda t, x, y: t / (1 - x * x)),
     "erf": _partials(lambda t, x, y: t * (apply("exp", -(x * x)) * _ERF_SLOPE)),
     "erfc": _partials(lambda t, x, y: t * (apply("exp", -(x * x)) * -_ERF_SLOPE)),
+    "erfinv": _partials(lambda t, x, y: t * (apply("exp", y * y) * (1 / _ERF_SLOPE))),
     "mul": _partials(lambda t, a, b, y: t * b, lambda t, a, b, y: t * a),
     "div": _partials(lambda t, a, b, y: t / b, lambda t, a, b, y: t * -(y / b)),
     "rem": _partials(lambda t, a, b, y: t, lambda t, a, b, y: t * -apply("trunc", a / b)),

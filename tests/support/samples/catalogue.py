@@ -69,7 +69,7 @@ ELEMENTWISE = {
         n: (getattr(torch, n), POSITIVE)
         for n in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
     },
-    **{n: (getattr(torch, n), UNIT) for n in ("tan", "asin", "acos", "atanh", "logit")},
+    **{n: (getattr(torch, n), UNIT) for n in ("tan", "asin", "acos", "atanh", "logit", "erfinv")},
     **{
         n: (getattr(torch, n), M, ROW)
         for n in ("add", "sub", "mul", "maximum", "minimum", "atan2", "logaddexp")

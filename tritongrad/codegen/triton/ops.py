@@ -28,7 +28,7 @@ INFIX = {
 _BUILT_IN = ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil", "sigmoid", "abs")
 _IN_LIBDEVICE = (
     *("expm1", "log10", "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
-    *("asinh", "acosh", "atanh", "erfc", "trunc"),
+    *("asinh", "acosh", "atanh", "erfc", "erfinv", "trunc"),
 )
 _KEEPING_NAN = "propagate_nan=tl.PropagateNan.ALL"
 
