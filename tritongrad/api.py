@@ -24,6 +24,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     checkpoint: str | int = ...,
+    mode: str | None = ...,
 ) -> F: ...
 
 
@@ -34,6 +35,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     checkpoint: str | int = ...,
+    mode: str | None = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -45,6 +47,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     checkpoint: str | int = "auto",
+    mode: str | None = None,
 ) -> Any:
     """Compile a function or module, and its gradient. Also a decorator, with or without options.
 
@@ -57,8 +60,12 @@ def compile(
         checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating
             matmuls and reductions), "state" (only their carries), "sqrt" (about the square root of
             the number of iterations, in carries) or a number of carries.
+        mode: as in `torch.compile`. "reduce-overhead" allows CUDA graphs and grid barriers.
+            "max-autotune" also times the candidate plans on the device, and keeps the fastest.
+            "max-autotune-no-cudagraphs" only does the timing. None is "default", which does none
+            of this.
     """
-    options = Options(target, fullgraph, dynamic, checkpoint)
+    options = Options(target, fullgraph, dynamic, checkpoint, mode)
     return (
         functools.partial(_compile, options=options)
         if fn_or_module is None

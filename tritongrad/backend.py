@@ -33,12 +33,11 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Fn:
-    """`options` are those of `tritongrad.compile`."""
+    """`mode` and `options` are those of `tritongrad.compile`."""
     known = [field.name for field in dataclasses.fields(Options)]
     for name in (options or {}).keys() - known:
         raise unknown("option of the tritongrad backend", name, known)
-    if mode not in (None, "default"):
-        raise unknown("mode", mode, ["default"])
+    chosen = Options(**{"mode": mode, **(options or {})})
     # Dynamo passes a Python float that has varied as a tensor, which the graph reads with .item().
     placeholders = module.graph.find_nodes(op="placeholder")
     is_number = [
@@ -49,7 +48,7 @@ def backend(
     shapes = {i: x.shape for i, x in enumerate(examples) if isinstance(x, Tensor)}
     axes = [(i, axis, size) for i, shape in shapes.items() for axis, size in enumerate(shape)]
     origins = [next((at for *at, size in axes if same_size(size, x)), None) for x in examples]
-    compiled = CompiledFunction(_SizedGraph(module, origins), Options(**(options or {})))
+    compiled = CompiledFunction(_SizedGraph(module, origins), chosen)
     for i, shape in shapes.items():
         compiled.shapes.expect(f"args[{i}]", [n if isinstance(n, int) else None for n in shape])
 

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from tritongrad.errors import OptionError
+from tritongrad.mode import Mode
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _CHECKPOINTS = ("auto", "state", "sqrt")
+_MODES = tuple(mode.value for mode in Mode)
 _TARGETS = ("auto", "cpu", "triton", "reference", "triton:sm_90", "triton:gfx942")
 
 
@@ -55,6 +57,7 @@ class Options:
     fullgraph: bool = False
     dynamic: bool | None = None
     checkpoint: str | int = "auto"
+    mode: str | None = None  # an older pickle has none, and so gets this default
 
     def __post_init__(self) -> None:
         if not re.fullmatch(
@@ -66,3 +69,9 @@ class Options:
         if not isinstance(self.dynamic, bool | None):
             raise unknown("value of dynamic", self.dynamic, (None, True, False))
         check_checkpoint(self.checkpoint)
+        if self.mode not in (None, *_MODES):
+            raise unknown("mode", self.mode, _MODES)
+
+    @property
+    def chosen_mode(self) -> Mode:
+        return Mode(self.mode or "default")

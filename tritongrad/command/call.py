@@ -43,6 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--target", help="cpu, triton, triton:sm_80 and so on; by default, as for CPU tensors")
     add("--dynamic", action="store_const", const=True, help="make every size symbolic")
     add("--checkpoint", type=policy, metavar="POLICY", help="auto, state, sqrt, or a number")
+    add("--mode", help="default, reduce-overhead, max-autotune or max-autotune-no-cudagraphs")
 
 
 def submit(
@@ -54,7 +55,7 @@ def submit(
         raise UsageError(
             f"expected FILE:FUNCTION, as in model.py:rnn, but got {options.function!r}"
         )
-    given = {name: getattr(options, name) for name in ("target", "dynamic", "checkpoint")}
+    given = {name: getattr(options, name) for name in ("target", "dynamic", "checkpoint", "mode")}
     chosen = {name: value for name, value in given.items() if value is not None}
     try:
         Options(**chosen)

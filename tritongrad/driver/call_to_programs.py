@@ -58,7 +58,7 @@ def compile_call(
     captured = capture_call(fn, args, kwargs, state, options, shapes, is_transformed)
     if any(isinstance(x, torch_fakes.FakeTensor) for x in captured.inputs):
         return captured, None
-    target = targets.choose(options.target, captured.device, tuning)
+    target = targets.choose(options.target, captured.device, tuning, options.chosen_mode)
     graph = build_graph(captured, target, Dump.from_environment(captured.function.name))
     load(graph, captured.inputs)  # it takes step 4 first
     graph.move_literals(captured.inputs)

@@ -135,7 +135,8 @@ class CompiledFunction:
                 return captured, graph.compiled.compiler.target
         state, shapes = call_to_programs.take_snapshot(fn, args, kwargs), copy.copy(self.shapes)
         captured = call_to_programs.capture_call(fn, args, kwargs, state, self.options, shapes)
-        return captured, targets.choose(self.options.target, captured.device, self._tuning)
+        option, mode = self.options.target, self.options.chosen_mode
+        return captured, targets.choose(option, captured.device, self._tuning, mode)
 
     def _run_eagerly(self, why: _Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         message = why.message and f"{why.message}\ntritongrad runs this call eagerly."

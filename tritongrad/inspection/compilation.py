@@ -62,7 +62,7 @@ class Compilation:
         function, own_device = self.differentiable.function, self.differentiable.compiler.device
         device = torch.device("cpu") if option == "cpu" else own_device
         with compiling():
-            target = targets.choose(option, device, self.target.tuning)
+            target = targets.choose(option, device, self.target.tuning, self.target.mode)
             compiler = Compiler(function, target, own_device, Dump())
             other = Differentiable(function, self.differentiable.wrt, compiler)
             return Compilation(other, self.kinds, self.sizes, self.notes)

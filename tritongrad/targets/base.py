@@ -21,6 +21,7 @@ import torch
 from tritongrad.errors import CaptureError
 from tritongrad.ir import Function, host
 from tritongrad.ir.ops import Stage
+from tritongrad.mode import Mode
 from tritongrad.passes.lower.lowering import lower
 from tritongrad.passes.lower.machine.model import Machine
 from tritongrad.passes.lower.scheduling.plan import Rejection
@@ -39,8 +40,8 @@ class Target(abc.ABC):
     is_asynchronous: ClassVar[bool] = False  # whether a call returns before its kernels have run
     kernel_suffix: ClassVar[str] = ""  # of the files that a dump writes kernels to
 
-    def __init__(self, device: torch.device, tuning: Tuning) -> None:
-        self.device, self.tuning = device, tuning
+    def __init__(self, device: torch.device, tuning: Tuning, mode: Mode = Mode.DEFAULT) -> None:
+        self.device, self.tuning, self.mode = device, tuning, mode
 
     @abc.abstractmethod
     def lower(

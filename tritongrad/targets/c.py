@@ -11,6 +11,7 @@ import torch
 from tritongrad.codegen.c.module import INCLUDE, CModule
 from tritongrad.ir import host
 from tritongrad.ir.errors import TritongradError
+from tritongrad.mode import Mode
 from tritongrad.passes.lower.machine.cpu import Cpu, CpuFacts
 from tritongrad.passes.lower.scheduling.plan import Rejection
 from tritongrad.runtime import buffers, c_library, cache, verdicts
@@ -37,10 +38,12 @@ class CTarget(KernelTarget):
     kernel_suffix = ".c"
     machine: Cpu
 
-    def __init__(self, device: torch.device, tuning: Tuning, toolchain: Toolchain) -> None:
-        super().__init__(device, tuning)
+    def __init__(
+        self, device: torch.device, tuning: Tuning, toolchain: Toolchain, mode: Mode = Mode.DEFAULT
+    ) -> None:
+        super().__init__(device, tuning, mode)
         self.toolchain = toolchain
-        self.machine = Cpu(this_cpu(toolchain), tuning=tuning)
+        self.machine = Cpu(this_cpu(toolchain), tuning=tuning, mode=mode)
 
     def emit(self, program: host.Program) -> Sources:
         module = CModule(program, self.machine)

@@ -19,6 +19,7 @@ from tritongrad.compat.torch import torch_modes
 from tritongrad.ir import host
 from tritongrad.ir.errors import TritongradError
 from tritongrad.ir.kernel import Kernel
+from tritongrad.mode import Mode
 from tritongrad.passes.lower.machine.gpu import Gpu, GpuFacts
 from tritongrad.passes.lower.scheduling.plan import Defect, Rejection
 from tritongrad.runtime import host_code
@@ -59,9 +60,15 @@ class TritonTarget(KernelTarget):
     kernel_suffix = ".py"
     machine: Gpu
 
-    def __init__(self, device: torch.device, tuning: Tuning, architecture: str = "") -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        tuning: Tuning,
+        architecture: str = "",
+        mode: Mode = Mode.DEFAULT,
+    ) -> None:
         """It plans for `device`, unless `architecture` names a GPU of another kind."""
-        super().__init__(device, tuning)
+        super().__init__(device, tuning, mode)
         facts = GpuFacts.of_device(device)
         if architecture and architecture != facts.name:
             facts = GpuFacts.named(architecture)
@@ -70,6 +77,7 @@ class TritonTarget(KernelTarget):
             facts,
             torch_modes.allows_tf32(),
             tuning=tuning,
+            mode=mode,
             is_deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 

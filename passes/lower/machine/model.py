@@ -16,6 +16,7 @@ import torch
 
 from tritongrad.ir import Dim, Op, dims, kernel
 from tritongrad.ir.types import TensorType
+from tritongrad.mode import Mode
 from tritongrad.tuning import Tuning
 
 Grid = dict[int, tuple[Dim, int]]  # for each axis that programs divide, its extent and block
@@ -69,6 +70,7 @@ class Machine(abc.ABC):
     """A GPU or a CPU. Each answers from its facts about hardware, and from `tuning`."""
 
     tuning: Tuning = field(default=Tuning(), kw_only=True)
+    mode: Mode = field(default=Mode.DEFAULT, kw_only=True)
     is_deterministic: bool = field(default=False, kw_only=True)  # if so, atomic adds are ruled out
 
     can_index_tiles: ClassVar[bool]  # whether a kernel may `take` from a tile
