@@ -3,8 +3,7 @@
 Facts about hardware are not here: see passes/lower/machine/. Each field says where its default
 came from. **No GPU threshold has ever been timed.** A benchmark varies one like this:
 
-    options = Options(target="cpu", tuning=Tuning(cpu_tile_lanes=4096))
-    compiled = CompiledFunction(fn, options)
+    compiled = CompiledFunction(fn, Options(target="cpu"), Tuning(cpu_tile_lanes=4096))
 
 This is private, and fields come and go between releases. A *lane* is one element of a tile, and a
 *program* is one instance of a kernel, which computes one block of the kernel's grid.
