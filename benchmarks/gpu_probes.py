@@ -20,10 +20,10 @@ from peers import torch_step
 from torch import Tensor
 
 import tritongrad
-from support import demo, oracle
+from support import accuracy, demo, oracle
 
-NAMES = "side_stream", "cuda_graph", "no_waiting", "out_of_memory", "autocast", "training", "ctrl_c"
-NEED_A_GPU = NAMES[:4]
+NEED_A_GPU = "side_stream", "cuda_graph", "no_waiting", "out_of_memory"
+NAMES = *NEED_A_GPU, "autocast", "activations", "training", "ctrl_c"
 
 # A loop kernel between matmuls, one with a lookup and atomics, and a loop stepped by the host.
 _COUNTED = {"lstm": "tiny", "token_rnn": "tiny", "wave": (6, 512)}
@@ -162,6 +162,14 @@ def autocast(device: str) -> None:
     for dtype in (torch.bfloat16, torch.float16):
         ours, eager = (_under_autocast(fn, dtype) for fn in (compiled, _projected_rnn))
         oracle.agree(lambda _, ours=ours: ours, eager, args, tol=oracle.TOLERANCE[dtype])
+
+
+@job
+def activations(device: str) -> None:
+    """`tanh` and `sigmoid` keep to their bounds with this GPU's approximate instructions."""
+    compiled = compile(accuracy.both)
+    accuracy.check_bounds(compiled, accuracy.inputs(2**14 if device == "cpu" else 2**24, device))
+    accuracy.check_special_values(compiled, device)
 
 
 @job

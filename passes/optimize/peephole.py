@@ -27,6 +27,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -96,6 +97,17 @@ def _without_identity(op: Op, identity: int) -> Value | None:
     if y.constant == identity:
         return x
     return y if x.constant == identity else None
+
+
+def _div(op: Op) -> Value | None:
+    """x / 4 -> x * 0.25. Only a power of two has an exact reciprocal."""
+    x, divisor = op.operands[0], op.operands[1].constant
+    if divisor == 1:
+        return x
+    if divisor is None or dtype_kind(x.dtype) != "f" or abs(math.frexp(divisor)[0]) != 0.5:
+        return None
+    tiny = torch.finfo(x.dtype).tiny
+    return x * (1 / divisor) if tiny <= abs(divisor) <= 1 / tiny else None
 
 
 def _select(op: Op) -> Value | None:
@@ -214,7 +226,7 @@ def _check_index(op: Op) -> Value | None:
 _RULES: dict[str, Callable[[Op], Value | None]] = {
     "add": lambda op: _without_identity(op, 0) if dtype_kind(op.result.dtype) == "i" else None,
     "mul": lambda op: _without_identity(op, 1),
-    "div": lambda op: op.operands[0] if op.operands[1].constant == 1 else None,
+    "div": _div,
     "size": lambda op: build.size(op.attrs["dim"]) if isinstance(op.attrs["dim"], int) else None,
     "dot": lambda op: build.zeros(op.result.type) if 0 in op.operands[0].shape else None,
     "scatter": lambda op: op.operands[0] if 0 in op.operands[1].shape else None,

@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 from support import workloads
 from support.targets import TRITON
 from tritongrad.compat.triton import (
+    triton_backend,
     triton_compiler,
     triton_faults,
     triton_interpreter,
@@ -54,6 +55,16 @@ def test_a_kernel_compiles_for_a_gpu_that_is_not_there():
     registers, stack = binary.registers_and_stack
     assert 0 < registers < 64 and stack == binary.spilled_bytes == 0 and not binary.tensor_cores
     assert triton.__version__ in triton_compiler.build_identity()
+
+
+def test_a_kernel_can_tell_whether_it_is_compiled_to_ptx():
+    source = SOURCE.replace("* 2", f"* (12345 if {triton_backend.COMPILES_TO_PTX} else 2)")
+    double = cache.execute(f"from triton.language.extra import libdevice{source}", {})["double"]
+    job = triton_compiler.Specialization(double, (x := torch.tensor([1]), 0), {})
+    assert "12345" in job.compile("sm_90").asm["ttir"]
+    assert "12345" not in job.compile("gfx942", 64).asm["ttir"]
+    triton_interpreter.interpret(double, 1, [x, 0], {})
+    assert x.item() == 2
 
 
 def test_the_worker_compiles_without_torch_or_a_gpu(tmp_path):

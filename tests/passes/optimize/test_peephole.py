@@ -33,6 +33,12 @@ REWRITTEN = {
            %y = div %a, %one : f32""",
         "%y = cast %i : f32",
     ),
+    "a division by a power of two": (
+        """%c = constant <value = -8.0> : f32[2, 3]
+           %y = div %x, %c : f32[2, 3]""",
+        """%c = constant <value = -0.125> : f32[2, 3]
+           %y = mul %x, %c : f32[2, 3]""",
+    ),
     "a choice between equals": (
         """%a = select %p, %x, %x : f32[2, 3]
            %y = neg %a : f32[2, 3]""",
@@ -92,6 +98,13 @@ KEPT = {
     "float plus zero, which changes -0.0": """
         %zero = constant <value = 0.0> : f32[2, 3]
         %y = add %x, %zero : f32[2, 3]""",
+    "a division whose reciprocal is rounded": """
+        %c = constant <value = 3.0> : f32[2, 3]
+        %y = div %x, %c : f32[2, 3]""",
+    "a division whose reciprocal overflows": """
+        %half = cast %x : f16[2, 3]
+        %c = constant <value = 5.960464477539063e-08> : f16[2, 3]
+        %y = div %half, %c : f16[2, 3]""",
     "a cast through a narrower type": """
         %narrow = cast %x : f16[2, 3]
         %y = cast %narrow : f64[2, 3]""",

@@ -8,7 +8,6 @@ and given new axes as needed:
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -27,12 +26,9 @@ _IMPORTS = "import triton\nimport triton.language as tl\n"
 def print_kernel(source: Kernel) -> str:
     body = _Printer(source).text
     code = "\n".join(line for line in body.splitlines() if not line.lstrip().startswith("#"))
-    imports = _IMPORTS
-    if "libdevice." in code:
+    imports, helpers = _IMPORTS, ops.helpers_for(code)
+    if any("libdevice." in text for text in (code, *helpers)):
         imports += "from triton.language.extra import libdevice\n"
-    helpers = [
-        f"@triton.jit\n{text}" for name, text in HELPERS.items() if re.search(rf"\b{name}\b", code)
-    ]
     return "\n\n".join([imports, *helpers, body])
 
 
@@ -231,8 +227,9 @@ class _Printer(PythonWriter):
             x = triton_faults.reduced_product(x, rank=len(let.operands[0].axes))
         if kind == "prod":
             return f"tl.reduce({x}, {position}, multiply)"
-        function = f"a{kind}" if kind != "sum" and dtype.is_floating_point else f"tl.{kind}"
-        total = f"{function}({x}, {position})"
+        if kind != "sum" and dtype.is_floating_point:  # `tl.max` and `tl.min` drop NaN
+            return f"tl.reduce({x}, {position}, {kind}imum)"
+        total = f"tl.{kind}({x}, {position})"
         return f"{total}.to({type_name(dtype)})" if dtype.itemsize < 4 else total
 
     def dot(self, let: Let) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from tritongrad.codegen.triton import activations
 from tritongrad.compat.triton import triton_faults
 from tritongrad.ir.nodes import Scalar
 from tritongrad.ir.splitmix import HASH_INCREMENT, HASH_ROUNDS
@@ -25,9 +27,9 @@ INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "quot": "//", "shl": "<<", "shr": ">>"},
     **{"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
-_BUILT_IN = ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil", "sigmoid", "abs")
+_BUILT_IN = ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil", "abs")
 _IN_LIBDEVICE = (
-    *("expm1", "log10", "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    *("expm1", "log10", "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh"),
     *("asinh", "acosh", "atanh", "erfc", "erfinv", "trunc"),
 )
 _KEEPING_NAN = "propagate_nan=tl.PropagateNan.ALL"
@@ -48,6 +50,8 @@ TEMPLATES: dict[str, str | ByDtype] = {
     "rem": ByDtype("libdevice.fmod({}, {})", integers="{} % {}"),
     "max": ByDtype(f"tl.maximum({{}}, {{}}, {_KEEPING_NAN})", integers="tl.maximum({}, {})"),
     "min": ByDtype(f"tl.minimum({{}}, {{}}, {_KEEPING_NAN})", integers="tl.minimum({}, {})"),
+    "tanh": ByDtype("libdevice.tanh({})", float32="tanh32({})"),
+    "sigmoid": ByDtype("tl.sigmoid({})", float32="sigmoid32({})"),
     # In float32 the plain forms of these two are approximate, so that 6 / 3 need not be 2.
     "div": ByDtype("{} / {}", float32="tl.div_rn({}, {})"),
     "sqrt": ByDtype("tl.sqrt({})", float32="tl.sqrt_rn({})"),
@@ -69,14 +73,12 @@ _MIXING = "".join(
     f"    z = (z ^ (z >> {shift})) * tl.full([], {multiplier % 2**64:#x}, tl.uint64)\n"
     for shift, multiplier in HASH_ROUNDS
 )
-_REDUCTION_KEEPING_NAN = (
-    "    return tl.{0}(x, axis) + tl.sum(tl.where(x == x, -0.0, x), axis)  # tl.{0} drops NaN\n"
-)
 _ITERATIONS_BETWEEN_POLLS = 1024  # of the flag that stops a `while`
 
 # Device functions, each printed above the kernels that call it.
 HELPERS = {
     **triton_faults.HELPERS,
+    **activations.HELPERS,
     # One thread does a scalar atomic and tells the others, so that all leave the loop together.
     "may_go_on": (
         "def may_go_on(stop_ptr, iteration):\n"
@@ -85,8 +87,8 @@ HELPERS = {
         '        stop = tl.atomic_or(stop_ptr, 0, sem="relaxed")\n'
         "    return stop == 0\n"
     ),
-    "amax": "def amax(x, axis: tl.constexpr):\n" + _REDUCTION_KEEPING_NAN.format("max"),
-    "amin": "def amin(x, axis: tl.constexpr):\n" + _REDUCTION_KEEPING_NAN.format("min"),
+    "maximum": f"def maximum(a, b):\n    return tl.maximum(a, b, {_KEEPING_NAN})\n",
+    "minimum": f"def minimum(a, b):\n    return tl.minimum(a, b, {_KEEPING_NAN})\n",
     "multiply": "def multiply(a, b):\n    return a * b\n",
     "splitmix": (
         "def splitmix(key, counter):\n"
@@ -95,6 +97,16 @@ HELPERS = {
         "    return z.to(tl.int64)\n"
     ),
 }
+
+
+def helpers_for(code: str) -> list[str]:
+    """The source of each device function that `code` needs, directly or through another."""
+    needed, unread = set[str](), [code]
+    while unread:
+        new = (HELPERS.keys() & re.findall(r"(?<![\w.])\w+", unread.pop())) - needed
+        needed |= new
+        unread += [HELPERS[name] for name in new]
+    return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in needed]
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -2,7 +2,8 @@
 
 TRITON_INTERPRET=1 is process-wide and rules out compiling, so we patch the interpreter in for one
 launch at a time instead. For that launch we also patch what it lacks or gets wrong: libdevice,
-device assertions, bfloat16, and the type of a comparison.
+device assertions, bfloat16, the type of a comparison, fused multiply-adds, and the speed of our
+reductions.
 """
 
 from __future__ import annotations
@@ -26,6 +27,9 @@ from tritongrad.ir.ops import ARITHMETIC
 
 _LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
+# The device functions that the printer passes to `tl.reduce`. The interpreter would call one for
+# each element.
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"maximum": np.max, "minimum": np.min}
 
 
 def _on_arrays(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
@@ -60,6 +64,7 @@ def interpret(kernel: Any, programs: int, args: Sequence[Any], options: Mapping[
         try:
             _interpret_calls(scope)
             _patch_operations(scope)
+            _patch_reductions(scope)
             _interpreted(kernel.fn)[(programs,)](*args, **options)
         except interpreter.InterpreterError as error:
             if isinstance(error.__cause__, _FailedAssertion):
@@ -138,8 +143,24 @@ def _patch_operations(scope: Any) -> None:
             np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16
         )
 
+    def fused(self: Any, a: Any, b: Any, c: Any) -> Any:
+        """The interpreter rounds the product. In float64, that of two float32 is exact."""
+        exact = a.data.astype(np.float64) * b.data + c.data
+        return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+    scope.set_attr(builder, "create_fma", fused)
     scope.set_attr(builder, "binary_op", typed_binary)
     scope.set_attr(builder, "cast_impl", rounding_cast)
     scope.set_attr(
         builder, "create_dot", lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
     )
+
+
+def _patch_reductions(scope: Any) -> None:
+    one_by_one = interpreter.ReduceOps.generic_reduce
+
+    def reduce(self: Any, operands: Any) -> Any:
+        at_once = _REDUCTIONS.get(self.combine_fn.fn.__name__)
+        return self.min_max(operands[0], at_once) if at_once else one_by_one(self, operands)
+
+    scope.set_attr(interpreter.ReduceOps, "generic_reduce", reduce)
