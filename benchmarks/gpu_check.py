@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gpu_report
-from gpu_scheduler import Job, Scheduler
+from harness import gpu_report
+from harness.gpu_scheduler import Job, Scheduler
 
 ROOT = Path(__file__).resolve().parent.parent
 _MEMORY_SHARE = 0.65  # for running jobs; the rest is for each worker's context, and idle workers
@@ -71,7 +71,7 @@ def main() -> None:
 
     peers = [peer for peer in gpu_report.COMPILERS if peer not in options.skip]
     asked = options.device, options.size, options.names, peers
-    survey = Job(("survey", "", ""), "gpu_plan.survey", asked)
+    survey = Job(("survey", "", ""), "harness.gpu_plan.survey", asked)
     [(_, found)] = Scheduler(log, deadline, options.seconds).run([survey])
     if found["status"] != "ok":
         sys.exit(f"The check could not start: {found.get('detail', found['status'])}. See {log}.")

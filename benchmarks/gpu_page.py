@@ -10,7 +10,7 @@ import json
 import sys
 from pathlib import Path
 
-import gpu_report
+from harness import gpu_report
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 _MARK = "<!-- `make gpu-check-page` writes all that follows. -->\n"

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from gpu_judge import Judge, converted, observe
 
 import ptx_run
 import tritongrad
+from harness.gpu_judge import Judge, converted, observe
 from support import demo, kernel_audit, oracle, workloads
 from support.samples import kernel_cases
 from support.samples.variants import VARIANTS

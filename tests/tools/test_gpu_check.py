@@ -1,6 +1,7 @@
 """The GPU check, without a GPU: its scheduler, its judge, its plan and its reports."""
 
 import copy
+import importlib
 import json
 import os
 import shutil
@@ -13,17 +14,13 @@ from xml.etree import ElementTree
 
 import gpu_check
 import gpu_page
-import gpu_peers
-import gpu_plan
-import gpu_probes
-import gpu_report
-import gpu_values
 import pytest
 import torch
-from gpu_judge import Judge, observe
-from gpu_scheduler import Job, Scheduler
 
 import programs
+from harness import gpu_peers, gpu_plan, gpu_probes, gpu_report, gpu_values
+from harness.gpu_judge import Judge, observe
+from harness.gpu_scheduler import Job, Scheduler
 from support.samples.variants import VARIANTS
 
 ROOT = Path(__file__).parents[2]
@@ -357,7 +354,7 @@ def test_the_plan_for_a_gpu_leaves_nothing_out():
         assert {("case", name, "as written"), ("case", name, "bfloat16")} <= keys
     assert all(job.alone and job.after in keys for job in jobs if job.key[0] == "time")
     for module, _, name in (job.function.rpartition(".") for job in jobs):
-        assert callable(getattr(__import__(module), name))
+        assert callable(getattr(importlib.import_module(module), name))
 
 
 def test_an_unknown_name_is_refused():

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import gpu_probes
 import torch
-from gpu_device import describe
-from gpu_scheduler import Job, Result
-from gpu_values import CASES, ENDLESS_IN_BFLOAT16, PROGRAMS, can_change_type
 from peers import WHILES
 
 import programs
+from harness import gpu_probes
+from harness.gpu_device import describe
+from harness.gpu_scheduler import Job, Result
+from harness.gpu_values import CASES, ENDLESS_IN_BFLOAT16, PROGRAMS, can_change_type
 
 # Estimates of what a check takes at the "gpu" size, mostly for what eager saves in float64. The
 # others take less than 3. A job that runs out of memory is tried again with fewer beside it.
@@ -28,32 +28,32 @@ def _programs(device: str, size: str, dtype: str) -> Iterator[Job]:
         is_endless = dtype == "bfloat16" and name in ENDLESS_IN_BFLOAT16
         if size in sizes and not is_endless:
             key, args = ("program", name, f"{size}, {dtype}"), (device, name, size, dtype)
-            yield Job(key, "gpu_values.program", args, _gigabytes(name, size))
+            yield Job(key, "harness.gpu_values.program", args, _gigabytes(name, size))
 
 
 def _probes(device: str) -> Iterator[Job]:
     for name in gpu_probes.NAMES:
         key = "probe", name, ""
         if device == "cpu" and name in gpu_probes.NEED_A_GPU:
-            yield Job(key, "gpu_device.skipped", ("it needs a GPU",))
+            yield Job(key, "harness.gpu_device.skipped", ("it needs a GPU",))
         else:  # an endless kernel would slow every other job
-            yield Job(key, f"gpu_probes.{name}", (device,), 2, alone=name == "ctrl_c")
+            yield Job(key, f"harness.gpu_probes.{name}", (device,), 2, alone=name == "ctrl_c")
 
 
 def _cases(device: str) -> Iterator[Job]:
     for name in CASES:
-        yield Job(("case", name, "as written"), "gpu_values.case", (device, name))
+        yield Job(("case", name, "as written"), "harness.gpu_values.case", (device, name))
 
 
 def _cases_in_bfloat16(device: str) -> Iterator[Job]:
     for name in filter(can_change_type, CASES):
-        yield Job(("case", name, "bfloat16"), "gpu_values.case_in_bfloat16", (device, name))
+        yield Job(("case", name, "bfloat16"), "harness.gpu_values.case_in_bfloat16", (device, name))
 
 
 def _compiling(device: str, size: str, contender: str) -> Iterator[Job]:
     for name in programs.SIZES:
         key, args = ("compile", name, contender), (device, name, size, contender)
-        yield Job(key, "gpu_peers.prepare", args, _gigabytes(name, size))
+        yield Job(key, "harness.gpu_peers.prepare", args, _gigabytes(name, size))
 
 
 def _timing(device: str, size: str, peers: Sequence[str]) -> Iterator[Job]:
@@ -66,7 +66,7 @@ def _timing(device: str, size: str, peers: Sequence[str]) -> Iterator[Job]:
                 continue
             key, args = ("time", name, contender), (device, name, size, contender)
             after = "compile", name, contender if contender in peers else "tritongrad"
-            yield Job(key, "gpu_peers.measure", args, alone=True, after=after)
+            yield Job(key, "harness.gpu_peers.measure", args, alone=True, after=after)
 
 
 def jobs(device: str, size: str, names: Sequence[str], peers: Sequence[str]) -> list[Job]:

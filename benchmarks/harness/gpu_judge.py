@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from gpu_scheduler import Result
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from harness.gpu_scheduler import Result
 from support.oracle import TOLERANCE
 
 

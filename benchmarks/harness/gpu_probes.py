@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from gpu_device import compile, job
-from gpu_judge import Judge, converted, cotangent
-from gpu_peers import captured
-from gpu_values import problem
 from peers import torch_step
 from torch import Tensor
 
 import tritongrad
+from harness.gpu_device import compile, job
+from harness.gpu_judge import Judge, converted, cotangent
+from harness.gpu_peers import captured
+from harness.gpu_values import problem
 from support import accuracy, demo, oracle
 
 NEED_A_GPU = "side_stream", "cuda_graph", "no_waiting", "out_of_memory"

@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gpu_device import compile, job, skipped
-from gpu_judge import Judge, cotangent
-from gpu_scheduler import Result
-from gpu_values import problem
 from peers import Step, jax_step, torch_step, trips, vendor_lstm
 from torch import Tensor
+
+from harness.gpu_device import compile, job, skipped
+from harness.gpu_judge import Judge, cotangent
+from harness.gpu_scheduler import Result
+from harness.gpu_values import problem
 
 _SECONDS = 0.3  # of timed calls, and at least three of them
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 import triton
-from gpu_scheduler import Result
 
 import tritongrad
+from harness.gpu_scheduler import Result
 
 
 def compile(fn: Callable[..., Any], fullgraph: bool = True, **options: Any) -> Callable[..., Any]:

@@ -9,13 +9,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from gpu_device import compile, job, skipped
-from gpu_judge import Judge, converted, observe
-from gpu_scheduler import Result
 from peers import WHILES
 from torch import Tensor
 
 import programs
+from harness.gpu_device import compile, job, skipped
+from harness.gpu_judge import Judge, converted, observe
+from harness.gpu_scheduler import Result
 from support.samples import cases, kernel_cases
 from support.samples.variants import VARIANTS
 
