@@ -12,12 +12,12 @@ import estimate
 
 def of_call(fn, *args, while_trips=100, **options):
     """The `h100.Timeline` of forward plus backward. `options` are `compile`'s, or `tuning`."""
-    return estimate.timeline(fn, args, while_trips, **options)
+    return estimate.of_call(fn, args, while_trips, **options)
 
 
 def of_benchmark(label, size="gpu", **options):
     """The same for a label such as "lstm:bf16". `size` names a size, or is one."""
-    return estimate.Workload.named(label).timeline(size, **options)
+    return estimate.of_benchmark(label, size, **options)
 
 
 def loops(timeline):
