@@ -9,7 +9,7 @@ UV := build/uv/bin/uv
 .PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu coverage
 .PHONY: test-pythons fuzz fuzz-python fuzz-ptx
 .PHONY: generated-code
-.PHONY: bench bench-kernels gpu-check gpu-check-page bench-memory bench-compile lint format
+.PHONY: bench bench-kernels gpu-check gpu-check-page gpu-tune bench-memory bench-compile lint format
 
 demo: $(READY)  ## Train a character model. TEXT=file chooses the text.
 	$(BIN)/python examples/char_model.py $(if $(TEXT),"$(TEXT)")
@@ -68,14 +68,17 @@ bench: $(READY)  ## The CPU target beside its peers: the tables and the chart of
 	$(BIN)/python -m pip install -e ".[bench]"
 	$(BIN)/python benchmarks/cpu_speed.py
 
-bench-kernels: $(READY)  ## The table in docs/gpu.md. It needs no GPU.
-	$(BIN)/python benchmarks/kernel_table.py
+bench-kernels: $(READY)  ## The tables of docs/gpu-speed.md. It needs no GPU. TABLES=--page writes them there.
+	$(BIN)/python benchmarks/kernel_table.py $(TABLES)
 
 gpu-check:  ## On a GPU, with the torch and triton that are installed. OUT=folder takes the results.
 	$(PYTHON) benchmarks/gpu_check.py $(CHECK) $(if $(OUT),--output "$(OUT)")
 
 gpu-check-page:  ## Put RESULTS=folder/gpu-check.json into docs/gpu-check.md. It needs no GPU.
 	$(PYTHON) benchmarks/gpu_page.py $(if $(RESULTS),"$(RESULTS)")
+
+gpu-tune:  ## Time the tuning record's other values on a GPU. OUT=folder takes the results.
+	$(PYTHON) benchmarks/gpu_tune.py $(TUNE) $(if $(OUT),--output "$(OUT)")
 
 bench-memory: $(READY)  ## The figures in docs/memory.md.
 	$(BIN)/python benchmarks/checkpoint_memory.py

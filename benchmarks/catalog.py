@@ -1,7 +1,7 @@
 """Finds a benchmark by its label, such as "lstm", "wave:reduce-overhead" or "gru:64x8x48:bf16".
 
-A label starts with a name from programs.py, harder.py or the tests' variants. After it may come
-sizes to take the place of the "gpu" ones, "bf16", and "reduce-overhead", the mode to compile in.
+A label starts with a name from programs.py, harder.py, published.py or the tests' variants. Then
+may come sizes in place of the "gpu" ones, "bf16", and "reduce-overhead", the mode to compile in.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import harder
+import published
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ Size = str | tuple[float, ...]  # the name of a size, or the size itself
 # By name: the function, what makes its arguments, and its sizes.
 _PROGRAMS = VARIANTS | {
     fn.__name__: (fn, arguments, suite.SIZES[fn.__name__])
-    for suite in (harder, programs)
+    for suite in (harder, programs, published)
     for fn, arguments in suite.ARGUMENTS.items()
 }
 

@@ -22,9 +22,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import h100
+from harness.gpu_report import PUBLISHED
 from tritongrad.compat.triton import triton_faults
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.options import Options
+from tritongrad.runtime.launch import Launcher
 from tritongrad.tuning import Tuning
 
 # Milliseconds on the model's scale, with Triton 3.7 or later.
@@ -51,6 +53,7 @@ OTHERS = [
     *(f"padded_rnn:512x32x{width}" for width in (24, 48, 100)),
     *("gru:512x32x48:bf16", "joined_gru:512x32x48", "norm_gru:512x32x48", "headed_lstm:512x8x4x24"),
     *("min_gru:4096x4x48", "token_rnn:512x32x96x1000", "crf:512x32x24", "hmm", "rwkv:4096x2x96"),
+    *PUBLISHED,
 ]
 # No data is computed, so a `while` is given its trips: those at the "cpu" size, scaled by the end
 # time. Any other is given 100.
@@ -68,20 +71,32 @@ def of_call(
     `options` are those of `tritongrad.compile`."""
     chosen = Options(target="triton:sm_90", fullgraph=True, **options)
     compiled = CompiledFunction(fn, chosen, tuning)
-    args = tree_map_only(Tensor, _untouched, [*examples])
+    args = untouched(examples, "cpu")
     wanted = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.requires_grad]
 
     def step() -> None:
         if live := [y for y in tree_leaves(compiled(*args)) if y.requires_grad]:
             torch.autograd.grad(live, wanted, [*map(torch.empty_like, live)], allow_unused=True)
 
-    with mock.patch.dict(os.environ, triton_faults.environment()):  # as the kernels are compiled
+    with (
+        mock.patch.dict(os.environ, triton_faults.environment()),  # as the kernels are compiled
+        mock.patch.object(Launcher, "read", _read),
+    ):
         return h100.record(step, while_trips)
 
 
-def _untouched(x: Tensor) -> Tensor:
-    """Memory that is never touched costs nothing."""
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad)
+def _read(_: Launcher, counts: Tensor) -> list[int]:
+    """The model sees a read by `item`, and answers it with the trips. It does not see `tolist`."""
+    return [int(counts[0, 0].item())] * len(counts)
+
+
+def untouched(examples: Sequence[Any], device: str) -> list[Any]:
+    """Arguments like these, with no values. On a CPU, memory that is never touched is free."""
+
+    def like(x: Tensor) -> Tensor:
+        return torch.empty_like(x, device=device, requires_grad=x.requires_grad)
+
+    return tree_map_only(Tensor, like, [*examples])
 
 
 def of_benchmark(label: str, size: Size = "gpu", **options: Any) -> h100.Timeline:

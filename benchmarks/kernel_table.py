@@ -1,5 +1,7 @@
-"""What the Triton kernels of the benchmark programs are, measured with no GPU: the tables of
-docs/gpu.md. It fails if a kernel does not fit its GPU."""
+"""The tables of docs/gpu-speed.md: what is counted and estimated of the benchmarks' Triton kernels.
+
+It needs no GPU. It fails if an estimate misses its target, or a kernel does not fit its GPU.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +10,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import estimate
+import estimate_tables
 import torch
 import triton
 from peers import table
@@ -19,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import kernel_audit, workloads
 
 ARCHITECTURES = "sm_80", "sm_90", "gfx942"
+PAGE = Path(__file__).parents[1] / "docs" / "gpu-speed.md"
 
 
 def _bytes(count: int) -> str:
@@ -30,7 +35,7 @@ def _calls(plan: workloads.Plan) -> str:
     return f"{per_step} a step + {plan.calls - per_step}" if per_step else str(plan.calls)
 
 
-def counts(names: Sequence[str]) -> Iterator[str]:
+def calls(names: Sequence[str], faults: list[str]) -> Iterator[str]:
     rows = []
     for name in names:
         fn, args = workloads.make(name, "tiny")
@@ -50,8 +55,8 @@ def counts(names: Sequence[str]) -> Iterator[str]:
                 ", ".join(str(launch.grid[0]) for launch in plan.loops),
             ]
         )
-    calls = "Calls, tiny", "gpu", "eager", "Host reads, tiny", "gpu", "eager"
-    yield table(["Program", *calls, "Bytes over least", "Saved", "Programs"], rows)
+    header = "Calls, tiny", "gpu", "eager", "Host reads, tiny", "gpu", "eager"
+    yield table(["Program", *header, "Bytes over least", "Saved", "Programs"], rows)
     if "selective_scan" in names:
         taped, segments = (
             workloads.plan("selective_scan", checkpoint=x) for x in ("state", "sqrt")
@@ -63,8 +68,8 @@ def counts(names: Sequence[str]) -> Iterator[str]:
         )
 
 
-def compiled(names: Sequence[str]) -> Iterator[str]:
-    rows, faults = [], []
+def resources_used(names: Sequence[str], faults: list[str]) -> Iterator[str]:
+    rows = []
     for name in names:
         for dtype in (torch.float32, torch.bfloat16)[: 1 if name in workloads.WHILES else 2]:
             plans = {x: workloads.plan(name, dtype=dtype, arch=x) for x in ARCHITECTURES}
@@ -86,18 +91,45 @@ def compiled(names: Sequence[str]) -> Iterator[str]:
     first, *others = ARCHITECTURES
     model = "sm_90, model", "Registers", "model", "Spilled bytes", "Tensor cores"
     yield table(["Program", "Type", f"Shared bytes, {first}", *others, *model], rows)
-    if faults:
-        sys.exit("\n".join(faults))
+
+
+# Each part's function and labels. The function yields paragraphs, and adds to a list of faults.
+PARTS = {
+    "estimates": (estimate_tables.against_targets, [*estimate.TARGETS]),
+    "loops": (estimate_tables.loops, [*estimate.TARGETS]),
+    "others": (estimate_tables.others, estimate.OTHERS),
+    "calls": (calls, workloads.NAMES),
+    "resources": (resources_used, workloads.NAMES),
+}
+
+
+def with_part(page: str, name: str, text: str) -> str:
+    """`page`, with `text` between the marks of the part called `name`."""
+    head, rest = page.split(mark := f"<!-- table: {name} -->\n")
+    return f"{head}{mark}\n{text}\n\n{rest[rest.index('<!-- end -->') :]}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=workloads.NAMES, help="programs to measure")
-    names = parser.parse_args().names
-    print(f"torch {torch.__version__}, Triton {triton.__version__}\n")
-    for part in (counts, compiled):
-        for text in part(names):
+    parser.add_argument("names", nargs="*", help="only these programs")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS], help="only these")
+    parser.add_argument("--page", action="store_true", help="put the tables into the manual too")
+    asked = parser.parse_args()
+    known = {x.partition(":")[0] for _, labels in PARTS.values() for x in labels}
+    if unknown := set(asked.names) - known:
+        parser.error(f"no table has a program called {', '.join(sorted(unknown))}")
+    if asked.page and asked.names:
+        parser.error("the manual's tables have every program, so --page takes no names")
+    versions = f"With torch {torch.__version__.partition('+')[0]} and Triton {triton.__version__}:"
+    faults: list[str] = []
+    for name in asked.parts:
+        part, labels = PARTS[name]
+        if chosen := [x for x in labels if not asked.names or x.partition(":")[0] in asked.names]:
+            text = "\n\n".join([versions, *part(chosen, faults)])
             print(text, end="\n\n", flush=True)
+            if asked.page:
+                PAGE.write_text(with_part(PAGE.read_text(), name, text))
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

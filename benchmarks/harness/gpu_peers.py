@@ -1,4 +1,4 @@
-"""The GPU check's jobs that build and time each contender on a benchmark program, in float32.
+"""The GPU check's jobs that build and time each contender on a benchmark program.
 
 `prepare` compiles while other jobs run. `measure` comes later, in the same process, and alone.
 """
@@ -15,15 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from catalog import Workload
 from peers import Step, jax_step, torch_step, trips, vendor_lstm
 from torch import Tensor
 
 from harness.gpu_device import compile, job, skipped
 from harness.gpu_judge import Judge, cotangent
 from harness.gpu_scheduler import Result
-from harness.gpu_values import problem
-
-_SECONDS = 0.3  # of timed calls, and at least three of them
 
 
 def captured(step: Step) -> Step:
@@ -47,8 +45,9 @@ class _Race:
 
     def __init__(self, device: str, name: str, size: str) -> None:
         self.device, self.name = device, name
-        self.fn, self.args = problem(device, name, size)
-        self.judge = Judge(self.fn, self.args, torch.float32)
+        work = Workload.named(name)
+        self.fn, self.args = work.fn, work.arguments(size, device)
+        self.judge = Judge(self.fn, self.args, work.dtype)
         self.cotangent = cotangent(self.judge.eager["output 0"])
 
     @functools.cached_property
@@ -124,16 +123,14 @@ def measure(device: str, name: str, size: str, contender: str) -> Result:
     step = race.step(contender)
     verdict = race.verdict(step)
     # JAX has its own stream, which torch's events do not see. Its step waits for that.
-    times = _times(step, on_device=device != "cpu" and contender != "JAX")
-    if device == "cpu":
-        return verdict
-    return verdict | {"milliseconds": statistics.median(times), "range": [min(times), max(times)]}
+    timed = timing(step, on_device=device != "cpu" and contender != "JAX")
+    return verdict if device == "cpu" else verdict | timed
 
 
-def _times(step: Step, on_device: bool) -> list[float]:
-    """In milliseconds."""
+def timing(step: Step, on_device: bool, seconds: float = 0.3) -> Result:
+    """The median and the range of 3 to 100 calls, which take about `seconds` in all."""
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < 1e3 * _SECONDS and len(times) < 100):
+    while len(times) < 3 or (sum(times) < 1e3 * seconds and len(times) < 100):
         if on_device:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda.synchronize()
@@ -146,4 +143,4 @@ def _times(step: Step, on_device: bool) -> list[float]:
             began = time.perf_counter()
             step()
             times.append(1e3 * (time.perf_counter() - began))
-    return times
+    return {"milliseconds": statistics.median(times), "range": [min(times), max(times)]}

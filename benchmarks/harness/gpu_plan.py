@@ -10,6 +10,7 @@ from peers import WHILES
 import programs
 from harness import gpu_probes
 from harness.gpu_device import describe
+from harness.gpu_report import COMPILERS, PUBLISHED
 from harness.gpu_scheduler import Job, Result
 from harness.gpu_values import CASES, ENDLESS_IN_BFLOAT16, PROGRAMS, can_change_type
 
@@ -50,8 +51,15 @@ def _cases_in_bfloat16(device: str) -> Iterator[Job]:
         yield Job(("case", name, "bfloat16"), "harness.gpu_values.case_in_bfloat16", (device, name))
 
 
+def _raced(contender: str) -> list[str]:
+    """The programs that a contender has."""
+    if contender == "nn.LSTM":
+        return ["lstm"]
+    return [*programs.SIZES, *([] if contender in COMPILERS else PUBLISHED)]
+
+
 def _compiling(device: str, size: str, contender: str) -> Iterator[Job]:
-    for name in programs.SIZES:
+    for name in _raced(contender):
         key, args = ("compile", name, contender), (device, name, size, contender)
         yield Job(key, "harness.gpu_peers.prepare", args, _gigabytes(name, size))
 
@@ -59,14 +67,16 @@ def _compiling(device: str, size: str, contender: str) -> Iterator[Job]:
 def _timing(device: str, size: str, peers: Sequence[str]) -> Iterator[Job]:
     graphed = ["tritongrad, graphed", "eager, graphed"] if device != "cpu" else []
     for contender in ["tritongrad", "eager", "nn.LSTM", *peers, *graphed]:
-        for name in programs.SIZES:
-            if contender == "nn.LSTM" and name != "lstm":
-                continue
+        for name in _raced(contender):
             if contender in graphed and name in WHILES:  # these read the device
                 continue
             key, args = ("time", name, contender), (device, name, size, contender)
             after = "compile", name, contender if contender in peers else "tritongrad"
             yield Job(key, "harness.gpu_peers.measure", args, alone=True, after=after)
+
+
+def _name(job: Job) -> str:
+    return job.key[1].partition(":")[0]
 
 
 def jobs(device: str, size: str, names: Sequence[str], peers: Sequence[str]) -> list[Job]:
@@ -82,9 +92,9 @@ def jobs(device: str, size: str, names: Sequence[str], peers: Sequence[str]) -> 
         *(job for peer in reversed(peers) for job in _compiling(device, size, peer)),
         *_timing(device, size, peers),
     ]
-    if unknown := set(names) - {job.key[1] for job in planned}:
+    if unknown := set(names) - {_name(job) for job in planned}:
         raise ValueError(f"no program, case or probe is called {', '.join(sorted(unknown))}")
-    return [job for job in planned if not names or job.key[1] in names]
+    return [job for job in planned if not names or _name(job) in names]
 
 
 def survey(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import html
 import math
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Data = Mapping[str, Any]  # the whole file
@@ -14,17 +15,21 @@ Row = Mapping[str, Any]  # one of its "results"
 
 COMPILERS = "JAX", "Inductor"
 _CONTENDERS = "tritongrad", "tritongrad, graphed", "eager", "eager, graphed", "nn.LSTM", *COMPILERS
+# Milliseconds for FlashRNN's Triton LSTM, forward plus backward on an H100, by our label for its
+# sizes. They are read from head_dim--lstm.svg in github.com/NX-AI/flashrnn.
+PUBLISHED = {"block_lstm:1024x16x24x32:bf16": 4.1, "block_lstm:1024x16x12x64:bf16": 18.9}
+_GOALS = {"eager": (["eager"], 100), "the best compiler": (COMPILERS, 5)}  # the peers, the speed-up
 _CHECKS = {"program": "Programs", "case": "Cases", "probe": "Probes"}
 _PASSING = "ok", "skipped"
 
 
-def _escaped(text: Any) -> str:
+def escaped(text: Any) -> str:
     """As one line of Markdown that shows just this text."""
     return re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", html.escape(" ".join(str(text).split()), False))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[_escaped(x) for x in row] for row in (header, *rows)]
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[escaped(x) for x in row] for row in (header, *rows)]
     cells.insert(1, ["---", *["--:"] * (len(header) - 1)])
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
@@ -42,7 +47,7 @@ def line(row: Row) -> str:
     if "shortened" in row:
         notes.append(f"decided at the shorter size {tuple(row['shortened'])}")
     if "milliseconds" in row:
-        notes.append(f"{_number(row['milliseconds'])} ms")
+        notes.append(f"{number(row['milliseconds'])} ms")
     return f"{what}: {', '.join(filter(None, notes))}"
 
 
@@ -52,7 +57,7 @@ def failures(data: Data) -> list[Row]:
     return [row for row in ours if row["status"] not in _PASSING]
 
 
-def _number(x: float) -> str:
+def number(x: float) -> str:
     return f"{x:.3g}" if x < 100 else f"{x:,.0f}"
 
 
@@ -79,17 +84,37 @@ def _speed_up(rows: Mapping[str, Row], peers: Sequence[str]) -> float | None:
 
 def _cell(row: Row | None) -> str:
     if time := _milliseconds(row):
-        return _number(time)
+        return number(time)
     return row["status"] if row and row["status"] != "skipped" else ""
 
 
 def _times(data: Data) -> str:
     lines = []
     for name, rows in _timed(data).items():
-        ratios = (_speed_up(rows, peers) for peers in (["eager"], COMPILERS))
+        ratios = (_speed_up(rows, peers) for peers, _ in _GOALS.values())
         cells = [_cell(rows.get(contender)) for contender in _CONTENDERS]
-        lines.append([name, *cells, *(_number(x) if x else "" for x in ratios)])
-    return _table(["Program (ms)", *_CONTENDERS, "Over eager", "Over compilers"], lines)
+        lines.append([name, *cells, *(number(x) if x else "" for x in ratios)])
+    return table(["Program (ms)", *_CONTENDERS, "Over eager", "Over compilers"], lines)
+
+
+def _goals(data: Data) -> Iterator[str]:
+    timed = _timed(data)
+    programs = [rows for name, rows in timed.items() if name not in PUBLISHED]
+    for what, (peers, goal) in _GOALS.items():
+        if ratios := [x for rows in programs if (x := _speed_up(rows, peers))]:
+            yield (
+                f"- The goal is {goal} times as fast as {what}. Of {len(ratios)} programs timed"
+                f" beside it, {sum(x >= goal for x in ratios)} reached that, and the geometric mean"
+                f" is {number(statistics.geometric_mean(ratios))}."
+            )
+    for label, published in PUBLISHED.items():
+        if data["size"] == "gpu" and (
+            ours := _milliseconds(timed.get(label, {}).get("tritongrad"))
+        ):
+            yield (
+                f"- {escaped(label)} took {number(ours)} ms. FlashRNN's Triton LSTM is published at"
+                f" {published} ms on an H100, which is {number(published / ours)} times that."
+            )
 
 
 def _checks(data: Data) -> str:
@@ -100,26 +125,27 @@ def _checks(data: Data) -> str:
             status = row["status"] if row["status"] in _PASSING else "other"
             groups.setdefault(label, Counter())["shortened" if "shortened" in row else status] += 1
     columns = "ok", "shortened", "skipped", "other"
-    return _table(
+    return table(
         ["Checks", "Passed", "Passed with a shorter loop", "Skipped", "Did not pass"],
         ([label, *(counts[column] for column in columns)] for label, counts in groups.items()),
     )
 
 
 def markdown(data: Data) -> str:
-    parts = [_escaped(title(data)), _checks(data)]
+    parts = [escaped(title(data)), _checks(data)]
     if notable := [x for x in data["results"] if x["status"] not in _PASSING or "shortened" in x]:
         untimed = ({k: v for k, v in row.items() if k != "milliseconds"} for row in notable)
-        parts.append("\n".join(f"- {_escaped(line(row))}" for row in untimed))
+        parts.append("\n".join(f"- {escaped(line(row))}" for row in untimed))
     if _timed(data):
-        parts += [_times(data), "![Speed-ups over eager and over compilers](gpu-check.svg)"]
-    return "\n\n".join(parts) + "\n"
+        parts += [_times(data), "\n".join(_goals(data))]
+        parts.append("![Speed-ups over eager and over compilers](gpu-check.svg)")
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def chart(data: Data) -> str:
     """Bars on a logarithmic scale, as SVG: a plotting library may not be installed."""
     series = {"eager": (["eager"], "#4477aa"), "the best compiler": (COMPILERS, "#ee7733")}
-    programs = _timed(data)
+    programs = {name: rows for name, rows in _timed(data).items() if name not in PUBLISHED}
 
     def x(ratio: float) -> float:
         return 340 + 100 * min(max(math.log10(ratio), -2), 3)
@@ -141,6 +167,6 @@ def chart(data: Data) -> str:
                 top, (left, right) = 58 + 36 * place + 14 * i, sorted([x(1), x(ratio)])
                 bar = f'x="{left:.0f}" y="{top}" width="{right - left:.0f}" height="12"'
                 parts.append(f'<rect {bar} fill="{colour}"/>')
-                parts.append(text(right + 4, top + 10, _number(ratio)))
+                parts.append(text(right + 4, top + 10, number(ratio)))
     frame = f'width="700" height="{height}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *parts, "</svg>\n"])

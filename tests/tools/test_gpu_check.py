@@ -12,13 +12,12 @@ from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
-import gpu_check
 import gpu_page
 import pytest
 import torch
 
 import programs
-from harness import gpu_peers, gpu_plan, gpu_probes, gpu_report, gpu_values
+from harness import gpu_peers, gpu_plan, gpu_probes, gpu_report, gpu_runs, gpu_values
 from harness.gpu_judge import Judge, observe
 from harness.gpu_scheduler import Job, Scheduler
 from support.samples.variants import VARIANTS
@@ -173,7 +172,7 @@ def test_nothing_is_timed_after_its_compiling_failed(run):
 
 def test_each_result_is_written_as_it_comes(scheduler, tmp_path):
     path = tmp_path / "data.json"
-    gpu_check.record(scheduler(), [job("a", "wrong"), job("b", "read", path)], {}, path)
+    gpu_runs.record(scheduler(), [job("a", "wrong"), job("b", "read", path)], {}, path)
     data = json.loads(path.read_text())
     assert data["results"][1]["seen"] == ["wrong", "not run"]
     assert [row["name"] for row in gpu_report.failures(data)] == ["a"]
@@ -329,9 +328,16 @@ def test_ignoring_autocast_fails_its_probe(monkeypatch):
         gpu_probes.autocast("cpu")
 
 
-@pytest.mark.parametrize("contender", ["eager, graphed", "nn.LSTM"])
-def test_a_contender_is_judged_and_with_no_gpu_has_no_time(cuda, contender):
-    result = gpu_peers.measure("cpu", "lstm", "tiny", contender)
+@pytest.mark.parametrize(
+    ("label", "contender"),
+    [
+        ("lstm", "eager, graphed"),
+        ("lstm", "nn.LSTM"),
+        pytest.param("block_lstm:bf16", "tritongrad", marks=pytest.mark.slow),
+    ],
+)
+def test_a_contender_is_judged_and_with_no_gpu_has_no_time(cuda, label, contender):
+    result = gpu_peers.measure("cpu", label, "tiny", contender)
     assert result["status"] == "ok" and "milliseconds" not in result
 
 
@@ -352,6 +358,7 @@ def test_the_plan_for_a_gpu_leaves_nothing_out():
     }
     for name in ("zero_trip_loop_passes_state_through", "gradient_of_a_biquad_filter"):
         assert {("case", name, "as written"), ("case", name, "bfloat16")} <= keys
+    assert {("time", label, "tritongrad") for label in gpu_report.PUBLISHED} <= keys
     assert all(job.alone and job.after in keys for job in jobs if job.key[0] == "time")
     for module, _, name in (job.function.rpartition(".") for job in jobs):
         assert callable(getattr(importlib.import_module(module), name))
@@ -393,6 +400,19 @@ def test_the_table_has_only_the_times_of_right_results():
     assert "Card &lt;b&gt; &amp; co. torch 2.11.0, Triton 3.6.0" in text
     assert r"&lt;i&gt;x\|\[y\](z) \# t" in text
     assert [row["name"] for row in gpu_report.failures(MADE_UP)] == ["a", "<crf>"]
+
+
+def test_the_times_are_set_beside_the_goals_and_the_published_ones():
+    label = "block_lstm:1024x16x24x32:bf16"
+    more = [timed("tritongrad", 2.05, name=label), timed("eager", 999, name=label)]
+    text = gpu_report.markdown(MADE_UP | {"results": MADE_UP["results"] + more})
+    assert (
+        "as eager. Of 1 programs timed beside it, 0 reached that, and the geometric mean is 50."
+        in text
+    )
+    assert "best compiler. Of 1 programs timed beside it, 1 reached that" in text
+    assert "published at 4.1 ms on an H100, which is 2 times that" in text
+    assert "published" not in gpu_report.markdown(MADE_UP | {"results": more, "size": "cpu"})
 
 
 def test_the_chart_has_a_bar_for_each_speed_up():
