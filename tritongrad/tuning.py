@@ -113,6 +113,12 @@ class Tuning:
     gpu_long_prefetch_depth: int = _guess(2, "The same in a loop with a reduction or a matmul.")
     gpu_max_prefetched_bytes: int = _guess(2**16, "Most bytes that a program loads ahead.")
 
+    # Host loops that are replayed as CUDA graphs
+    gpu_min_graph_launches: int = _guess(8, "A shorter loop saves less than its copies cost.")
+    gpu_max_graph_launches: int = _guess(4096, "In one graph. A longer loop replays it again.")
+    gpu_max_graph_bytes: int = _guess(2**27, "The most memory that one loop keeps for its graphs.")
+    gpu_kept_graph_shapes: int = _guess(16, "The most shapes and streams that it keeps them for.")
+
     # Warps
     gpu_few_warps: int = _guess(4, "Small tiles are spread thinly over up to this many warps.")
     gpu_min_warp_lanes: int = _guess(64, "Lanes of the largest tile per warp, up to that many.")

@@ -4,12 +4,14 @@ CUDA graph, under autocast, short of memory, interrupted, and to train a model."
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from peers import torch_step
@@ -22,7 +24,7 @@ from harness.gpu_peers import captured
 from harness.gpu_values import problem
 from support import accuracy, demo, oracle
 
-NEED_A_GPU = "side_stream", "cuda_graph", "no_waiting", "out_of_memory"
+NEED_A_GPU = "side_stream", "cuda_graph", "replayed_loops", "no_waiting", "out_of_memory"
 NAMES = *NEED_A_GPU, "autocast", "activations", "training", "ctrl_c"
 
 # A loop kernel between matmuls, one with a lookup and atomics, and a loop stepped by the host.
@@ -75,6 +77,29 @@ def cuda_graph(device: str) -> None:
         trial.fill()
         for _ in range(2):
             trial.check(replay())
+
+
+def _projected_ring(xs: Tensor, w: Tensor) -> Tensor:
+    """A host loop with a library's matmul: its rows are coupled, and too many for one program."""
+    h = torch.zeros_like(xs[0])
+    for x in xs:
+        h = torch.tanh(x + h.roll(1, 0) @ w)
+    return h
+
+
+@job
+def replayed_loops(device: str) -> None:
+    """Under mode="reduce-overhead", the graphs of one call serve other tensors and lengths."""
+    rows, width = (8, 64) if device == "cpu" else (512, 512)
+    w = (torch.randn(width, width, device=device) / width).requires_grad_()
+    lengths = 9, 9, 21, 12
+    calls = [(torch.randn(n, rows, width, device=device, requires_grad=True), w) for n in lengths]
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+    ) as spy:
+        oracle.agree(functools.partial(compile, mode="reduce-overhead"), _projected_ring, *calls)
+    assert spy.call_count >= 2 * len(calls), f"only {spy.call_count} graphs were replayed"
 
 
 @job

@@ -5,6 +5,7 @@ docs/low-irs.md describes it.
 
 from tritongrad.ir.host.nodes import (
     OPERATORS,
+    SHIFT_BYTES,
     Allocate,
     AllocateRing,
     Apply,
@@ -27,6 +28,8 @@ from tritongrad.ir.host.nodes import (
     RecallCapacity,
     RecordCapacity,
     Rejected,
+    Replay,
+    ReplayNote,
     Reuse,
     RingSlot,
     Scheduled,
@@ -46,6 +49,7 @@ from tritongrad.ir.host.verifier import verify
 
 __all__ = [
     "OPERATORS",
+    "SHIFT_BYTES",
     "Allocate",
     "AllocateRing",
     "Apply",
@@ -68,6 +72,8 @@ __all__ = [
     "RecallCapacity",
     "RecordCapacity",
     "Rejected",
+    "Replay",
+    "ReplayNote",
     "Reuse",
     "RingSlot",
     "Scheduled",

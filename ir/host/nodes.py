@@ -232,6 +232,27 @@ class Check:
 # Control flow. Each body binds the loop's carries, or the branch's results, as its last work.
 
 
+SHIFT_BYTES = 16  # the unit in which a replay moves addresses: the alignment that Triton asks about
+
+
+@dataclass
+class Replay:
+    """How a `For` is replayed as CUDA graphs, which keep the arguments they were captured with."""
+
+    name: str
+    # Exists in the body. It says how far the index, each of the `sizes` and the address of each
+    # `moved` tensor, in that order, are from their values in the capture.
+    shifts: Value
+    sizes: Sequence[Value]  # numbers from outside the loop that only kernels need
+    moved: Sequence[Value]  # tensors from outside it that only kernels reach
+    fixed: Sequence[Value]  # its other tensors, which the body gets as copies that stay put
+    key: Sequence[Value]  # its other numbers. Each set of their values has its own graphs.
+    nbytes: Dim  # the memory that such a set holds
+    max_steps: int  # in one graph
+    max_bytes: int  # of all the sets that are kept
+    max_kept: int
+
+
 @dataclass
 class For:
     index: Value
@@ -239,6 +260,7 @@ class For:
     reverse: bool
     body: Sequence[Statement]
     location: Location | None
+    replay: Replay | None = None
 
 
 @dataclass
@@ -308,6 +330,13 @@ class Rejected(NamedTuple):
     reason: str
 
 
+class ReplayNote(NamedTuple):
+    """Whether a host loop is replayed, under a `mode=` that allows it."""
+
+    location: Location | None
+    obstacle: str | None
+
+
 @dataclass
 class Program:
     name: str
@@ -317,10 +346,15 @@ class Program:
     schedules: Sequence[Scheduled]
     limits: Mapping[int, int]  # the most that some integer parameters may be, by their positions
     rejected: Sequence[Rejected] = ()
+    replay_notes: Sequence[ReplayNote] = ()
 
     @property
     def kernels(self) -> list[Kernel]:
         return [s.kernel for s, _ in walk(self.body) if isinstance(s, Launch | TapedLaunch)]
+
+    @property
+    def replayed_loops(self) -> dict[str, For]:
+        return {s.replay.name: s for s, _ in walk(self.body) if isinstance(s, For) and s.replay}
 
 
 def blocks(statement: Statement) -> Sequence[Sequence[Statement]]:
@@ -382,6 +416,8 @@ def tensors_used(statement: Statement) -> Sequence[Value]:
             return [operand.buffer for operand in statement.operands]
         case Read(_, Layout(buffer)) | If(Layout(buffer)) | While(buffer):
             return [buffer]
+        case For(replay=Replay() as replay):
+            return [*replay.moved, *replay.fixed]
         case NativeLoop():
             others = (x for x in (statement.condition, statement.stop) if isinstance(x, Value))
             return [statement.arena, *statement.finals, *statement.finals.values(), *others]

@@ -129,9 +129,7 @@ class _Printer(IndentedText):
             case nodes.Check():
                 self.line(f"check {self.number(s.condition)}, {json.dumps(s.report)}")
             case nodes.For():
-                head = f"for {self.number(s.index)} in {self.size(s.length)}"
-                with self.braces(f"{head} reverse" if s.reverse else head):
-                    self.block(s.body)
+                self.for_loop(s)
             case nodes.While():
                 head = f"while {self.value(s.condition)} index({self.number(s.index)})"
                 with self.braces(f"{self.number(s.count)} = {head}"):
@@ -145,6 +143,19 @@ class _Printer(IndentedText):
                         self.block(body)
             case _:
                 assert_never(s)
+
+    def for_loop(self, s: nodes.For) -> None:
+        head = f"for {self.number(s.index)} in {self.size(s.length)}"
+        if s.reverse:
+            head += " reverse"
+        if replay := s.replay:
+            head += f" replay @{replay.name}({self.value(replay.shifts)})"
+            head += clause("sizes", map(self.number, replay.sizes))
+            head += clause("moved", map(self.value, replay.moved))
+            head += clause("fixed", map(self.value, replay.fixed))
+            head += clause("key", map(self.number, replay.key))
+        with self.braces(head):
+            self.block(s.body)
 
     def taped_launch(self, s: nodes.TapedLaunch) -> None:
         read = s.count, *s.also_read

@@ -125,6 +125,19 @@ class _Verifier:
         self.nested(body, index)
         require(self.tensors == before, "a carry has no value before the loop")
 
+    def replayed_loop(self, s: nodes.For, replay: nodes.Replay) -> None:
+        """The body sees only what the replay passes to it, since a graph would keep the rest."""
+        self.use_numbers([*replay.sizes, *replay.key])
+        self.use_sizes(replay.nbytes)
+        for inner, _ in nodes.walk(s.body):
+            is_viewed = not isinstance(inner, nodes.Launch) and nodes.tensors_used(inner)
+            require({*replay.moved}.isdisjoint(is_viewed or ()), "only a kernel can be shifted")
+        outer, carries = (self.tensors, self.numbers), nodes.last_binding(s.body).targets
+        self.tensors = {replay.shifts, *replay.moved, *replay.fixed, *self.tensors & {*carries}}
+        self.numbers = {*replay.sizes, *replay.key}
+        self.loop(s.body, s.index)
+        self.tensors, self.numbers = outer
+
     def free(self, s: nodes.Free, own: dict[Value, Statement]) -> None:
         for x in s.buffers:
             if x not in self.tensors:
@@ -181,7 +194,10 @@ class _Verifier:
                 self.use_numbers([s.condition])
             case nodes.For():
                 self.use_sizes(s.length)
-                self.loop(s.body, s.index)
+                if s.replay:
+                    self.replayed_loop(s, s.replay)
+                else:
+                    self.loop(s.body, s.index)
             case nodes.While():
                 require(s.condition.type == PREDICATE, "the condition must be one bool")
                 self.loop(s.body, s.index)

@@ -19,7 +19,9 @@ from tritongrad.passes.lower.host.cpu_matmul import own_matmuls
 from tritongrad.passes.lower.host.host_program import HostBuilder
 from tritongrad.passes.lower.host.joint_reads import read_with_counts
 from tritongrad.passes.lower.host.memory_plan import plan_memory
+from tritongrad.passes.lower.host.replayed_loops import replay_loops
 from tritongrad.passes.lower.machine.cpu import Cpu
+from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import Machine
 from tritongrad.passes.lower.scheduling.plan import Rejection
 from tritongrad.passes.lower.scheduling.search import PlanSearch, untagged
@@ -76,6 +78,8 @@ def lower(
 def _finish(program: host.Program, machine: Machine, read: Collection[int]) -> host.Program:
     if machine.is_asynchronous:
         program = read_with_counts(program, read)
+    if isinstance(machine, Gpu) and machine.mode.allows_cuda_graphs:
+        program = replay_loops(program, machine)
     if isinstance(machine, Cpu):
         program = plan_memory(own_matmuls(program, machine), machine.tuning.cpu_max_loop_statements)
     else:

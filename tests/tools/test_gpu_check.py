@@ -316,6 +316,13 @@ def test_a_graph_that_replays_nothing_fails_its_probe(cuda):
 
 
 @pytest.mark.slow
+def test_loops_that_are_not_replayed_fail_their_probe(monkeypatch):
+    monkeypatch.setattr(gpu_probes, "compile", lambda fn, mode: fn)
+    with pytest.raises(AssertionError, match="only 0 graphs were replayed"):
+        gpu_probes.replayed_loops("cpu")
+
+
+@pytest.mark.slow
 def test_memory_that_does_not_run_out_fails_its_probe(cuda):
     with pytest.raises(AssertionError, match="forward did not run out"):
         gpu_probes.out_of_memory("cpu")

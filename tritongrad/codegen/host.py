@@ -45,7 +45,8 @@ class HostPrinter(PythonWriter):
 
     def __init__(self, program: host.Program) -> None:
         loops = (s.name for s, _ in host.walk(program.body) if isinstance(s, host.NativeLoop))
-        super().__init__([*_PROVIDED, "run", *(kernel.name for kernel in program.kernels), *loops])
+        kernels = (kernel.name for kernel in program.kernels)
+        super().__init__([*_PROVIDED, "run", *kernels, *loops, *program.replayed_loops])
         self.params = {x.buffer: x for x in program.params if isinstance(x, Layout)}
         with self.indented(f"def run({', '.join(map(self.operand, program.params))}):"):
             self.block(program.body)
@@ -185,9 +186,30 @@ class HostPrinter(PythonWriter):
     def for_loop(self, s: host.For) -> None:
         self.source_comment(s.location)
         indices = f"range({self.size(s.length)})"
+        if s.replay:
+            self.replayed_loop(s, s.replay, f"{indices}[::-1]" if s.reverse else indices)
+            return
         indices = f"reversed({indices})" if s.reverse else indices
         with self.indented(f"for {self.number(s.index)} in {indices}:"):
             self.block(s.body)
+
+    def replayed_loop(self, s: host.For, replay: host.Replay, indices: str) -> None:
+        """The body becomes a function, which `runtime.cuda_graphs` captures or calls."""
+        step, carries = self.identifier(replay.name, "step"), host.last_binding(s.body).targets
+        params = self.tensors([replay.shifts, *replay.fixed, *carries])
+        state = f"[{self.tensors(carries)}]"
+        with self.indented(f"def {step}({self.number(s.index)}, {params}):"):
+            self.block(s.body)
+            self.line(f"return {state}")
+        lists = {
+            "fixed": self.tensors(replay.fixed),
+            "moved": self.tensors(replay.moved),
+            "sizes": ", ".join(map(self.number, replay.sizes)),
+            "key": ", ".join(map(self.number, replay.key)),
+        }
+        keywords = "".join(f"{name}=[{items}], " for name, items in lists.items() if items)
+        keywords += f"nbytes={self.size(replay.nbytes)}"
+        self.line(f"{state} = {replay.name}({step}, {indices}, {state}, {keywords})")
 
     def while_loop(self, s: host.While) -> None:
         index = self.number(s.index)

@@ -97,6 +97,7 @@ class Summary:
             for direction in self.compilation.programs:
                 rows += self._schedule(at, direction, nested.get((direction, at)))
                 rows += self._rejected(at, direction)
+                rows += self._replays(at, direction)
             if ("backward", at) in nested:
                 rows += self._memory(at)
             code = source.quote(at) if at else ""
@@ -138,6 +139,15 @@ class Summary:
             yield SummaryRow(
                 "rejected", "", [f"{direction} {plans}", f"as {self._shortened(reason)}"]
             )
+
+    def _replays(self, at: Location | None, direction: str) -> Iterator[SummaryRow]:
+        for location, obstacle in self.compilation.programs[direction].lowered.replay_notes:
+            if location == at and obstacle:
+                yield SummaryRow(
+                    "CUDA graph", "", [f"{direction} is not replayed", f"as {obstacle}"]
+                )
+            elif location == at:
+                yield SummaryRow("CUDA graph", "", [f"{direction} is replayed"])
 
     def _shortened(self, text: str) -> str:
         for file, name in self.files.items():

@@ -14,6 +14,7 @@ from tritongrad.compat.torch import torch_modes
 from tritongrad.ir import check_errors, dims, extern, host, tapes
 from tritongrad.ir.splitmix import hash_integers
 from tritongrad.runtime import cache
+from tritongrad.runtime.cuda_graphs import ReplayedLoop
 from tritongrad.runtime.interrupts import interruptible
 from tritongrad.runtime.program import CompiledProgram
 
@@ -22,7 +23,8 @@ def load(
     program: CompiledProgram, device: torch.device, names: Mapping[str, Any]
 ) -> Callable[..., list[Any]]:
     """The program as a function. `names` has its kernels, and may replace a provided name."""
-    module = cache.execute(program.sources.host, {**provided(device), **names})
+    loops = {name: ReplayedLoop(x, device) for name, x in program.lowered.replayed_loops.items()}
+    module = cache.execute(program.sources.host, {**provided(device), **loops, **names})
     run: Callable[..., list[Any]] = module["run"]
     if any(isinstance(s, host.Call) for s, _ in host.walk(program.lowered.body)):
         return torch_modes.without_autocast()(run)  # its casts are in the IR already

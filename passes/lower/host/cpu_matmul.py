@@ -16,7 +16,7 @@ from tritongrad.ir import Op, Value, dims, host
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.analysis import layouts
 from tritongrad.passes.lower.kernels.context import KernelContext
-from tritongrad.passes.lower.kernels.fused_kernel import matmul_kernel
+from tritongrad.passes.lower.kernels.fused_kernel import single_op_kernel
 from tritongrad.passes.lower.machine.cpu import Cpu
 
 
@@ -46,4 +46,4 @@ def _kernel(name: str, call: host.Call, cpu: Cpu) -> Kernel:
     known = dict(zip([*operands, result], [*call.operands, stored], strict=True))
     sizes = (size for x in call.operands for size in (*x.shape, *x.strides, x.offset))
     context = KernelContext(cpu, known, set(dims.symbols(*sizes)))
-    return matmul_kernel(name, op, context, cpu.matmul_grid(result.shape))
+    return single_op_kernel(name, op, context, cpu.matmul_grid(result.shape))

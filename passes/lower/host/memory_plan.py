@@ -65,6 +65,8 @@ class _Planner:
                 return [dataclasses.replace(s, bodies=[*map(self.nested, s.bodies)])]
             case host.TapedLaunch():
                 return _taped_launch(s)
+            case host.For() if s.replay:  # only its capture allocates
+                return [dataclasses.replace(s, body=self.nested(s.body))]
             case host.For() if self.can_be_native(s):
                 start, stop = (s.length - 1, -1) if s.reverse else (0, s.length)
                 return _native_loop(next(self.loop_names), s, start, stop)

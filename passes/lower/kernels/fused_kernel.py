@@ -61,12 +61,12 @@ def fused_kernel(name: str, group: Group, context: KernelContext) -> Kernel:
         tile_limit //= 2
 
 
-def matmul_kernel(name: str, dot: Op, context: KernelContext, grid: Grid) -> Kernel:
-    """A kernel for one `dot`, whose operands and result all have layouts in `context`."""
-    result, tile_limit = dot.result, context.machine.tuning.fused_tile_lanes
-    classes = AxisClasses([dot], context.machine.tuning)
+def single_op_kernel(name: str, op: Op, context: KernelContext, grid: Grid) -> Kernel:
+    """A kernel for one op, whose operands and result all have layouts in `context`."""
+    result, tile_limit = op.result, context.machine.tuning.fused_tile_lanes
+    classes = AxisClasses([op], context.machine.tuning)
     program = GridProgram(context, classes, {result}, tile_limit, grid)
-    with program.elements.tiles.emitting(dot.location):
+    with program.elements.tiles.emitting(op.location):
         program.store(result, {axis: axis for axis in range(result.rank)}, context.layouts[result])
     return program.finish(name)
 
