@@ -2,7 +2,7 @@
 
 catalog.py explains the labels. Every time is an estimate, and docs/gpu-speed.md states its error.
 "Device" is the time if the host never holds the GPU up, as in a CUDA graph, and is what is held to
-the target. "Python" has every call made from Python.
+the target. "Python" has every call made from Python, even those that a mode replays as a graph.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import h100
 from harness.gpu_report import PUBLISHED
 from tritongrad.compat.triton import triton_faults
+from tritongrad.driver.autograd.wiring import Wirings
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.options import Options
 from tritongrad.runtime.launch import Launcher
@@ -43,6 +44,7 @@ TARGETS = {
     "adaptive_ode": 1.1,
     "sinkhorn": 0.45,
     "wave": 5.0,
+    "wave:reduce-overhead": 5.0,
     "gated_norm": 0.6,
     "wide_lstm:reduce-overhead": 16.0,
     "wide_lstm:bf16:reduce-overhead": 8.0,
@@ -81,6 +83,8 @@ def of_call(
     with (
         mock.patch.dict(os.environ, triton_faults.environment()),  # as the kernels are compiled
         mock.patch.object(Launcher, "read", _read),
+        # Values would say which inputs get a gradient. With none, all that may get one do.
+        mock.patch.object(Wirings, "select", lambda wirings, *_: wirings.widest),
     ):
         return h100.record(step, while_trips)
 
