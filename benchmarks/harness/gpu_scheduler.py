@@ -169,9 +169,12 @@ class Scheduler:
                 continue
             worker = self._kept.pop(job.after, None) or self._free_worker()
             # One hang must leave time for the jobs that follow.
-            worker.begin(job, min(self.limit, left / min(len(self._alone) + 1, 4)))
+            share = left / min(len(self._alone) + 1, 4)
+            worker.begin(job, min(self.limit, share))
             while (result := worker.result()) is None:
                 worker.pipe.poll(max(worker.due - time.monotonic(), 0))
+            if result["status"] == "timed out" and share < _TURN_SECONDS:
+                result["status"] = "out of time"  # that is no sign of a hang
             if result["status"] in _HEALTHY:
                 self._kept[job.after] = worker
             else:

@@ -90,8 +90,8 @@ class Sweep:
             *(self._job("estimate", label, name, name == CUSTOM) for label, name in modelled),
             *(turn("time", label, name, None if name == CUSTOM else {}) for label, name in raced),
             *self._constants(),
-            *(turn("time", label, way(change), change) for label, change in variants),
             *(turn("time", label, AGAIN, {}) for label in changes),
+            *(turn("time", label, way(change), change) for label, change in variants),
             # A process that has been profiled may launch more slowly, so these come last.
             *(turn("profile", x, name, None if name == CUSTOM else {}) for x, name in modelled),
         ]

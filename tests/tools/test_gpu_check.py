@@ -129,6 +129,10 @@ def test_the_deadline_ends_the_run(run):
     assert {*statuses(results).values()} == {"out of time"}
 
 
+def test_a_turn_that_the_deadline_cuts_short_is_no_hang(run):
+    assert statuses(run(job("a", "stay", 5, alone=True), seconds=0.5)) == {"a": "out of time"}
+
+
 @pytest.mark.slow
 def test_checks_that_overrun_pause_for_the_timing(run, tmp_path):
     """The check can end only once the timed job has run."""
