@@ -26,7 +26,7 @@ from pathlib import Path
 
 import torch
 import triton
-from fuzz import differential, kernels, programs, unguarded
+from fuzz import differential, gated_cells, kernels, programs, unguarded
 from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongrad
@@ -34,13 +34,16 @@ from support import kernel_audit
 
 ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
+CELL_SHARE = 0.06  # are recurrent cells that get a cooperative kernel
 CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
 
 
 def write_program(seed, folder):
     draw = random.Random(seed)
-    is_general = draw.random() < GENERAL_SHARE
-    text = programs.write_module(draw, is_wide=True) if is_general else kernels.write_module(draw)
+    if (lot := draw.random()) < GENERAL_SHARE:
+        text = programs.write_module(draw, is_wide=True)
+    else:
+        text = (gated_cells if lot > 1 - CELL_SHARE else kernels).write_module(draw)
     (path := folder / f"{ARCHITECTURES[seed % 2]}_{seed}.py").write_text(text)
     return path
 

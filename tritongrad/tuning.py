@@ -119,6 +119,18 @@ class Tuning:
     gpu_max_graph_bytes: int = _guess(2**27, "The most memory that one loop keeps for its graphs.")
     gpu_kept_graph_shapes: int = _guess(16, "The most shapes and streams that it keeps them for.")
 
+    # Cooperative kernels, for wide cells
+    gpu_min_cooperative_bytes: int = _estimate(2**19, "Fewer weights stream in a barrier's time.")
+    gpu_max_grid_barriers: int = _estimate(2, "In one iteration. Each costs as much as a launch.")
+    gpu_cooperative_warps: int = _estimate(4, "The warps of each program.")
+    gpu_cooperative_rows: tuple[int, ...] = _guess((16, 32, 64), "Blocks of rows to try.")
+    gpu_cooperative_units: tuple[int, ...] = _guess((8, 16, 32, 64), "Blocks of units to try.")
+    gpu_cooperative_weight_share: float = _guess(0.75, "Of shared memory, the most for weights.")
+    gpu_max_cooperative_products: int = _guess(2**20, "Of one program in an iteration, in float32.")
+    gpu_tensor_core_gain: int = _guess(8, "How many times more products tensor cores may be given.")
+    gpu_exchanged_tile_lanes: int = _estimate(4096, "A matmul reads its operand in such tiles.")
+    gpu_partial_product_lanes: int = _estimate(8192, "And makes its partial products in these.")
+
     # Warps
     gpu_few_warps: int = _guess(4, "Small tiles are spread thinly over up to this many warps.")
     gpu_min_warp_lanes: int = _guess(64, "Lanes of the largest tile per warp, up to that many.")

@@ -38,7 +38,8 @@ def _probes(device: str) -> Iterator[Job]:
         if device == "cpu" and name in gpu_probes.NEED_A_GPU:
             yield Job(key, "harness.gpu_device.skipped", ("it needs a GPU",))
         else:  # an endless kernel would slow every other job
-            yield Job(key, f"harness.gpu_probes.{name}", (device,), 2, alone=name == "ctrl_c")
+            is_alone = name in ("ctrl_c", "grid_barrier")
+            yield Job(key, f"harness.gpu_probes.{name}", (device,), 2, alone=is_alone)
 
 
 def _cases(device: str) -> Iterator[Job]:

@@ -23,9 +23,10 @@ from harness.gpu_judge import Judge, converted, cotangent
 from harness.gpu_peers import captured
 from harness.gpu_values import problem
 from support import accuracy, demo, oracle
+from support.samples import cooperative_cells
 
 NEED_A_GPU = "side_stream", "cuda_graph", "replayed_loops", "no_waiting", "out_of_memory"
-NAMES = *NEED_A_GPU, "autocast", "activations", "training", "ctrl_c"
+NAMES = *NEED_A_GPU, "autocast", "activations", "training", "grid_barrier", "ctrl_c"
 
 # A loop kernel between matmuls, one with a lookup and atomics, and a loop stepped by the host.
 _COUNTED = {"lstm": "tiny", "token_rnn": "tiny", "wave": (6, 512)}
@@ -202,6 +203,22 @@ def training(device: str) -> None:
     """The model of `make demo` trains with the losses that it has eagerly."""
     smaller = {"length": 8, "batch": 8} if device == "cpu" else {}
     demo.losses_match_eager(device, 4, **smaller)
+
+
+@job
+def grid_barrier(device: str) -> None:
+    """A wide LSTM's cooperative kernels end, agree with eager, and give the same bits each time,
+    as they would not if a program read a stale value."""
+    size = (3, 3, 12) if device == "cpu" else (256, 16, 512)
+    with torch.device(device):
+        args = cooperative_cells.arguments(*size)
+    compiled = cooperative_cells.compile(cooperative_cells.lstm)
+    if {x.schedule for x in tritongrad.explain(compiled, *args).schedules} != {"cooperative"}:
+        raise AssertionError("this GPU was given no cooperative kernel")
+    oracle.agree(lambda _: compiled, cooperative_cells.lstm, args)
+    runs = 2 if device == "cpu" else 50
+    first, *others = (torch.autograd.grad(compiled(*args)[0].sum(), args[0]) for _ in range(runs))
+    assert all(torch.equal(x[0], first[0]) for x in others), "the gradient differs between runs"
 
 
 def _approach_two(x: Tensor, goal: Tensor) -> Tensor:

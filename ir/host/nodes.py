@@ -316,7 +316,7 @@ class Scheduled(NamedTuple):
 
     kind: str
     location: Location | None
-    schedule: str  # "resident", "single" or "stepped"
+    schedule: str  # "resident", "single", "cooperative" or "stepped"
     reason: str
     details: str = ""  # its tiles and rewrites
 

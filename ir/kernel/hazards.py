@@ -19,6 +19,7 @@ from tritongrad.ir.kernel.nodes import (
     Axis,
     Barrier,
     Branch,
+    GridBarrier,
     Kernel,
     Let,
     Load,
@@ -122,10 +123,14 @@ def missing_barriers(kernel: Kernel) -> Iterator[Hazard]:
 
     Which thread holds which lane is up to the target. So a barrier must separate a store from every
     load of the same buffer, whichever comes first, also from one iteration to the next.
+
+    What programs exchange needs a grid barrier after each store. It needs none after a load, as the
+    next store goes to the buffer's other slot.
     """
     if not kernel.scratch:
         return
     scratch, hazards = set(kernel.scratch), list[Hazard]()
+    exchanged = set(kernel.cooperation.exchanged if kernel.cooperation else ())
 
     def visit(
         body: Sequence[Statement], pending: frozenset[tuple[type, Value]]
@@ -133,8 +138,14 @@ def missing_barriers(kernel: Kernel) -> Iterator[Hazard]:
         """Maps the accesses since the last barrier before `body` to those after it."""
         for s in body:
             match s:
-                case Barrier():
+                case GridBarrier():
                     pending = frozenset()
+                case Barrier():
+                    pending = frozenset(x for x in pending if x[1] in exchanged)
+                case Load() if (buffer := s.address.buffer) in exchanged:
+                    if (Store, buffer) in pending:
+                        cause = "this reads what other programs stored, with no grid barrier since"
+                        hazards.append(Hazard(s, cause))
                 case Load() | Store() if (buffer := s.address.buffer) in scratch:
                     if isinstance(s, Load) and (Store, buffer) in pending:
                         cause = "this reads scratch memory with no barrier since it was stored"

@@ -149,6 +149,13 @@ class Barrier:
     location: Location | None = None
 
 
+@dataclass(kw_only=True)
+class GridBarrier(Barrier):
+    """The same for all programs of the grid together. Only a cooperative kernel has one."""
+
+    number: Tile  # of this barrier, among all that the launch passes. The first is 1.
+
+
 @dataclass
 class Repeat:
     """A counted loop or, with no `index` and `length`, one that runs while `state[0]` is true."""
@@ -176,6 +183,16 @@ class Branch:
 Statement: TypeAlias = Let | Load | Store | Assert | Barrier | Repeat | Branch
 
 
+class Cooperation(NamedTuple):
+    """What the programs of a cooperative kernel share. They must all be on the device at once."""
+
+    programs: int  # the most that a launch may have
+    counter: Value  # a scratch buffer that counts arrivals at grid barriers. A launch zeroes it.
+    # The scratch buffers that one program writes and another reads. Each has two slots, which are
+    # used in turn, so a program may write the next while others still read the last.
+    exchanged: Sequence[Value]
+
+
 @dataclass
 class Kernel:
     """A launch passes the `buffers`, and then the `scalars`."""
@@ -191,6 +208,7 @@ class Kernel:
     # A split reduction stores one partial result for each block of some axes of the grid. This maps
     # the symbolic number of those results to the axes, so that the host can compute it.
     parts: Mapping[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
+    cooperation: Cooperation | None = None
 
 
 def blocks(statement: Statement) -> Sequence[list[Statement]]:
@@ -219,6 +237,8 @@ def reads(statement: Statement) -> list[Tile]:
             return [*statement.address.tiles, statement.value]
         case Assert():
             return [statement.condition]
+        case GridBarrier():
+            return [statement.number]
         case Repeat():
             bound = [statement.length] if statement.length else []
             return [*bound, *(tile for s in statement.state for tile in (s.init, s.next))]

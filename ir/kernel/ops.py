@@ -157,13 +157,16 @@ def _reduce(let: Let) -> None:
 
 
 def _dot(let: Let) -> None:
-    """The product of two matrices that share one axis. `precision` is "ieee" or "tf32"."""
+    """The product of two matrices that share one axis. `precision` is "ieee" or "tf32". On a GPU,
+    the operands and the result may also start with one same axis, for a batch of products."""
     a, b = let.operands
     require(a.dtype == b.dtype and a.dtype.is_floating_point, "the op takes floats of one dtype")
-    is_product = len(a.axes) == len(b.axes) == 2 and len({*a.axes} & {*b.axes}) == 1
+    batch = {*a.axes[:-2]} if a.axes[:-2] == b.axes[:-2] == let.result.axes[:-2] else set()
+    left, right = {*a.axes} - batch, {*b.axes} - batch
+    is_product = len(left) == len(right) == 2 and len(left & right) == 1 and len(batch) <= 1
     require(is_product, "the op takes two matrices that share exactly one axis")
     require(let.attrs["precision"] in ("ieee", "tf32"), "there is no such precision")
-    _result_is(let, compute_dtype(a.dtype), {*a.axes} ^ {*b.axes})
+    _result_is(let, compute_dtype(a.dtype), batch | left ^ right)
 
 
 def _round_to_tf32(let: Let) -> None:

@@ -13,6 +13,7 @@ from tritongrad.ir.kernel.nodes import (
     Axis,
     Barrier,
     Branch,
+    GridBarrier,
     Kernel,
     Let,
     Load,
@@ -47,6 +48,8 @@ class _Printer(IndentedText):
         head = f"kernel @{kernel.name}({', '.join([*buffers, *scalars])})"
         head += clause("grid", (f"{dims.to_text(n, self.value)} by {by}" for n, by in kernel.grid))
         head += clause("scratch", map(self.value, kernel.scratch))
+        if kernel.cooperation:
+            head += clause("exchanged", map(self.value, kernel.cooperation.exchanged))
         with self.braces(f"{head} warps({kernel.warps})"):
             self.block(kernel.body)
         axes = (
@@ -101,6 +104,8 @@ class _Printer(IndentedText):
                     self.line(f"{verb} {self.use(s.value)}, {self.address(s.address)}")
                 case Assert():
                     self.line(f"assert {self.use(s.condition)}, {json.dumps(s.message)}")
+                case GridBarrier():
+                    self.line(f"grid_barrier {self.use(s.number)}")
                 case Barrier():
                     self.line("barrier")
                 case Repeat():

@@ -12,6 +12,7 @@ from tritongrad.ir.kernel.nodes import (
     Address,
     Assert,
     Branch,
+    GridBarrier,
     Kernel,
     Let,
     Load,
@@ -62,6 +63,7 @@ class _Structure:
 
     def __init__(self, kernel: Kernel) -> None:
         self.buffers, self.stop_flag = set(kernel.buffers), kernel.stop_flag
+        self.cooperation = kernel.cooperation
         # The variables in scope, in the order of their definitions, and the shape of each.
         self.shapes: dict[Variable, list[int]] = {variable: [] for variable in kernel.scalars}
         self.defined = set(self.shapes)
@@ -109,6 +111,9 @@ class _Structure:
                 case Assert():
                     self.use(s.condition)
                     require(s.condition.dtype == torch.bool, "the condition must be bool")
+                case GridBarrier():
+                    require(self.cooperation, "only a cooperative kernel may have a grid barrier")
+                    self.use_scalar(s.number, [torch.int64], "the barrier's number")
                 case Repeat():
                     self.repeat(s)
                 case Branch():

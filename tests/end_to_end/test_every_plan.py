@@ -6,6 +6,7 @@ import pytest
 
 import tritongrad
 from support import kernel_audit, oracle, workloads
+from support.samples import cooperative_cells
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.options import Options
 from tritongrad.passes.lower.scheduling import search
@@ -66,6 +67,16 @@ def test_every_plan_matches_eager(name, target, monkeypatch):
             break
     assert forcing.taken == forcing.offered
     assert {plan.kind for plan in forcing.taken} > {"stepped"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "token_rnn"])
+def test_the_plan_that_only_a_mode_offers_matches_eager(name, monkeypatch):
+    forcing = Forcing(monkeypatch)
+    monkeypatch.setattr(search.Choice, "reject", must_not_reject)
+    with kernel_audit.executing():
+        oracle.agree(cooperative_cells.compile, *workloads.make(name, SIZES[name]))
+    assert {plan.kind for plan in forcing.taken} == {"cooperative"}
 
 
 @pytest.mark.slow_kernels

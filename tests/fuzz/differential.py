@@ -12,8 +12,11 @@ from fuzz import captures, structure
 from support import kernel_audit
 from support.oracle import TOLERANCE
 from support.targets import allowing_tf32
+from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.ir import parse, to_text
+from tritongrad.options import Options
 from tritongrad.passes.manager import PassManager
+from tritongrad.tuning import Tuning
 
 _LARGEST = 1e4  # a program that gives more has blown up
 _NUDGES = 8
@@ -32,7 +35,8 @@ class Module:
     def __init__(self, path, target):
         self.source, self.names = path.read_text(), runpy.run_path(str(path))
         options = {"target": target, "fullgraph": True, **self.names["OPTIONS"]}
-        self.compiled = tritongrad.compile(self.names["program"], **options)
+        tuning = Tuning(**self.names.get("TUNING", {}))
+        self.compiled = CompiledFunction(self.names["program"], Options(**options), tuning)
         self.plain = runpy.run_path(str(path))["program"]
         self.plain.__globals__["recompute"] = lambda fn: fn
         dtypes = [self.names[dtype] for _, dtype, *_ in self.names["INPUTS"].values()]

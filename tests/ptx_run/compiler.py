@@ -23,6 +23,7 @@ class Code(NamedTuple):
     warps: int
     shared_bytes: int
     asm: dict[str, str]  # "source" is what the front end made, and "ptx" what runs
+    is_cooperative: bool  # whether the driver must start all programs at once
 
 
 class Bound(NamedTuple):
@@ -56,7 +57,9 @@ def compile_launch(
         if metadata.shared > SHARED_LIMIT[arch]:
             raise OutOfResources(f"{metadata.name} needs {metadata.shared} bytes of shared memory")
         asm = {name: binary.asm[name] for name in ("source", "ptx")}
-        _known[key] = Code(metadata.num_warps, metadata.shared, asm)
+        _known[key] = Code(
+            metadata.num_warps, metadata.shared, asm, metadata.launch_cooperative_grid
+        )
     return _known[key], Bound(bound, [kind != "constexpr" for kind, _ in spec])
 
 

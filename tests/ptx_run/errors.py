@@ -34,4 +34,4 @@ class OrderDependence(Fault):
 
 
 class OutOfResources(Fault):
-    """The kernel needs more shared memory than the GPU has, so it would not launch."""
+    """The kernel needs more shared memory, or more programs at once, than the GPU has room for."""

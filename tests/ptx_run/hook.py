@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from triton.runtime import interpreter, jit
 from ptx_run import launch
 from ptx_run.compiler import SHARED_LIMIT, Code, compile_launch
 from ptx_run.counts import Counts
+from ptx_run.errors import OutOfResources
 
 # Whatever would prepare `triton.language` for interpreting must leave it fit to compile with.
 _NO_PATCHES = types.SimpleNamespace(set_attr=lambda *args: None, restore=lambda: None)
@@ -32,6 +34,7 @@ class Executed:
     instructions: int  # over all threads, under the first schedule
     longest_warp: Counts
     ptx: str = field(repr=False)
+    is_cooperative: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,11 @@ class _Binary:
     def _run(self, grid: tuple[int, ...], *args: Any) -> None:
         ptx, resources = self.asm["ptx"], (self.code.warps, self.code.shared_bytes)
         passed = list(itertools.compress(args, self.is_passed))
+        programs, room = math.prod(grid), min(x.resident for x in self.schedules)
+        if (is_cooperative := self.code.is_cooperative) and programs > room:
+            raise OutOfResources(f"{self.name} needs {programs} programs at once, and {room} fit")
         counts = launch.run(ptx, grid, *resources, passed, self.schedules)
-        self.log.append(Executed(self.name, grid, *resources, *counts, ptx))
+        self.log.append(Executed(self.name, grid, *resources, *counts, ptx, is_cooperative))
 
 
 def _decorated(fn: Any) -> Any:

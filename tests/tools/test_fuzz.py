@@ -9,7 +9,7 @@ from random import Random
 import fuzz_ptx
 import pytest
 import triton
-from fuzz import differential, refusable, structure, unguarded
+from fuzz import differential, gated_cells, refusable, structure, unguarded
 from fuzz.programs import write_module
 
 from tritongrad.frontend.python.control import statements
@@ -119,6 +119,12 @@ def test_a_random_loop_as_executed_ptx(seed, tmp_path):
         if fuzz_ptx.check(fuzz_ptx.write_program(n, tmp_path))["outcome"] == "agree":
             return
     pytest.fail("no program was suitable")
+
+
+@pytest.mark.slow
+def test_a_random_cell_as_a_cooperative_kernel(tmp_path):
+    (path := tmp_path / "cell.py").write_text(gated_cells.write_module(Random(0)))
+    assert any(x.is_cooperative for x in differential.check_kernels(path, "sm_90"))
 
 
 # The first seeds at which `make fuzz-ptx FUZZ="--without ..."` stops on Triton 3.6.

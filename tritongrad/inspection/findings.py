@@ -22,7 +22,7 @@ class Launch(NamedTuple):
 class Schedule(NamedTuple):
     kind: str  # "scan", "while" or "cond"
     location: Location | None
-    schedule: str  # "resident", "single" or "stepped"
+    schedule: str  # "resident", "single", "cooperative" or "stepped"
     reason: str
     direction: str
 

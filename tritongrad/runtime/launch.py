@@ -36,6 +36,8 @@ def _options(source: kernel.Kernel, is_amd: bool) -> dict[str, Any]:
     }
     if any(isinstance(statement, kernel.Assert) for statement in kernel.walk(source.body)):
         options |= {"debug": True, "sanitize_overflow": False}
+    if source.cooperation:  # the driver then starts all programs together, or raises
+        options["launch_cooperative_grid"] = True
     return options if is_amd else options | triton_faults.nvidia_options()
 
 
@@ -77,6 +79,8 @@ class Launcher:
     def _launch(self, programs: int, *args: Any) -> None:
         if not programs or self.device.type == "meta":
             return
+        if cooperation := self.source.cooperation:
+            args[self.source.buffers.index(cooperation.counter)].zero_()
         if self.device.type == "cpu":
             self.interpret(programs, args)
         elif torch.cuda.current_device() == self.device.index:

@@ -32,6 +32,13 @@ def check(
     kernel: Kernel, text: str, gpu: GpuFacts, tuning: Tuning, args: Sequence[Any] | None = None
 ) -> Rejection | None:
     """None if the kernel is accepted. It is compiled for `args`, or else for aligned tensors."""
+    # One program on each multiprocessor always fits, if its shared memory does.
+    if kernel.cooperation and (programs := kernel.cooperation.programs) > gpu.multiprocessors:
+        reason = (
+            f"its {programs} programs wait for each other, "
+            f"and {gpu.name} has only {gpu.multiprocessors} multiprocessors"
+        )
+        return Rejection(kernel.name, Defect.UNUSABLE, reason)
     try:
         verdict = _verdict(kernel, launch.job(kernel, text, gpu.name, gpu.warp_size, args), tuning)
     except compiler_process.CannotCompile as error:

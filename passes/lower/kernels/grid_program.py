@@ -192,19 +192,34 @@ class GridProgram:
         tiles.store(part.address, tile)
 
     def finish(
-        self, name: str, scratch: Sequence[Value] = (), stop_flag: Value | None = None
+        self,
+        name: str,
+        scratch: Sequence[Value] = (),
+        stop_flag: Value | None = None,
+        cooperation: kernel.Cooperation | None = None,
     ) -> Kernel:
-        """The kernel, tuned for the machine and verified."""
+        """The kernel, tuned for the machine and verified. A cooperative one is built as it runs."""
         tiles, machine = self.elements.tiles, self.elements.context.machine
         body = tiles.finish()
         accesses = (s for s in kernel.walk(body) if isinstance(s, kernel.Load | kernel.Store))
         buffers = list(dict.fromkeys(access.address.buffer for access in accesses))
         if stop_flag:
             buffers.append(stop_flag)
+        if cooperation:
+            buffers.append(cooperation.counter)
         grid = [self.grid[axis] for axis in sorted(self.grid)]
-        warps = machine.finish(body)
+        warps = machine.tuning.gpu_cooperative_warps if cooperation else machine.finish(body)
         built = Kernel(
-            name, buffers, tiles.scalars, grid, body, warps, scratch, stop_flag, self._parts
+            name,
+            buffers,
+            tiles.scalars,
+            grid,
+            body,
+            warps,
+            scratch,
+            stop_flag,
+            self._parts,
+            cooperation,
         )
         kernel.verify(built)
         return built

@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple, TypeAlias
 from tritongrad.ir import Loop, Value
 from tritongrad.passes.lower.machine.model import Machine
 
-# "resident"   a persistent kernel: a program for each block of the axes that stay independent
-# "single"     a single-program kernel, for a state that is coupled but small
-# "stepped"    a host loop or branch, whose body launches straight-line kernels
-Kind: TypeAlias = Literal["resident", "single", "stepped"]
+# "resident"     a persistent kernel: a program for each block of the axes that stay independent
+# "single"       a single-program kernel, for a state that is coupled but small
+# "cooperative"  one kernel whose programs divide a wide cell's weights, and wait for each other
+# "stepped"      a host loop or branch, whose body launches straight-line kernels
+Kind: TypeAlias = Literal["resident", "single", "cooperative", "stepped"]
 
 
 class Rewrite(NamedTuple):

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from tritongrad.ir import Op, Value
 from tritongrad.ir.kernel import Kernel
+from tritongrad.passes.lower.analysis.wide_cells import CellBlocks, WideCell
 from tritongrad.passes.lower.kernels.context import KernelContext, TooLong
+from tritongrad.passes.lower.kernels.cooperative.cooperative_kernel import cooperative_kernel
 from tritongrad.passes.lower.kernels.loop_kernel import loop_kernel
 from tritongrad.passes.lower.machine.model import DoesNotFit
 from tritongrad.passes.lower.scheduling.parallelism import TOO_LONG, Parallelism
@@ -42,6 +44,11 @@ def build_first_fit(
     rewrites = choice.plan.rewrites
     while (tiles := choice.plan.tiles) and choice.plan.rewrites == rewrites:
         try:
+            if choice.plan.kind == "cooperative":
+                cell = WideCell(op, machine.tuning)
+                blocks = CellBlocks(*(block for _, block in tiles.blocks))
+                kernel = cooperative_kernel(name, cell, blocks, context, stored, producers)
+                return Built(kernel, cell.limits)
             tiling = Parallelism(op, machine).tiling(tiles)
             kernel = loop_kernel(name, op, tiling, context, stored, producers, capacity)
             if reason := machine.exceeded_limit(kernel.body):

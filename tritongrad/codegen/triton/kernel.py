@@ -67,6 +67,7 @@ class _Printer(PythonWriter):
         )
         self.constants: dict[Variable, Scalar] = {}
         self.pointers = {x: self.identifier(x, f"{x.label}_ptr") for x in source.buffers}
+        self.cooperation = source.cooperation
         # The suffixes keep parameters apart from a launch's keywords, such as `grid`.
         scalars = [self.identifier((x, "arg"), f"{self.name(x)}_arg") for x in source.scalars]
         self.line(f"@triton.jit(do_not_specialize={scalars})" if scalars else "@triton.jit")
@@ -115,8 +116,10 @@ class _Printer(PythonWriter):
             case kernel.Load():
                 other = f", other={'0.0' if s.result.dtype.is_floating_point else '0'}"
                 pointer, mask = self.access(s.address, s.result.axes)
-                name = self.name(s.result.variable, "loaded")
-                self.line(f"{name} = tl.load({pointer}{mask + other if mask else ''})")
+                name, rest = self.name(s.result.variable, "loaded"), mask and mask + other
+                if self.cooperation and s.address.buffer in self.cooperation.exchanged:
+                    rest += ', cache_modifier=".cg"'  # not from this multiprocessor's own cache
+                self.line(f"{name} = tl.load({pointer}{rest})")
             case kernel.Store():
                 axes = s.axes
                 pointer, mask = self.access(s.address, axes)
@@ -127,6 +130,10 @@ class _Printer(PythonWriter):
                     self.line(f"tl.store({pointer}, {self.aligned(s.value, axes)}{mask})")
             case kernel.Assert():
                 self.line(f"tl.device_assert({self.as_is(s.condition)}, {s.message!r})")
+            case kernel.GridBarrier():
+                assert self.cooperation
+                counter = self.pointers[self.cooperation.counter]
+                self.line(f"grid_barrier({counter}, {self.as_is(s.number)})")
             case kernel.Barrier():
                 self.line("tl.debug_barrier()")
             case kernel.Repeat():

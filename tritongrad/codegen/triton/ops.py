@@ -89,6 +89,17 @@ HELPERS = {
     ),
     "maximum": f"def maximum(a, b):\n    return tl.maximum(a, b, {_KEEPING_NAN})\n",
     "minimum": f"def minimum(a, b):\n    return tl.minimum(a, b, {_KEEPING_NAN})\n",
+    # One thread does the atomics. The barriers around them extend its release and its acquire to
+    # the accesses of the program's other threads. The counter only grows, so it needs no reset.
+    "grid_barrier": (
+        "def grid_barrier(counter_ptr, number):\n"
+        "    tl.debug_barrier()\n"
+        '    tl.atomic_add(counter_ptr, 1, sem="release", scope="gpu")\n'
+        "    everyone = number * tl.num_programs(0)\n"
+        '    while tl.atomic_add(counter_ptr, 0, sem="acquire", scope="gpu") < everyone:\n'
+        "        pass\n"
+        "    tl.debug_barrier()\n"
+    ),
     "multiply": "def multiply(a, b):\n    return a * b\n",
     "splitmix": (
         "def splitmix(key, counter):\n"

@@ -85,6 +85,7 @@ def wrong_carries(source: kernel.Kernel, asm: Mapping[str, Any]) -> str | None:
         for loop in kernel.walk(source.body)
         if isinstance(loop, kernel.Repeat)
     ]
+    ours += [0] if source.cooperation else []  # the wait in the function `grid_barrier`
     headers = re.findall(r'(?m)^[^"\n]*\bscf\.(?:while|for %\S+ = )(.*)', asm["source"])
     theirs = [header.count(" = %") for header in headers]
     return None if ours == theirs else f"its loops carry {theirs} values, and not {ours}"

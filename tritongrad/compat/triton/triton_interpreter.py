@@ -22,6 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from tritongrad import locks
 from tritongrad.compat.cpython.python_warnings import ignoring_warnings
+from tritongrad.compat.triton import triton_turns
 from tritongrad.ir import check_errors
 from tritongrad.ir.ops import ARITHMETIC
 
@@ -65,6 +66,8 @@ def interpret(kernel: Any, programs: int, args: Sequence[Any], options: Mapping[
             _interpret_calls(scope)
             _patch_operations(scope)
             _patch_reductions(scope)
+            if options.get("launch_cooperative_grid"):
+                triton_turns.run_programs_together(scope)
             _interpreted(kernel.fn)[(programs,)](*args, **options)
         except interpreter.InterpreterError as error:
             if isinstance(error.__cause__, _FailedAssertion):
