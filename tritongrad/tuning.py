@@ -131,6 +131,12 @@ class Tuning:
     gpu_exchanged_tile_lanes: int = _estimate(4096, "A matmul reads its operand in such tiles.")
     gpu_partial_product_lanes: int = _estimate(8192, "And makes its partial products in these.")
 
+    # Loop kernels on a GPU that are laid out by thread
+    gpu_min_thread_matrix_lanes: int = _guess(512, "A loop with smaller matrices has usual tiles.")
+    gpu_min_thread_terms: int = _estimate(8, "A thread's terms, on up to `gpu_few_warps` warps.")
+    gpu_thread_terms: int = _estimate(16, "A thread's terms of a sum, on more warps than that.")
+    gpu_rows_per_multiprocessor: int = _estimate(2, "Up to so many, each row gets its own program.")
+
     # Warps
     gpu_few_warps: int = _guess(4, "Small tiles are spread thinly over up to this many warps.")
     gpu_min_warp_lanes: int = _guess(64, "Lanes of the largest tile per warp, up to that many.")

@@ -169,7 +169,14 @@ def missing_barriers(kernel: Kernel) -> Iterator[Hazard]:
 
 _INDEX_ARITHMETIC: dict[str, Callable[..., int | None]] = {
     **{name: getattr(operator, name) for name in ("add", "mul", "eq", "lt", "le")},
-    **{"and": operator.and_, "min": min, "cast": int, "expand": int},
+    **{
+        "and": operator.and_,
+        "min": min,
+        "cast": int,
+        "expand": int,
+        "reshape": int,
+        "shr": operator.rshift,
+    },
     "quot": lambda a, b: a // b if a >= 0 < b else None,
     "rem": lambda a, b: a % b if a >= 0 < b else None,
 }

@@ -209,6 +209,7 @@ class Kernel:
     # the symbolic number of those results to the axes, so that the host can compute it.
     parts: Mapping[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
     cooperation: Cooperation | None = None
+    is_by_thread: bool = False  # whether the last axis of its tiles has one lane for each thread
 
 
 def blocks(statement: Statement) -> Sequence[list[Statement]]:

@@ -134,6 +134,14 @@ def _expand(let: Let) -> None:
     require(let.attrs["order"] == tuple(map(axes.index, x.axes)), "`order` does not match the axes")
 
 
+def _reshape(let: Let) -> None:
+    """The operand's lanes in the same order, the last axis counting fastest, under other axes."""
+    (x,), axes = let.operands, let.result.axes
+    _result_is(let, x.dtype, axes)
+    require(x.size == let.result.size, "the result must have as many lanes as the operand")
+    require(not any(axis.is_padded for axis in (*x.axes, *axes)), "the op takes no padded axis")
+
+
 def _take(let: Let) -> None:
     """A gather from a tile. After the tile come an index for each of its axes at `positions`, and
     then any masks."""
@@ -201,6 +209,7 @@ RULES = {
     "arange": Rule(_arange, 0),
     "copy": Rule(_copy, 1),
     "expand": Rule(_expand, 1, ["order"]),
+    "reshape": Rule(_reshape, 1),
     "take": Rule(_take, None, ["positions"]),
     "reduce": Rule(_reduce, 1, ["kind", "position"]),
     "dot": Rule(_dot, 2, ["precision"]),

@@ -11,8 +11,11 @@ from harness.gpu_judge import Judge, converted, observe
 from support import demo, kernel_audit, oracle, workloads
 from support.samples import kernel_cases
 from support.samples.variants import VARIANTS
-from support.targets import NEEDS_GPU, TRITON, allowing_tf32
+from support.targets import NEEDS_GPU, NOT_BY_THREAD, TRITON, allowing_tf32
+from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.ir.ops import Trait, names_with
+from tritongrad.options import Options
+from tritongrad.tuning import Tuning
 
 ARCHITECTURES = "sm_90", "sm_80"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -91,16 +94,22 @@ def wide_runs():
 def test_a_workload_at_full_width(name, precision, arch):
     fn, args = workloads.make(name, WIDE[name])
     args = [converted(x, DTYPES[precision]) for x in args]
+    # So few rows are laid out by thread. Half of the runs take the tiles that many rows would get.
+    is_by_thread = arch == "sm_90"
+    tuning = Tuning() if is_by_thread else NOT_BY_THREAD
+    options = Options(target=f"triton:{arch}", fullgraph=True)
+    compile = functools.partial(CompiledFunction, options=options, tuning=tuning)
     with allowing_tf32(precision == "tf32"), kernel_audit.executing(arch) as launches:
         if precision == "bfloat16":  # eager's own gradients can be a tenth off in it
-            found = observe(compiler(arch)(fn), args).values()
+            found = observe(compile(fn), args).values()
             assert Judge(fn, args, torch.bfloat16).verdict([*found])["status"] == "ok"
         else:  # TF32 has the digits of float16
             tolerance = oracle.TOLERANCE[torch.float16] if precision == "tf32" else None
-            oracle.agree(compiler(arch), fn, args, tol=tolerance)
+            oracle.agree(compile, fn, args, tol=tolerance)
     assert max(x.warps for x in launches) > 1
     if name in WITH_DOTS:
-        assert any(x.longest_warp.mma for x in launches) == (precision != "float32")
+        has_tensor_cores = precision != "float32" and not is_by_thread
+        assert any(x.longest_warp.mma for x in launches) == has_tensor_cores
 
 
 def test_the_demo_trains_as_executed_ptx():

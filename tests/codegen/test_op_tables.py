@@ -19,11 +19,11 @@ USES = [(op, dtype) for op in ARITHMETIC.values() for kind in op.dtypes for dtyp
 
 
 def test_triton_has_a_rule_for_every_op_of_a_gpus_kernels():
-    assert triton_kernel.RULES.keys() == RULES.keys() - {"take", "copy"}
+    assert triton_kernel.RULES.keys() == RULES.keys() - {"copy"}
 
 
 def test_c_has_a_rule_for_every_op_of_a_cpus_kernels():
-    whole_nests, gpu_only = {"reduce", "dot"}, {"round_to_tf32", "may_go_on"}
+    whole_nests, gpu_only = {"reduce", "dot"}, {"round_to_tf32", "may_go_on", "reshape"}
     assert values.RULES.keys() == RULES.keys() - whole_nests - gpu_only
 
 

@@ -24,7 +24,8 @@ SIZES = {
     "sinkhorn": (7, 0.3),
     "wave": (4, 7),
 }
-TUNING = Tuning(gpu_min_row_weight_bytes=0)  # narrow cells get a program per row, as wide ones do
+# Narrow cells get a program per row, and a layout by thread, as wide ones do.
+TUNING = Tuning(gpu_min_row_weight_bytes=0, gpu_min_thread_matrix_lanes=0)
 
 
 class Forcing:
@@ -100,7 +101,7 @@ def test_straight_line_kernels_in_small_tiles_match_eager(name, size, target, mo
 @pytest.mark.parametrize("name", workloads.NAMES)
 def test_the_small_sizes_have_every_sort_of_plan_that_the_gpu_size_has(name, monkeypatch):
     def sorts(plans):
-        return {(x.kind, x.rewrites, x.tiles and x.tiles.streamed) for x in plans}
+        return {(x.kind, x.rewrites, x.tiles and x.tiles._replace(blocks=())) for x in plans}
 
     forcing = Forcing(monkeypatch)
     workloads.plan(name)

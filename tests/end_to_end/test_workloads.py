@@ -190,7 +190,7 @@ def test_large_kernels_compile_and_fit(name, dtype, arch):
     """A sample. `make bench-kernels` checks them all."""
     plan = workloads.plan(name, dtype=dtype, arch=arch)
     assert not [*plan.faults(arch)]
-    assert any(x.tensor_cores for x in plan.compile(arch)) == (dtype == torch.bfloat16)
+    assert any(x.tensor_cores for x in plan.compile(arch)) == (arch == "gfx942")
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,7 @@ def write_module(random):
         inputs[name] = shape, precision.replace("tf32", "f32"), layout, is_tracked
     policy = pick(("auto",) * 10 + ("state", "state", "sqrt", 2))
     options = {"checkpoint": policy, "dynamic": random.random() < 0.05}
-    return (
-        spell_module(options, [sizes, sizes], inputs, lines) + f"\n\nTF32 = {precision == 'tf32'}\n"
-    )
+    # A loop is laid out by thread however small its matrices are, or as usual, or never.
+    tuning = pick([{"gpu_min_thread_matrix_lanes": n} for n in (0, 0, 2**30)] + [{}])
+    settings = f"\n\nTF32 = {precision == 'tf32'}\nTUNING = {tuning}\n"
+    return spell_module(options, [sizes, sizes], inputs, lines) + settings

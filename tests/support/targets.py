@@ -8,6 +8,7 @@ import torch
 
 import tritongrad
 from support import oracle
+from tritongrad.tuning import Tuning
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NEEDS_TORCHSCRIPT = pytest.mark.skipif(
@@ -37,6 +38,8 @@ class Target:
 
 
 TRITON = Target("triton")
+# With this, a loop of few rows gets the tiles that many rows would, and no layout by thread.
+NOT_BY_THREAD = Tuning(gpu_min_thread_matrix_lanes=2**30)
 
 
 @contextlib.contextmanager

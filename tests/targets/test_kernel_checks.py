@@ -185,8 +185,8 @@ def transposing(xs):
 @pytest.mark.parametrize(
     ("fn", "shapes", "dtype", "gpu", "limit"),
     [
-        (rnn, [(5, 64, 128), (128, 128)], torch.float16, "sm_75", 65_536),
-        (rnn, [(5, 64, 128), (128, 128)], torch.bfloat16, "sm_75", 65_536),
+        (rnn, [(2, 96, 128), (128, 128)], torch.float16, "sm_75", 65_536),
+        (rnn, [(2, 96, 128), (128, 128)], torch.bfloat16, "sm_75", 65_536),
         (transposing, [(5, 128, 128)], torch.float64, "sm_86", 101_376),
     ],
     ids=["float16 on a T4", "bfloat16 on a T4", "transposed float64 on sm_86"],

@@ -19,6 +19,8 @@ class Verdict(NamedTuple):
     is_timeout: bool = False
     shared_bytes: int = 0
     spilled_bytes: int = 0  # of one thread
+    loop_barriers: int = 0  # in the code of a GPU kernel's loop
+    loop_shuffles: int = 0
 
 
 _known: dict[bytes, Verdict] = {}

@@ -17,6 +17,7 @@ from tritongrad.errors import FallbackWarning
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.machine.gpu import GpuFacts
 from tritongrad.passes.lower.scheduling.plan import Defect, Rejection
+from tritongrad.passes.lower.threads.traffic import intended_traffic
 from tritongrad.runtime import compiler_process, launch, verdicts
 from tritongrad.runtime.compiler_failures import CompilerFailure
 from tritongrad.runtime.verdicts import Verdict
@@ -57,7 +58,19 @@ def check(
     if verdict.spilled_bytes > tuning.max_spill_bytes:
         reason = f"each of its threads spills {verdict.spilled_bytes:,} bytes of registers"
         return Rejection(kernel.name, Defect.SLOW, reason)
-    return None
+    return _wrong_layout(kernel, verdict, gpu) if kernel.is_by_thread else None
+
+
+def _wrong_layout(kernel: Kernel, verdict: Verdict, gpu: GpuFacts) -> Rejection | None:
+    """Triton has the last word on layouts, and its choices change from version to version."""
+    barriers, shuffles = intended_traffic(kernel, gpu.warp_size)
+    if verdict.loop_barriers <= barriers and verdict.loop_shuffles <= shuffles:
+        return None
+    reason = (
+        f"Triton gives its loop {verdict.loop_barriers} barriers and {verdict.loop_shuffles} "
+        f"shuffles, where {barriers} and {shuffles} would do"
+    )
+    return Rejection(kernel.name, Defect.SLOW, reason)
 
 
 def _verdict(kernel: Kernel, job: compiler_process.Job, tuning: Tuning) -> Verdict:
@@ -73,7 +86,8 @@ def _verdict(kernel: Kernel, job: compiler_process.Job, tuning: Tuning) -> Verdi
     binary = triton_compiler.Compiled.from_files(kernel.name, shared_bytes, files)
     if mistake := triton_faults.wrong_carries(kernel, binary.asm):
         return verdicts.remember(key, Verdict(f"Triton miscompiles it ({mistake})"))
-    return verdicts.remember(key, Verdict("", False, shared_bytes, binary.spilled_bytes))
+    verdict = Verdict("", False, shared_bytes, binary.spilled_bytes, *binary.loop_traffic)
+    return verdicts.remember(key, verdict)
 
 
 def _key(job: compiler_process.Job, environment: Mapping[str, str], seconds: float) -> str:

@@ -132,7 +132,7 @@ class CarryTiles:
         return tiles.let("take", [tile, *where], tile.dtype, list(axes), positions=positions)
 
     def _gather_by_masked_sum(self, tile: Tile, axis: Axis, coordinate: Coordinate) -> Tile:
-        """`tl.gather` is not used, because it crashes Triton's compiler on some layouts."""
+        """`tl.gather` is not used here: it crashes Triton's compiler on some layouts."""
         tiles, indices = self._elements.tiles, self._elements.indices
         is_wanted = indices.compare("eq", Coordinate.of(indices.lanes(axis)), coordinate)
         dtype = torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)

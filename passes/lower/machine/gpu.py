@@ -244,8 +244,15 @@ class Gpu(Machine):
     def _register_excess(self, body: Sequence[kernel.Statement], warps: int) -> int:
         """How many more registers one thread would need than it can have."""
         threads = warps * self.facts.warp_size
-        available = min(self.facts.registers // threads, _MAX_THREAD_REGISTERS)
-        return resources.registers(body, threads) - available
+        return resources.registers(body, threads) - self.thread_registers(threads)
+
+    def thread_registers(self, threads: int) -> int:
+        """The most registers that each thread of a program can have."""
+        return min(self.facts.registers // threads, _MAX_THREAD_REGISTERS)
+
+    @property
+    def most_threads(self) -> int:
+        return _WARP_COUNTS[-1] * self.facts.warp_size
 
     def _prefetch(self, body: Sequence[kernel.Statement]) -> None:
         """Have each innermost counted loop load a few iterations ahead, as far as there is room."""

@@ -38,13 +38,13 @@ def _weights(body: Sequence[Statement]) -> dict[Variable, int]:
     found: dict[Variable, int] = {}
     for loop in kernel.walk(body):
         if isinstance(loop, kernel.Repeat):
-            inside = {x.variable for s in kernel.walk([loop]) for x in _defines(s)}
+            inside = {x.variable for s in kernel.walk([loop]) for x in defines(s)}
             operands = (x for dot in lets(loop.body, "dot") for x in dot.operands)
             found |= {x.variable: x.nbytes for x in operands if x.variable not in inside}
     return found
 
 
-def _defines(s: Statement) -> Sequence[Tile]:
+def defines(s: Statement) -> Sequence[Tile]:
     match s:
         case kernel.Let() | kernel.Load():
             return [s.result]
@@ -105,10 +105,10 @@ def registers(body: Sequence[Statement], threads: int) -> int:
             if isinstance(s, kernel.Let) and s.op in ("reduce", "dot"):
                 live |= words(s.operands if s.op == "reduce" else [])
                 peak = max(peak, sum(live.values()))
-            for x in _defines(s):
+            for x in defines(s):
                 live.pop(x.variable, None)
             if isinstance(s, kernel.Repeat):
-                made = {x.variable for t in kernel.walk([s]) for x in _defines(t)}
+                made = {x.variable for t in kernel.walk([s]) for x in defines(t)}
                 reads = (x for t in kernel.walk(s.body) for x in kernel.reads(t))
                 live |= words(x for x in reads if x.variable not in made)
                 visit(s.body, live | words(state.next for state in s.state))

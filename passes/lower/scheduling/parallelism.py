@@ -73,6 +73,10 @@ class Parallelism:
         grid = {axis: (self.extents[axis], block) for axis, block in blocks.items()}
         return Tiling(self.classes, self.axes, self.row_lanes, grid, tiles.streamed, self.limits)
 
+    def row_shape(self, value: Value) -> list[Dim]:
+        """The sizes of `value` at one point of the grid, without those that are 1."""
+        return [n for n in _sizes_off_grid(value, self.classes, self.axes) if n != 1]
+
     def _batch_axes(self) -> list[int]:
         """A program takes one matrix of a batched matmul, such as one head's, so its dots are 2-D.
         These are the grid axes that therefore have blocks of 1."""
@@ -81,22 +85,26 @@ class Parallelism:
 
     def _undivided(self) -> set[AxisClass]:
         """The classes that each program holds whole."""
-        op, classes, dots = self.op, self.classes, self.dots
+        classes, dots = self.classes, self.dots
         # If programs divided a matmul's columns, or a concatenation, each would repeat all the
         # work that leads up to it.
         columns = {
             classes.of(dot.result)[-1] for dot in dots if dot.operands[0] in classes.computed
         }
-        whole = classes.coupled | classes.joined | columns
-        if columns and isinstance(op, Loop):  # the same goes for an axis that only outputs have
-            values = [*_carried(op), *(dot.result for dot in dots)]
-            recurrent = {c for x in values for c in classes.of(x)}
-            whole |= {c for y in op.ys for c in classes.of(y.item)} - recurrent
-        return whole
+        return classes.coupled | classes.joined | columns
+
+    def _only_in_outputs(self) -> set[AxisClass]:
+        """The classes of a cell's outputs that its recurrence lacks. If the grid had an axis just
+        for one of them, each program would repeat the matmuls."""
+        op, classes, dots = self.op, self.classes, self.dots
+        if not isinstance(op, Loop) or not any(x.operands[0] in classes.computed for x in dots):
+            return set()
+        recurrent = {c for x in (*_carried(op), *(x.result for x in dots)) for c in classes.of(x)}
+        return {c for y in op.ys for c in classes.of(y.item)} - recurrent
 
     def _independent_axes(self) -> tuple[dict[AxisClass, int], dict[int, Dim]]:
         """The grid has the axes of the value with the most independent elements."""
-        classes, whole = self.classes, self._undivided()
+        classes, whole, extra = self.classes, self._undivided(), self._only_in_outputs()
 
         def independent(value: Value) -> list[tuple[AxisClass, Dim]]:
             pairs = zip(classes.of(value), value.shape, strict=True)
@@ -104,7 +112,9 @@ class Parallelism:
 
         state = [independent(value) for value in loop_state(self.op)]
         widest = max(
-            state, key=lambda found: dims.estimate(dims.product(n for _, n in found)), default=[]
+            ([(c, size) for c, size in found if c not in extra] for found in state),
+            key=lambda found: dims.estimate(dims.product(n for _, n in found)),
+            default=[],
         )
         extents = dict(enumerate(size for _, size in widest))
         if not self.inside.isdisjoint(dims.symbols(*extents.values())):

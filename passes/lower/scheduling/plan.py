@@ -32,6 +32,7 @@ class Tiles(NamedTuple):
     blocks: tuple[tuple[int, int], ...]  # a program's block along each axis of the grid, by axis
     # If set, the matmuls' weights are read again on every iteration, this many rows at a time.
     streamed: int | None = None
+    by_thread: bool = False  # whether the kernel says which thread holds each element
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Plan:
             details.append(f"blocks of {' x '.join(blocks)}")
         if self.tiles and self.tiles.streamed:
             details.append(f"weights streamed {self.tiles.streamed} rows at a time")
+        if self.tiles and self.tiles.by_thread:
+            details.append("reductions within threads")
         details += dict.fromkeys(rewrite.description for rewrite in self.rewrites)
         return "; ".join(details)
 

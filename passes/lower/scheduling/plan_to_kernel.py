@@ -15,10 +15,12 @@ from tritongrad.passes.lower.analysis.wide_cells import CellBlocks, WideCell
 from tritongrad.passes.lower.kernels.context import KernelContext, TooLong
 from tritongrad.passes.lower.kernels.cooperative.cooperative_kernel import cooperative_kernel
 from tritongrad.passes.lower.kernels.loop_kernel import loop_kernel
+from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import DoesNotFit
 from tritongrad.passes.lower.scheduling.parallelism import TOO_LONG, Parallelism
 from tritongrad.passes.lower.scheduling.plan import Defect
 from tritongrad.passes.lower.scheduling.search import choice_of
+from tritongrad.passes.lower.threads.fitting import fitted
 
 
 class Built(NamedTuple):
@@ -51,7 +53,10 @@ def build_first_fit(
                 return Built(kernel, cell.limits)
             tiling = Parallelism(op, machine).tiling(tiles)
             kernel = loop_kernel(name, op, tiling, context, stored, producers, capacity)
-            if reason := machine.exceeded_limit(kernel.body):
+            if tiles.by_thread:
+                assert isinstance(machine, Gpu)
+                kernel = fitted(kernel, machine)
+            elif reason := machine.exceeded_limit(kernel.body):
                 raise DoesNotFit(reason)
         except DoesNotFit as error:
             choice.reject(Defect.UNUSABLE, str(error))

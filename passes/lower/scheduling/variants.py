@@ -11,6 +11,7 @@ from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.lower.machine.model import DoesNotFit, Machine
 from tritongrad.passes.lower.scheduling.parallelism import Parallelism
 from tritongrad.passes.lower.scheduling.plan import Rewrite, Tiles
+from tritongrad.passes.lower.scheduling.thread_tiles import thread_tiles
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
 
@@ -58,7 +59,9 @@ class Variant:
             return AsKernel(None, [], "it needs no loop")
         try:
             parallelism = Parallelism(self.op, self.machine)
-            return AsKernel(parallelism, parallelism.tile_choices(), None)
+            choices = parallelism.tile_choices()
+            by_thread = thread_tiles(parallelism, choices[0])
+            return AsKernel(parallelism, [by_thread, *choices] if by_thread else choices, None)
         except DoesNotFit as obstacle:
             return AsKernel(None, [], str(obstacle))
 

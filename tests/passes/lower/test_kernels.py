@@ -11,9 +11,11 @@ import tritongrad
 from support import kernel_audit, workloads
 from support.samples import programs
 from support.samples.programs import arguments
-from support.targets import TRITON, leaf, rand
+from support.targets import NOT_BY_THREAD, TRITON, leaf, rand
 from support.workloads import audit_step
+from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.ir import kernel
+from tritongrad.options import Options
 
 
 def name_of(program):
@@ -186,7 +188,9 @@ def test_the_source_names_the_users_values_and_lines():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_matmuls_in_a_loop_use_tl_dot(dtype):
     args = arguments(programs.lstm, 2, 20, 64, dtype)
-    audit = audit_step(TRITON.compile(programs.lstm), args)
+    audit = audit_step(
+        CompiledFunction(programs.lstm, Options(target="triton"), NOT_BY_THREAD), args
+    )
     loops = [launch for launch in audit.launches if "scan" in launch.name]
     # Full float32 is owed unless torch allows TF32, and that rules out tensor cores.
     assert [launch.longest_warp.mma > 0 for launch in loops] == [dtype == torch.bfloat16] * 2

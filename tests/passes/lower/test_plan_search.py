@@ -9,7 +9,7 @@ import pytest
 from support.ir_text import MACHINE, PASSES, assert_same_meaning, op_names, parse, the_loop
 from tritongrad import ir
 from tritongrad.passes.lower.lowering import lower
-from tritongrad.passes.lower.scheduling import candidates, plan_to_kernel, search
+from tritongrad.passes.lower.scheduling import candidates, plan_to_kernel, search, variants
 from tritongrad.passes.lower.scheduling.plan import Defect, Plan, Rejection, Rewrite, Tiles
 from tritongrad.passes.lower.scheduling.variants import Variant
 
@@ -87,6 +87,7 @@ def builds(monkeypatch):
 
 def test_a_cell_holds_its_weights_or_streams_them_or_is_a_host_loop():
     assert [*map(str, plans(cells(64)))] == [
+        "resident (blocks of 1; reductions within threads)",
         "resident (blocks of 1)",
         "resident (blocks of 1; weights streamed 32 rows at a time)",
         "resident (blocks of 1; weights streamed 16 rows at a time)",
@@ -115,6 +116,7 @@ def test_each_loops_kernel_is_built_once(builds):
 def test_a_kernel_that_the_model_rejects_gives_way_to_other_tiles(builds, monkeypatch):
     verdicts = iter(["planted", None])
     monkeypatch.setattr(type(MACHINE), "exceeded_limit", lambda self, body: next(verdicts))
+    monkeypatch.setattr(variants, "thread_tiles", lambda *args: None)
     program, _ = lowered(cells(64))
     assert schedules(program) == ["resident"] and len(builds) == 2
     assert [x.plan for x in program.rejected] == ["resident (blocks of 1)"]
@@ -151,7 +153,7 @@ def test_the_loops_inside_a_host_loop_get_plans_of_their_own():
 
 
 @pytest.mark.parametrize(
-    ("defect", "tried"), [(Defect.UNUSABLE, 4), (Defect.TIMEOUT, 2), (Defect.TOO_LONG, 1)]
+    ("defect", "tried"), [(Defect.UNUSABLE, 5), (Defect.TIMEOUT, 2), (Defect.TOO_LONG, 1)]
 )
 def test_plans_that_would_fail_in_the_same_way_are_skipped(defect, tried):
     program, _ = lowered(cells(64), lambda name, n: "scan" in name and defect)

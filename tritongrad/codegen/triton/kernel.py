@@ -247,11 +247,20 @@ class _Printer(PythonWriter):
         }
         return f"tl.dot({self.as_is(a)}, {self.as_is(b)}{options.get(a.dtype, '')})"
 
+    def reshape(self, let: Let) -> str:
+        return f"tl.reshape({self.as_is(let.operands[0])}, {_shape(let.result.axes)})"
+
+    def take(self, let: Let) -> str:
+        """Only from a flat tile: with more axes, Triton's compiler crashes on some layouts."""
+        source, index = let.operands
+        assert len(source.axes) == len(index.axes) == 1
+        return f"tl.gather({self.as_is(source)}, {self.as_is(index)}, 0)"
+
     def may_go_on(self, let: Let) -> str:
         return f"may_go_on({self.pointers[let.attrs['flag']]}, {self.as_is(let.operands[0])})"
 
 
-# The expression for each op of the kernel IR. Only a CPU's kernels have `take` and `copy`.
+# The expression for each op of the kernel IR. Only a CPU's kernels have `copy`.
 RULES: dict[str, Callable[[_Printer, Let], str | None]] = {
     **dict.fromkeys(ops.TEMPLATES, _Printer.elementwise),
     "cast": _Printer.cast,
@@ -259,6 +268,8 @@ RULES: dict[str, Callable[[_Printer, Let], str | None]] = {
     "program_id": lambda printer, let: "tl.program_id(0)",
     "arange": lambda printer, let: f"tl.arange(0, {let.result.axes[0].block})",
     "expand": lambda printer, let: printer.exact(let.operands[0], let.result.axes),
+    "reshape": _Printer.reshape,
+    "take": _Printer.take,
     "reduce": _Printer.reduce,
     "dot": _Printer.dot,
     "may_go_on": _Printer.may_go_on,

@@ -42,6 +42,19 @@ class Compiled:
         return self.registers_and_stack[1] if self.asm.keys() & {"cubin", "amdgcn"} else 0
 
     @property
+    def loop_traffic(self) -> tuple[int, int]:
+        """The most barriers, and the most shuffles, in the PTX of one loop. 0 with no PTX."""
+        ptx = self.asm.get("ptx", "")
+        labels = {x[1]: x.start() for x in re.finditer(r"(?m)^(\$L__\w+):", ptx)}
+        jumps = re.finditer(r"\bbra(?:\.uni)?\s+(\$L__\w+)", ptx)
+        loops = [ptx[labels[x[1]] : x.start()] for x in jumps]  # empty for a forward jump
+        barriers, shuffles = (
+            max((len(re.findall(pattern, loop)) for loop in loops), default=0)
+            for pattern in (r"\bbar(?:rier)?\.sync", r"\bshfl\.sync")
+        )
+        return barriers, shuffles
+
+    @property
     def tensor_cores(self) -> bool:
         assembly = self.asm["ptx" if "ptx" in self.asm else "amdgcn"]
         return bool(re.search(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)", assembly))
