@@ -12,7 +12,9 @@ from tritongrad.ir.types import is_differentiable
 from tritongrad.passes import pipeline
 from tritongrad.passes.autodiff.linearize import ExternRule, linearize
 from tritongrad.passes.autodiff.partition import Linearized, partition
+from tritongrad.passes.autodiff.shifted_tapes import read_from_results
 from tritongrad.passes.autodiff.transpose import transpose
+from tritongrad.passes.autodiff.unzip import unzip_shifted
 from tritongrad.passes.lower.machine.model import Machine
 from tritongrad.passes.optimize.simplify import simplify
 from tritongrad.passes.pipeline import Pass, Pipeline
@@ -35,20 +37,34 @@ class PassManager:
             function = self.after("connections", connected, Stage.CAPTURED)
         return self.run(pipeline.PREPARE, function)
 
-    def differentiate(self, function: Function, wrt: Sequence[int]) -> Linearized:
+    def differentiate(
+        self,
+        function: Function,
+        wrt: Sequence[int],
+        may_replace: Callable[[Function, Function], bool] | None = None,
+    ) -> Linearized:
         """Split a prepared function into its forward pass and its derivative, a linear function.
 
         wrt: the positions of the parameters to differentiate by.
+        may_replace: is given forward without `shifted_tapes` and with them, and says whether the
+            second will do. By default it will not.
         """
         primal_count, result_count = len(function.params), len(function.results)
         function, active = linearize(function, wrt, self.extern_rule)
         function = _verified("linearize", function, Stage.LINEARIZED)
         function = self.after("linearize", simplify(function), Stage.LINEARIZED)
-        function = self.run(pipeline.UNZIP, function, primal_count=primal_count)
-        forward, linear = partition(function, primal_count, result_count)
-        self.after("forward", forward, Stage.EXPANDED)
-        self.after("linear", linear, Stage.LINEARIZED)
-        return Linearized(forward, linear, active, result_count)
+        function = self.run(pipeline.BEFORE_UNZIP, function, primal_count=primal_count)
+        unzipped = self.run(pipeline.UNZIP, function, primal_count=primal_count)
+        found = Linearized(*partition(unzipped, primal_count, result_count), active, result_count)
+        if may_replace and (shifted := unzip_shifted(function, primal_count)):
+            halves = partition(shifted, primal_count, result_count)
+            forward, linear = read_from_results(*halves, result_count)
+            if may_replace(found.forward, forward):
+                self.after("shift_tapes", shifted, Stage.LINEARIZED)
+                found = Linearized(forward, linear, active, result_count, unshifted=found)
+        self.after("forward", found.forward, Stage.EXPANDED)
+        self.after("linear", found.linear, Stage.LINEARIZED)
+        return found
 
     def backward(
         self, linearized: Linearized, given: Sequence[bool], zero_means_unused: bool = False

@@ -2,14 +2,15 @@
 
     captured function
       PREPARE
-      linearize, UNZIP, partition                 only if a gradient is needed
+      linearize, BEFORE_UNZIP, UNZIP, partition   only if a gradient is needed
         forward:                                  OPTIMIZE, LEGALIZE, lowering
         linear:    BEFORE_TRANSPOSE, transpose,   OPTIMIZE, LEGALIZE, lowering
 
 `PassManager` runs the tables, which are in upper case, and `tritongrad opt` finds its passes in
 them. So a new pass needs one line here: see docs/extending.md. The steps in lower case return
-something other than one function, and are called directly. So are two more: `Connections`, before
-PREPARE, and `split_rows`, which keeps a sparse gradient as rows after OPTIMIZE.
+something other than one function, and are called directly. So are three more: `Connections`,
+before PREPARE, `unzip_shifted`, whose smaller tapes may replace those of UNZIP, and `split_rows`,
+which keeps a sparse gradient as rows after OPTIMIZE.
 """
 
 from __future__ import annotations
@@ -102,10 +103,14 @@ PREPARE: Pipeline = (
     ),
 )
 
+BEFORE_UNZIP: Pipeline = (
+    Stage.LINEARIZED,
+    Pass("disconnect_recompute", disconnect_recompute, needs=["primal_count"]),
+)
+
 # Separates the values of a linearized function from its tangents.
 UNZIP: Pipeline = (
     Stage.LINEARIZED,
-    Pass("disconnect_recompute", disconnect_recompute, needs=["primal_count"]),
     Pass("insert_accumulators", unzip, needs=["primal_count"]),  # its accumulators are the tapes
 )
 
@@ -154,17 +159,25 @@ def _by_name(*pipelines: Pipeline) -> dict[str, Sequence[Pass]]:
     return found
 
 
+_UNZIPPING = BEFORE_UNZIP, UNZIP
 BEFORE_AUTODIFF = _by_name(BEFORE_FORWARD_MODE, PREPARE)
 
 # The passes that each name stands for. Where a pass and a group share a name, it means the pass.
 PASSES = _by_name(
-    BEFORE_FORWARD_MODE, PREPARE, UNZIP, BEFORE_TRANSPOSE, OPTIMIZE, LEGALIZE, _HELPERS
+    BEFORE_FORWARD_MODE, PREPARE, *_UNZIPPING, BEFORE_TRANSPOSE, OPTIMIZE, LEGALIZE, _HELPERS
 )
 
 # These cannot run alone, because IR text does not say which parameters are tangents or residuals.
 # Given one of these names, `tritongrad opt` runs autodiff from its start up to that stage.
 # "backward" is another name for "transpose".
-AUTODIFF_STAGES = ("linearize", *_by_name(UNZIP), "forward", "linear", "transpose", "backward")
+AUTODIFF_STAGES = (
+    "linearize",
+    *_by_name(*_UNZIPPING),
+    "forward",
+    "linear",
+    "transpose",
+    "backward",
+)
 
 # Every name that `tritongrad opt` takes, in the order of the pipeline.
 NAMES = list(dict.fromkeys([*BEFORE_AUTODIFF, *AUTODIFF_STAGES, *PASSES]))

@@ -9,15 +9,19 @@ it is an error either way.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tritongrad.ir import Function, Op, Value
+from tritongrad.ir import Function, Op, Value, dims
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.derivatives import gradient_edges
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, has_trait
 from tritongrad.ir.types import is_differentiable
+
+# The driver copies a volatile residual up to this size. A larger copy would take a noticeable part
+# of a call's time.
+COPIED_BYTES = 64 << 10
 
 
 class AliasedResiduals(NamedTuple):
@@ -38,6 +42,39 @@ def aliased_residuals(
         [(k, params[x]) for k, x in bases if x in params],
         [k for k, x in bases if x in results and x.op],
     )
+
+
+def survives_the_same_writes(
+    captured: Function,
+    wrt: Sequence[int],
+    volatile: Collection[int],
+    usual: Function,
+    other: Function,
+) -> bool:
+    """Whether any writes before backward that the forward `usual` survives, `other` survives too.
+
+    volatile: the parameters that the caller may write to.
+
+    After a write to a result that is a residual, forward runs again, from all its inputs. So no
+    further result may become one while the caller is free to write to an input as well.
+    """
+    count = len(captured.results)
+
+    def saved_inputs(forward: Function) -> set[int]:
+        bases = set(map(_base, forward.results[count:]))
+        return {i for i in volatile if forward.params[i] in bases}
+
+    if not saved_inputs(other) <= (saved_before := saved_inputs(usual)):
+        return False
+    saved = _saved_by_eager(captured, wrt)
+    writable = (i for i in volatile if captured.params[i] not in saved)
+    # A write to a large residual was an error already.
+    large = {i for i in saved_before if dims.estimate(usual.params[i].type.nbytes) > COPIED_BYTES}
+    if large.issuperset(writable):
+        return True
+    bases = set(map(_base, other.results[count:]))
+    pairs = zip(usual.results[:count], other.results, strict=False)
+    return all(old in usual.results[count:] for old, new in pairs if _base(new) in bases)
 
 
 def _shares_memory(op: Op) -> bool:

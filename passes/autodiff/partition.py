@@ -86,6 +86,8 @@ class Linearized:
     linear: Function  # (residuals, tangents of the chosen params) -> (tangents of `active`)
     active: Sequence[int]  # the positions of the results that have a tangent
     result_count: int
+    # If this one has `shifted_tapes`: the same without them, which may be differentiated again.
+    unshifted: Linearized | None = None
 
     @property
     def residuals(self) -> Sequence[Value]:

@@ -30,6 +30,8 @@ def choose(
     *,
     state: Sequence[Value] = (),
     stored: Collection[Value] = (),
+    avoided: Collection[Value] = (),
+    scanned: Sequence[Value] | None = None,
     invariant: Collection[Op] = (),
     local: Collection[Value] = (),
     in_place: Collection[Value] = (),
@@ -38,11 +40,15 @@ def choose(
 
     state: parameters of the region that are lost unless they are saved, such as a loop's carries.
     stored: values that cost nothing to save, because they are kept anyway.
+    avoided: values to save only if there is no other way.
+    scanned: a loop's xs. If given, then of the cuts that save the fewest bytes, the one is taken
+        that reads the fewest. Those of the xs and of `stored` count too.
     invariant: ops that are always recomputed, as they give the same result in every iteration.
     local: values that the region defines. A tensor with one of them as a size cannot be saved.
     in_place: tensors that a loop updates in place. A row that is gathered from one is never
         recomputed, since that would need a copy of the whole tensor.
     """
+    state = [*state, *(scanned or ())]
     values = [*state, *(result for op in ops for result in op.results)]
     # Each value is two nodes, and to cut the edge between them is to save it.
     entry = {value: 2 * position for position, value in enumerate(values)}
@@ -69,11 +75,16 @@ def choose(
         for result in op.results:
             predecessors = [_SOURCE] if result is count else inputs
             graph.add_edges_from((node, entry[result]) for node in predecessors)
-    for x in entry:
+    nbytes = {x: dims.estimate(x.type.nbytes) for x in entry}
+    costs = {x: 0 if x in stored or x in (scanned or ()) else n for x, n in nbytes.items()}
+    if scanned is not None:
+        weight = sum(nbytes.values()) + 1
+        costs = {x: cost * weight + nbytes[x] for x, cost in costs.items()}
+    costs |= dict.fromkeys(avoided, sum(costs.values()) + 1)
+    for x, cost in costs.items():
         if is_ragged(x):
             graph.add_edge(entry[x], exit[x])  # with no capacity, it is never cut
         else:
-            cost = 0 if x in stored else dims.estimate(x.type.nbytes)
             graph.add_edge(entry[x], exit[x], capacity=cost)
     _, (_, sink_side) = networkx.minimum_cut(graph, _SOURCE, _SINK)
     return [x for x in entry if entry[x] not in sink_side and exit[x] in sink_side]

@@ -32,18 +32,21 @@ tape is an ordinary stacked output, so the result can be differentiated again.
 
 Not all that the linear loop reads is taped. It captures loop-invariant values and scans the `xs`
 again, and `save_or_recompute` decides on the rest. Reports call this stage `insert_accumulators`.
+
+`unzip_shifted` is the same with `shifted_tapes`, where a tape becomes a read of the row before.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Collection, Iterable, Sequence
 
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Sequenced, Value, build
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.ops import Trait, can_fault, has_trait
 from tritongrad.ir.rewrite import Rewriter
-from tritongrad.passes.autodiff import save_or_recompute
+from tritongrad.passes.autodiff import save_or_recompute, shifted_tapes
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.hoist import split_invariant
 
@@ -53,23 +56,38 @@ def unzip(function: Function, primal_count: int) -> Function:
 
     The parameters of `function` from `primal_count` on are tangents.
     """
-    linear = dataflow.dependents(function.ops, function.params[primal_count:])
-    unzipper = _Unzipper(linear, set(find_in_place_buffers(function.ops)))
-    with build.block() as ops:
-        unzipper.run(function.ops)
-    primal_ops, linear_ops = unzipper.block(ops)
-    results = unzipper.values(function.results)
-    return eliminate_dead_code(
-        Function(function.params, primal_ops + linear_ops, results, function.name)
-    )
+    return _Unzipper(function, primal_count).unzipped()
+
+
+def unzip_shifted(function: Function, primal_count: int) -> Function | None:
+    """The same, with `shifted_tapes` in the outermost loops. None if no loop gains by them."""
+    if not (loops := {op for op in function.ops if isinstance(op, Loop)}):
+        return None
+    unzipper = _Unzipper(function, primal_count, loops)
+    unzipped = unzipper.unzipped()
+    return unzipped if unzipper.has_shifted else None
 
 
 class _Unzipper(Rewriter):
     """Splits inner ops first, so that each op of a body belongs to one half when it is reached."""
 
-    def __init__(self, linear: set[Value], in_place: set[Value]) -> None:
+    def __init__(
+        self, function: Function, primal_count: int, shiftable: Collection[Op] = ()
+    ) -> None:
         super().__init__()
-        self.linear, self.in_place = linear, in_place
+        self.original, self.shiftable, self.has_shifted = function, shiftable, False
+        self.linear = dataflow.dependents(function.ops, function.params[primal_count:])
+        self.in_place = set(find_in_place_buffers(function.ops))
+
+    def unzipped(self) -> Function:
+        function = self.original
+        with build.block() as ops:
+            self.run(function.ops)
+        primal_ops, linear_ops = self.block(ops)
+        results = self.values(function.results)
+        return eliminate_dead_code(
+            Function(function.params, primal_ops + linear_ops, results, function.name)
+        )
 
     def bind(self, olds: Iterable[Value], news: Iterable[Value]) -> None:
         """A copy of a value is in the same sets as the value."""
@@ -89,20 +107,20 @@ class _Unzipper(Rewriter):
             return self.copy(op)
         draft, results = self.draft(op)
         self.bind(op.results, results)
-        build.insert(self.split(draft))
+        build.insert(self.split(draft, op in self.shiftable))
         return results
 
-    def split(self, op: Op) -> Op:
+    def split(self, op: Op, shifts: bool) -> Op:
         """Take `op` apart: emit its primal half, and return its linear half."""
         if isinstance(op, Loop):
-            return self.loop(op)
+            return self.loop(op, shifts)
         if op.name == "cond":
             return self.cond(op)
         # The primal values of a `recompute` are there only for its tangents.
         primal, linear = self.block(op.regions[0].ops)
         return op.replace(regions=[Region((), primal + linear, op.regions[0].results)])
 
-    def loop(self, loop: Loop) -> Loop:
+    def loop(self, loop: Loop, shifts: bool) -> Loop:
         linear_carries = [carry for carry in loop.carries if carry.current in self.linear]
         linear_ys = [y for y in loop.ys if y.item in self.linear]
         primal_carries = [carry for carry in loop.carries if carry not in linear_carries]
@@ -116,17 +134,21 @@ class _Unzipper(Rewriter):
         tangents = [*(carry.next for carry in linear_carries), *(y.item for y in linear_ys)]
         needed = Region((), linear, tangents).captures
         stacks = {y.item: y.whole for y in primal_ys}
-        saved = save_or_recompute.choose(
+        cut = functools.partial(
+            save_or_recompute.choose,
             primal,
-            needed,
             state=[carry.current for carry in primal_carries],
-            stored=stacks,
             in_place=self.in_place,
             local=Region(loop.body.params, primal, ()).defined,
             invariant=split_invariant(primal, loop.body.params, lambda op: True)[0],
         )
-        for item in saved:
-            if item not in stacks:
+        shiftable = [c for c in primal_carries if shifts and c.current not in self.in_place]
+        tapes = shifted_tapes.cheapest(loop, primal, needed, shiftable, stacks, cut)
+        self.has_shifted |= bool(tapes.shifted)
+        scanned = {x.item: x.whole for x in loop.xs}
+        saved = [item for item in tapes.rows if item not in scanned]
+        for item in (*saved, *tapes.earlier):
+            if item not in stacks and item not in scanned:
                 stacks[item] = Value(item.type.stacked(loop.trips), f"{item.label}_tape")
                 primal_ys.append(Sequenced(stacks[item], item))
         primal_loop = loop.replace(carries=primal_carries, xs=primal_xs, ys=primal_ys, ops=primal)
@@ -135,8 +157,10 @@ class _Unzipper(Rewriter):
         xs = [*loop.xs, *(Sequenced(stacks[item], item) for item in saved)]
         params = [loop.index, *(carry.current for carry in linear_carries), *(x.item for x in xs)]
         new_params = {old: Value(old.type, old.name) for old in params}
-        replay = save_or_recompute.Replay(new_params)
-        with build.block() as ops:
+        with build.block() as ops, build.at(loop.location):
+            index = new_params[loop.index]
+            shifted = shifted_tapes.emit_shifted(loop, primal, tapes, stacks | scanned, index)
+            replay = save_or_recompute.Replay(new_params | shifted)
             replay.recompute(primal, needed)
             replay.run(linear)
         return Loop(

@@ -10,7 +10,7 @@ from torch.autograd.function import FunctionMeta, once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from support.targets import NEEDS_TORCHSCRIPT, leaf
-from tritongrad.compat.torch import torch_autograd, torch_patches, torch_transforms
+from tritongrad.compat.torch import torch_autograd, torch_patches, torch_tensors, torch_transforms
 
 
 def doubling():
@@ -52,6 +52,19 @@ def test_hooks_on_a_tensor_are_seen():
     tensors = plain, hooked, accumulating, inner
     assert [*map(torch_autograd.has_backward_work, tensors)] == [False, True, True, True]
     assert [*map(torch_autograd.has_gradient_hooks, tensors)] == [False, True, False, False]
+
+
+def test_saved_tensor_hooks_are_seen():
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert torch_autograd.has_saved_tensor_hooks()
+    assert not torch_autograd.has_saved_tensor_hooks()
+
+
+def test_a_version_counter_follows_its_tensor_and_holds_no_memory():
+    counter = torch_tensors.version_counter(x := torch.ones(3))
+    before = torch_tensors.version(counter)
+    x[1:].add_(1)
+    assert torch_tensors.version(counter) == before + 1 and not counter.untyped_storage().nbytes()
 
 
 def test_the_nodes_that_save_their_result():

@@ -43,7 +43,9 @@ def saved(linearized: Linearized, sizes: Sequence[int]) -> list[Saved]:
     for value in values:
         nbytes = dims.evaluate(value.type.nbytes, lambda size: known.get(size, 1))
         per_trip = any(size not in known for size in dims.symbols(value.type.nbytes))
-        found.append(Saved(*_origin(value, makers), nbytes, per_trip))
+        name, location, loop = _origin(value, makers)
+        is_result = loop and value in forward.results[: linearized.result_count]
+        found.append(Saved("result" if is_result else name, location, loop, nbytes, per_trip))
     return found
 
 

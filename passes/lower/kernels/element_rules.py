@@ -10,6 +10,7 @@ from tritongrad.ir import Op, dims, kernel
 from tritongrad.ir.check_errors import report
 from tritongrad.ir.kernel import Tile
 from tritongrad.ir.ops import ARITHMETIC
+from tritongrad.ir.types import INDEX
 from tritongrad.passes.lower.kernels import reductions
 from tritongrad.passes.lower.kernels.elements import Elements, Rule
 from tritongrad.passes.lower.kernels.indexing import Coordinate, Index, masks_of, replaced
@@ -17,7 +18,10 @@ from tritongrad.passes.lower.kernels.indexing import Coordinate, Index, masks_of
 
 def _arithmetic(elements: Elements, op: Op, index: Index) -> Tile:
     operands = [elements.at(x, index) for x in op.operands]
-    return elements.tiles.apply(op.name, *operands)
+    result = elements.tiles.apply(op.name, *operands)
+    if op.result.type == INDEX:
+        elements.indices.follow_range(op.name, operands, result)
+    return result
 
 
 def _select(elements: Elements, op: Op, index: Index) -> Tile:
@@ -47,7 +51,8 @@ def _check_index(elements: Elements, op: Op, index: Index) -> Tile:
 
 
 def _constant(elements: Elements, op: Op, index: Index) -> Tile:
-    return elements.tiles.constant(op.attrs["value"], op.result.dtype)
+    tile = elements.tiles.constant(value := op.attrs["value"], op.result.dtype)
+    return elements.indices.assume_within(tile, value, value) if op.result.type == INDEX else tile
 
 
 def _iota(elements: Elements, op: Op, index: Index) -> Tile:

@@ -7,7 +7,9 @@ A view of a view is then one sum of strides, and known ranges remove divisions a
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +20,12 @@ import torch
 from tritongrad.ir.kernel import Axis, Tile, joint_axes
 from tritongrad.passes.lower.kernels.builder import TileBuilder
 
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "max": max,
+    "min": min,
+}
 _INT32_LIMIT = 2**31 - 1
 
 
@@ -107,6 +115,19 @@ class IndexBuilder:
         if not size.terms:
             self._ranges[tile] = 0, size.offset - 1
         return tile
+
+    def assume_within(self, tile: Tile, low: int, high: int) -> Tile:
+        """Note the range of `tile`, unless a sum of such tiles could wrap. Returns the tile."""
+        if max(abs(low), abs(high)) < _INT32_LIMIT:
+            self._ranges[tile] = low, high
+        return tile
+
+    def follow_range(self, op: str, operands: Sequence[Tile], result: Tile) -> None:
+        """Note the range of a computed position: a read at `max(t - 1, 0)` needs no mask."""
+        if op in _MONOTONIC and all(x in self._ranges for x in operands):
+            corners = itertools.product(*(self._ranges[x] for x in operands))
+            ends = [*itertools.starmap(_MONOTONIC[op], corners)]
+            self.assume_within(result, min(ends), max(ends))
 
     def fits_int32(self, coordinate: Coordinate) -> bool:
         return max(map(abs, self.bounds(coordinate))) < _INT32_LIMIT // 2

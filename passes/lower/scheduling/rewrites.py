@@ -16,7 +16,7 @@ from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, has_trait
-from tritongrad.passes.loops import fission
+from tritongrad.passes.loops import fission, neighbour_rows
 from tritongrad.passes.loops.rotate import rotate
 from tritongrad.passes.loops.sink_sums import added_terms
 from tritongrad.passes.lower.fuse import split_reductions
@@ -117,6 +117,17 @@ def move_reductions(loop: Loop, machine: Machine) -> _Results:
     reductions = [op for op in loop.body.ops if op.name == "reduce"]
     movable = [op for op in reductions if fission.movable_after(loop, [op])]
     return fission.move_after(loop, movable) if movable else None
+
+
+@_rewrite("states shifted after the loop")
+def move_shifted_copies(loop: Loop, machine: Machine) -> _Results:
+    """On a GPU, one more launch takes less time than one more store in each iteration."""
+    return neighbour_rows.stack_outside(loop) if machine.is_asynchronous else None
+
+
+@_rewrite("each row loaded once")
+def carry_rows(loop: Loop, machine: Machine) -> _Results:
+    return neighbour_rows.carry_rows(loop)
 
 
 @_rewrite("rotated")

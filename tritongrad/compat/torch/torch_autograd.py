@@ -47,6 +47,12 @@ def has_backward_work(tensor: torch.Tensor) -> bool:
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether a tensor that is saved now, on this thread, goes through a pack hook."""
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     """Whether `register_hook` or `retain_grad` is waiting for the gradient of `tensor`."""
     return tensor.retains_grad or bool(tensor._backward_hooks)

@@ -37,6 +37,13 @@ def version(tensor: torch.Tensor | int) -> int:
         return NO_VERSION
 
 
+def version_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose `version` follows that of `tensor`, and which keeps no memory alive."""
+    alias = tensor.detach()
+    alias.data = alias.new_empty(0)
+    return alias
+
+
 def unsafe_alias(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor in the same memory, whose gradient flows to `tensor`. Grad mode must be on.
 

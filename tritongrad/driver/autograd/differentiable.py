@@ -28,10 +28,11 @@ from tritongrad.ir.analysis.derivatives import (
 )
 from tritongrad.ir.types import dtype_kind
 from tritongrad.passes.autodiff import nan_masking
-from tritongrad.passes.autodiff.aliased_residuals import aliased_residuals
+from tritongrad.passes.autodiff.aliased_residuals import aliased_residuals, survives_the_same_writes
 from tritongrad.passes.autodiff.connectivity.connections import Connections
 from tritongrad.passes.autodiff.connectivity.reachable_inputs import members
 from tritongrad.passes.autodiff.connectivity.result_dependences import result_dependences
+from tritongrad.passes.autodiff.partition import Linearized
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.sparse_gradients import sparse_tables
 
@@ -78,7 +79,8 @@ class Differentiable:
         self.tracked = [*map(bool, masks), *[False] * (len(prepared.results) - self.result_count)]
         self.linearized = None
         if self.reached:
-            self.linearized = compiler.passes.differentiate(prepared, self.reached)
+            is_safe = functools.partial(survives_the_same_writes, function, wrt, volatile)
+            self.linearized = compiler.passes.differentiate(prepared, self.reached, is_safe)
         forward = self.linearized.forward if self.linearized else prepared
         self.forward = Executable(
             forward, compiler, read=range(self.result_count, len(self.tracked))
@@ -89,15 +91,22 @@ class Differentiable:
         self.integer_residuals = [k for k, x in enumerate(residuals) if dtype_kind(x.dtype) == "i"]
         self.volatile_residuals = [k for k, i in exposed.inputs if i in volatile]
         self.read_by_custom_backward = read_by_custom_gradients(function).difference(self.reached)
-        self.saves_results = bool(exposed.results)
+        self.result_residuals = exposed.results
+        self.copies_results = False  # until the caller has shown that it writes to them
         self.result_dependences = result_dependences(function, self.tracked)
         self.wirings = Wirings(connections, wrt, compiler.device)
+        # The arguments of `_transposed` that each backward was made with.
+        self._origins: dict[Function, tuple[Sequence[bool], Sequence[int]]] = {}
         self.backward_of = compiled_once(self._compile_backward)
         self.higher_order = compiled_once(self._compile_higher_order)
         self.transformable = compiled_once(self._compile_transformable)
 
     def residuals_again(self, inputs: Sequence[Any]) -> list[Any]:
-        """Run forward again. The caller has written to a result that is also a residual."""
+        """Run forward again. The caller has written to a result that is also a residual.
+
+        It will probably do so after every call, so from now on such residuals are copied.
+        """
+        self.copies_results = True
         with torch.no_grad():
             return self.forward(self.forward.parameters.conformed(inputs))[len(self.tracked) :]
 
@@ -115,15 +124,11 @@ class Differentiable:
         """
         assert self.linearized
         given = [j in with_cotangent for j in range(len(self.tracked))]
-        function, reached = self.compiler.passes.backward(self.linearized, given, self._masks_zeros)
-        gradients = {self.reached[i]: x for i, x in zip(reached, function.results, strict=True)}
         results = [*itertools.compress(self.function.results, given)]
         sent = dataflow.sources(self.function.ops, results, sent_edges)
         wanted = [i for i in wanted or self.reached if self.function.params[i] in sent]
-        if gradients.keys() - wanted:
-            gradients = {i: x for i, x in gradients.items() if i in wanted}
-            function = Function(function.params, function.ops, [*gradients.values()], function.name)
-            function = eliminate_dead_code(function)
+        function, gradients = self._transposed(self.linearized, given, wanted)
+        self._origins[function] = given, wanted
         sparse = [position for position, i in enumerate(gradients) if i in self.sparse]
         count = len(self.linearized.residuals)
         cotangents = range(count, len(function.params))
@@ -134,7 +139,19 @@ class Differentiable:
         parameters = executable.parameters
         reads = [k for k in parameters.used if k < count and k not in parameters.sizes]
         kept = self.linearized.residuals_to_keep(given)
-        return Backward(function, executable, seeded, [*gradients], zero, reads, kept)
+        return Backward(function, executable, seeded, gradients, zero, reads, kept)
+
+    def _transposed(
+        self, linearized: Linearized, given: Sequence[bool], wanted: Sequence[int]
+    ) -> tuple[Function, list[int]]:
+        """A backward function, and those of the `wanted` parameters whose gradients it returns."""
+        function, reached = self.compiler.passes.backward(linearized, given, self._masks_zeros)
+        gradients = {self.reached[i]: x for i, x in zip(reached, function.results, strict=True)}
+        if gradients.keys() - wanted:
+            gradients = {i: x for i, x in gradients.items() if i in wanted}
+            function = Function(function.params, function.ops, [*gradients.values()], function.name)
+            function = eliminate_dead_code(function)
+        return function, [*gradients]
 
     def assemble(
         self, backward: Backward, args: list[Any], shape: Callable[[int], Sequence[int]]
@@ -159,17 +176,20 @@ class Differentiable:
                 gradients[position] = gradients[position].to_sparse(1)
         return gradients
 
-    def _compile_higher_order(self, backward: Function, wrt: tuple[int, ...]) -> Differentiable:
+    def _from_inputs(self, backward: Function) -> Function:
+        """`backward` as a function of the inputs and the cotangents, to be differentiated again."""
         assert self.linearized
-        function, zero_means_unused = (
-            self.linearized.backward_from_inputs(backward),
-            nan_masking.is_used_in(backward),
-        )
+        if unshifted := self.linearized.unshifted:
+            function, _ = self._transposed(unshifted, *self._origins[backward])
+            return unshifted.backward_from_inputs(function)
+        return self.linearized.backward_from_inputs(backward)
+
+    def _compile_higher_order(self, backward: Function, wrt: tuple[int, ...]) -> Differentiable:
+        function, zero_means_unused = self._from_inputs(backward), nan_masking.is_used_in(backward)
         return Differentiable(function, wrt, self.compiler, zero_means_unused=zero_means_unused)
 
     def _compile_transformable(self, backward: Function) -> Composable:
-        assert self.linearized
-        return Composable(self.linearized.backward_from_inputs(backward), self.compiler)
+        return Composable(self._from_inputs(backward), self.compiler)
 
 
 def _sparse(indices: Tensor, rows: Tensor, shape: Any, unused: set[int]) -> Tensor:

@@ -133,6 +133,8 @@ def _record(
     call.inputs = saving.hold(inputs, residuals, dropped)
     if owner.volatile_residuals:
         saving.copy_volatile(residuals, owner.volatile_residuals)
+    if owner.copies_results:
+        saving.copy_results(residuals, owner.result_residuals)
     if len(nodes) == 1:
         (node,) = nodes
         values = [*map(outputs.__getitem__, node.results)]
@@ -187,7 +189,7 @@ class TritongradFunction(torch.autograd.Function):
     def forward(ctx: Any, made: tuple[Any, ...], *edges: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.node, outputs, residuals, ctx.histories = made
         ctx.materialize_grads = False
-        ctx.saved = saving.SavedResiduals(ctx, residuals, made[0].owner.integer_residuals)
+        ctx.saved = saving.SavedResiduals(ctx, residuals, made[0].owner)
         return tuple(outputs)
 
     @staticmethod

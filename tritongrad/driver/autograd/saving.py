@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
-from tritongrad.compat.torch import torch_errors, torch_tensors
+from tritongrad.compat.torch import torch_autograd, torch_errors, torch_tensors
 from tritongrad.driver.arguments import dense_copy
 from tritongrad.driver.autograd.differentiable import Backward, Differentiable
 from tritongrad.ir import Dim
+from tritongrad.passes.autodiff.aliased_residuals import COPIED_BYTES
 
 # An input, an alias that shares its version counter, and its version at the time of the call.
 HeldInput = tuple[Any, Any, int]
-
-_COPIED_BYTES = 64 << 10  # a larger copy would take a noticeable part of a call's time
 
 
 def hold(inputs: Sequence[Any], residuals: list[Any], dropped: Collection[int]) -> list[HeldInput]:
@@ -65,12 +64,14 @@ def with_history(x: Tensor) -> Tensor:
     return x if x.is_leaf else torch_tensors.unsafe_alias(x)
 
 
-def are_unchanged(inputs: Sequence[HeldInput]) -> bool:
-    return all(torch_tensors.version(x) == version for _, x, version in inputs)
+def are_unchanged(inputs: Sequence[HeldInput] | None) -> TypeGuard[Sequence[HeldInput]]:
+    return inputs is not None and all(
+        torch_tensors.version(x) == version for _, x, version in inputs
+    )
 
 
 def unchanged(inputs: Sequence[HeldInput] | None) -> list[Any]:
-    if inputs is None or not are_unchanged(inputs):
+    if not are_unchanged(inputs):
         raise RuntimeError(
             "create_graph=True runs a compiled function again from its inputs, but they have been "
             f"freed by an earlier backward, or {torch_errors.MODIFIED_IN_PLACE}"
@@ -80,23 +81,43 @@ def unchanged(inputs: Sequence[HeldInput] | None) -> list[Any]:
 
 def is_small(nbytes: Dim) -> bool:
     """Whether `copy_volatile` is sure to copy a residual of this size."""
-    return isinstance(nbytes, int) and nbytes <= _COPIED_BYTES
+    return isinstance(nbytes, int) and nbytes <= COPIED_BYTES
 
 
 def copy_volatile(residuals: list[Any], volatile: Sequence[int]) -> None:
     """Copy the small ones among the residuals that lie in memory that the caller may write to."""
     for k in volatile:
-        if not isinstance(x := residuals[k], int) and x.nbytes <= _COPIED_BYTES:
+        if not isinstance(x := residuals[k], int) and x.nbytes <= COPIED_BYTES:
             residuals[k] = dense_copy(x.detach())
+
+
+def copy_results(residuals: list[Any], positions: Sequence[int]) -> None:
+    for k in positions:
+        if not isinstance(x := residuals[k], int):
+            residuals[k] = dense_copy(x.detach())
+
+
+def _modified() -> RuntimeError:
+    cause = "one of the variables needed for gradient computation has been"
+    return RuntimeError(f"{cause} {torch_errors.MODIFIED_IN_PLACE}")
 
 
 class SavedResiduals:
     """The residuals of one node. Most are saved through autograd, so its hooks and checks apply."""
 
-    __slots__ = ("integers", "kept")
+    __slots__ = ("integers", "kept", "watched")
 
-    def __init__(self, ctx: Any, residuals: list[Any], integers: Sequence[int]) -> None:
-        """The residuals at `integers` are sizes and indices, so they are kept from hooks."""
+    def __init__(self, ctx: Any, residuals: list[Any], owner: Differentiable) -> None:
+        integers = owner.integer_residuals  # sizes and indices, so they are kept from hooks
+        # Autograd checks no versions under hooks, though a hook may keep a result's own memory.
+        # For each such residual: its position, its version counter, its version and its address.
+        self.watched: Sequence[tuple[int, Tensor, int, int]] = ()
+        if owner.result_residuals and torch_autograd.has_saved_tensor_hooks():
+            self.watched = [
+                (k, torch_tensors.version_counter(x), torch_tensors.version(x), x.data_ptr())
+                for k in owner.result_residuals
+                if isinstance(x := residuals[k], Tensor)
+            ]
         self.integers = [(k, residuals[k]) for k in integers] if integers else ()
         # After a backward from only some results: what the others need, with the versions.
         self.kept: dict[int, tuple[Tensor, int]] | None = None
@@ -112,17 +133,21 @@ class SavedResiduals:
         inputs: Sequence[HeldInput] | None,
     ) -> list[Any]:
         """The residuals, for `backward`. One that it does not read may be None."""
-        if self.kept is not None and all(k in self.kept for k in backward.reads):
-            residuals = self._unpack_kept(self.kept, backward)
-        else:
-            try:
+        try:
+            if self.kept is not None and all(k in self.kept for k in backward.reads):
+                residuals = self._unpack_kept(self.kept, backward)
+            else:
                 residuals = [*ctx.saved_tensors]  # if they are freed or written, torch says so
-            except RuntimeError as error:
-                if not (owner.saves_results and torch_errors.is_modified_in_place(error)):
-                    raise
-                if inputs is None or not are_unchanged(inputs):
-                    raise
-                return owner.residuals_again([x for _, x, _ in inputs])
+                for k, counter, version, address in self.watched:
+                    if torch_tensors.version(counter) != version and (
+                        are_unchanged(inputs) or residuals[k].data_ptr() == address
+                    ):
+                        raise _modified()
+        except RuntimeError as error:
+            is_written = owner.result_residuals and torch_errors.is_modified_in_place(error)
+            if not is_written or not are_unchanged(inputs):
+                raise
+            return owner.residuals_again([x for _, x, _ in inputs])
         for k, x in self.integers:
             residuals[k] = x
         return residuals
@@ -133,8 +158,7 @@ class SavedResiduals:
         for k in backward.reads:
             residuals[k], version = kept[k]
             if torch_tensors.version(residuals[k]) != version:
-                cause = "one of the variables needed for gradient computation has been"
-                raise RuntimeError(f"{cause} {torch_errors.MODIFIED_IN_PLACE}")
+                raise _modified()
         return residuals
 
     def free(self, residuals: Sequence[Any], backward: Backward) -> None:

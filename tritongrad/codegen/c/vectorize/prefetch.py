@@ -85,6 +85,8 @@ def _rates(
             return None
         if is_op(definition, "add", "cast", "expand") or all(x == _ZERO for x in rates):
             return sum(rates, _ZERO)
+        if is_op(definition, "sub", "max", "min") and rates[1] == _ZERO:
+            return rates[0]  # a prefetch does no harm where the bound holds the index still
         if not is_op(definition, "mul"):
             return None
         for moving, factor in zip(rates, operands[::-1], strict=True):
