@@ -35,6 +35,7 @@ from support import kernel_audit
 ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
 CELL_SHARE = 0.06  # are recurrent cells that get a cooperative kernel
+REPLAYED_EVERY = 11  # one program in so many has its loops replayed as CUDA graphs
 CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
 
 
@@ -50,8 +51,11 @@ def write_program(seed, folder):
 
 def check(path):
     """The outcome, and whether a kernel held a loop."""
+    arch, _, seed = path.stem.rpartition("_")
+    is_replayed = seed.isdecimal() and int(seed) % REPLAYED_EVERY == REPLAYED_EVERY - 1
     try:
-        launches = differential.check_kernels(path, path.stem.rpartition("_")[0])
+        run = differential.check_replayed if is_replayed else differential.check_kernels
+        launches = run(path, arch)
     except differential.Unsuitable:
         return {"outcome": "unsuitable"}
     has_loop = any("_scan_" in x.name or "_while_" in x.name for x in launches)

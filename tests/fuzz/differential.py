@@ -1,6 +1,7 @@
 """Run one generated module eagerly and compiled, and compare all that can be seen."""
 
 import contextlib
+import dataclasses
 import runpy
 from unittest import mock
 
@@ -9,12 +10,14 @@ from torch.autograd import forward_ad
 
 import tritongrad
 from fuzz import captures, structure
-from support import kernel_audit
+from support import fake_graphs, kernel_audit
 from support.oracle import TOLERANCE
 from support.targets import allowing_tf32
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.ir import parse, to_text
 from tritongrad.options import Options
+from tritongrad.passes.lower.scheduling import candidates
+from tritongrad.passes.lower.scheduling.host_plan import host_plan
 from tritongrad.passes.manager import PassManager
 from tritongrad.tuning import Tuning
 
@@ -136,6 +139,22 @@ def check_kernels(path, arch):
         module.tolerance = TOLERANCE[torch.float16]  # it has as many digits
     with allowing_tf32(uses_tf32), kernel_audit.executing(arch) as launches:
         module.compare(_first_order, 0)
+    return launches
+
+
+def check_replayed(path, arch):
+    """The same with every loop on the host, and replayed as short CUDA graphs where it can be."""
+    module = Module(path, f"triton:{arch}")
+    options = dataclasses.replace(module.compiled.options, mode="reduce-overhead")
+    tuning = Tuning(gpu_min_graph_launches=1, gpu_max_graph_launches=16)
+    module.compiled = CompiledFunction(module.names["program"], options, tuning)
+    with (
+        mock.patch.object(candidates, "SOURCES", [host_plan]),
+        kernel_audit.executing(arch) as launches,
+        fake_graphs.installed(),
+    ):
+        for _ in range(2):  # the second call has the first one's graphs, and other addresses
+            module.compare(_first_order, 0)
     return launches
 
 
