@@ -91,6 +91,7 @@ class Tuning:
     gpu_min_span_block: int = _guess(1024, "The least `span_block` of a symbolic axis.")
     gpu_min_fused_lanes: int = _guess(512, "The least work of a program, however idle the GPU is.")
     gpu_max_fused_lanes: int = _guess(2048, "The most work of a program, where it can be divided.")
+    gpu_stencil_programs_per_multiprocessor: int = _estimate(4, "To aim at, for a small field.")
     gpu_coalesced_lanes: int = _estimate(32, "A sum down columns reads this much of each row.")
     gpu_launch_bytes: int = _estimate(2**23, "Bytes that memory moves in the time of a launch.")
     gpu_saturating_share: float = _guess(0.5, "The share of multiprocessors that saturates memory.")

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from tritongrad.ir import Op, Value, build, dims
 from tritongrad.ir.host import Layout
 from tritongrad.passes.lower.analysis import layouts
+from tritongrad.passes.lower.analysis.axes import INLINED
 from tritongrad.passes.lower.fuse import split_reductions
 from tritongrad.passes.lower.fuse.fusion import Group, delay
 from tritongrad.passes.lower.machine.model import Grid, Machine, count_programs
@@ -41,6 +42,8 @@ def geometry(group: Group, layout_of: Mapping[Value, Layout], machine: Machine) 
     across = _read_across(group, layout_of) if per_point == 1 else None
     if across is not None:
         grid = machine.transposing_grid(extents, across)
+    elif per_point == 1 and not reductions and _is_stencil(group, machine):
+        grid = machine.stencil_grid(extents)
     else:
         sums_columns = any(op.operands[0].rank - 1 not in op.attrs["axes"] for op in reductions)
         grid = machine.fused_grid(extents, per_point, sums_columns)
@@ -54,6 +57,23 @@ def geometry(group: Group, layout_of: Mapping[Value, Layout], machine: Machine) 
     width = max(dims.estimate(dims.product(op.result.shape[1:])) for op in sums)
     blocks = machine.blocks_per_partial_sum(grid, min(axes), width)
     return Geometry(grid, (min(axes), blocks) if blocks > 1 else None)
+
+
+def _is_stencil(group: Group, machine: Machine) -> bool:
+    """Whether the group reads a slice that lacks only the borders of its tensor."""
+
+    def is_shifted(x: Value) -> bool:
+        while (view := x.made_by(*INLINED)) and view.operands:
+            x = view.operands[0]
+            if view.name == "slice":
+                kept = view.result.shape[view.attrs["axis"]]
+                lost = x.shape[view.attrs["axis"]] - kept
+                if isinstance(lost, int) and lost <= borders and lost < dims.estimate(kept):
+                    return True
+        return False
+
+    borders = 2 * machine.tuning.max_stencil_border
+    return any(is_shifted(x) for op in group.ops for x in op.operands)
 
 
 def _read_across(group: Group, layout_of: Mapping[Value, Layout]) -> int | None:

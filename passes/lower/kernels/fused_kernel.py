@@ -23,6 +23,7 @@ from tritongrad.passes.lower.fuse.grids import geometry
 from tritongrad.passes.lower.kernels.context import KernelContext
 from tritongrad.passes.lower.kernels.grid_program import GridProgram, PartialTile
 from tritongrad.passes.lower.kernels.indexing import Coordinate, Index, axes_of, masks_of
+from tritongrad.passes.lower.kernels.rotations import wrap_rotations
 from tritongrad.passes.lower.machine.model import Grid
 
 
@@ -45,11 +46,14 @@ def fused_kernel(name: str, group: Group, context: KernelContext) -> Kernel:
     machine = context.machine
     ops = [op for op in reversed(group.ops) if op.name != "scatter"]
     shape = geometry(group, context.layouts, machine)
-    classes = AxisClasses(with_views(ops), context.machine.tuning)
+    all_ops = with_views(ops)
+    classes = AxisClasses(all_ops, context.machine.tuning)
     fused = {result for op in ops for result in op.results}
     tile_limit = machine.tuning.fused_tile_lanes
     while True:
         program = GridProgram(context, classes, fused, tile_limit, shape.programs)
+        if machine.wraps_rotations:
+            wrap_rotations(program.elements, all_ops)
         if shape.serial:
             _loop_over_blocks(program, group, *shape.serial)
             return program.finish(name)

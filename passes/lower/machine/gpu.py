@@ -102,6 +102,7 @@ class Gpu(Machine):
     allows_tf32: bool = False
 
     can_index_tiles = False
+    wraps_rotations = True
     avoids_triton_faults = True
     is_asynchronous = True
 
@@ -144,6 +145,15 @@ class Gpu(Machine):
         if sums_columns:  # it still reads along rows
             points = max(points, tuning.gpu_coalesced_lanes)
         return power_of_two_grid(extents, points)
+
+    def stencil_grid(self, extents: Mapping[int, Dim]) -> Grid:
+        """A thread makes several loads for each of its elements, and waits for them in turn. So a
+        field that is too small to keep memory busy is spread over more threads."""
+        tuning = self.tuning
+        programs = self.parallelism * tuning.gpu_stencil_programs_per_multiprocessor
+        lanes = dims.estimate(dims.product(extents.values())) // programs
+        points = min(max(lanes, tuning.gpu_min_fused_lanes), tuning.gpu_max_fused_lanes)
+        return power_of_two_grid(extents, power_of_two(points))
 
     def blocks_per_partial_sum(self, grid: Grid, axis: int, width: int) -> int:
         tuning, (extent, block) = self.tuning, grid[axis]

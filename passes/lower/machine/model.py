@@ -74,6 +74,8 @@ class Machine(abc.ABC):
     is_deterministic: bool = field(default=False, kw_only=True)  # if so, atomic adds are ruled out
 
     can_index_tiles: ClassVar[bool]  # whether a kernel may `take` from a tile
+    # Whether a load at a computed position in each lane is cheaper than two masked loads of a row
+    wraps_rotations: ClassVar[bool] = False
     avoids_triton_faults: ClassVar[bool]
     is_asynchronous: ClassVar[bool]  # whether the host goes on while a kernel runs
 
@@ -98,6 +100,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def fused_grid(self, extents: Mapping[int, Dim], per_point: int, sums_columns: bool) -> Grid:
         """The grid of a straight-line kernel, with `per_point` elements of work at each point."""
+
+    def stencil_grid(self, extents: Mapping[int, Dim]) -> Grid:
+        """The grid of an elementwise kernel that reads the neighbours of each element."""
+        return self.fused_grid(extents, 1, sums_columns=False)
 
     def transposing_grid(self, extents: Mapping[int, Dim], across: int) -> Grid:
         """The grid of a kernel that writes along its last axis, and reads along axis `across`."""
