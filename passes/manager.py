@@ -26,6 +26,7 @@ class PassManager:
     extern_rule: ExternRule
     observe: Callable[[str, Function], None]  # is shown each step's name and output
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    is_for_gpu: bool = False
 
     def prepare(self, function: Function, connected: Function | None = None) -> Function:
         """Make a captured function ready for autodiff.
@@ -50,6 +51,8 @@ class PassManager:
             second will do. By default it will not.
         """
         primal_count, result_count = len(function.params), len(function.results)
+        if (chunked := self.run(pipeline.BEFORE_LINEARIZE, function)) is not function:
+            self.record("chunk_tapes", function := chunked)
         function, active = linearize(function, wrt, self.extern_rule)
         function = _verified("linearize", function, Stage.LINEARIZED)
         function = self.after("linearize", simplify(function), Stage.LINEARIZED)

@@ -2,7 +2,8 @@
 
     captured function
       PREPARE
-      linearize, BEFORE_UNZIP, UNZIP, partition   only if a gradient is needed
+      BEFORE_LINEARIZE                            this line and the next only for a gradient
+      linearize, BEFORE_UNZIP, UNZIP, partition
         forward:                                  OPTIMIZE, LEGALIZE, lowering
         linear:    BEFORE_TRANSPOSE, transpose,   OPTIMIZE, LEGALIZE, lowering
 
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 
 from tritongrad.ir import Function
 from tritongrad.ir.ops import Stage
+from tritongrad.passes.autodiff.checkpointing.chunk_tapes import chunk_tapes
 from tritongrad.passes.autodiff.checkpointing.policies import (
     apply_checkpoints,
     drop_checkpoints,
@@ -103,6 +105,13 @@ PREPARE: Pipeline = (
     ),
 )
 
+# Runs on a prepared function, only if it is to be differentiated in reverse mode. Reports show
+# its output only if it has changed something.
+BEFORE_LINEARIZE: Pipeline = (
+    Stage.EXPANDED,
+    Group(None, [Pass("chunk_tapes", chunk_tapes, needs=["tuning", "is_for_gpu"])]),
+)
+
 BEFORE_UNZIP: Pipeline = (
     Stage.LINEARIZED,
     Pass("disconnect_recompute", disconnect_recompute, needs=["primal_count"]),
@@ -160,12 +169,11 @@ def _by_name(*pipelines: Pipeline) -> dict[str, Sequence[Pass]]:
 
 
 _UNZIPPING = BEFORE_UNZIP, UNZIP
-BEFORE_AUTODIFF = _by_name(BEFORE_FORWARD_MODE, PREPARE)
+_PREPARING = BEFORE_FORWARD_MODE, PREPARE, BEFORE_LINEARIZE
+BEFORE_AUTODIFF = _by_name(*_PREPARING)
 
 # The passes that each name stands for. Where a pass and a group share a name, it means the pass.
-PASSES = _by_name(
-    BEFORE_FORWARD_MODE, PREPARE, *_UNZIPPING, BEFORE_TRANSPOSE, OPTIMIZE, LEGALIZE, _HELPERS
-)
+PASSES = _by_name(*_PREPARING, *_UNZIPPING, BEFORE_TRANSPOSE, OPTIMIZE, LEGALIZE, _HELPERS)
 
 # These cannot run alone, because IR text does not say which parameters are tangents or residuals.
 # Given one of these names, `tritongrad opt` runs autodiff from its start up to that stage.

@@ -67,6 +67,19 @@ class Tuning:
     max_axis_pieces: int = _guess(8, "Most tiles that a chunked or concatenated axis is held as.")
     max_stencil_border: int = _guess(4, "Parts this thin in a concat are taken for a border.")
 
+    # Loops with a large state, which run in chunks of steps
+    chunk_steps: int = _guess(8, "The steps in a chunk. A GPU needs a power of two.")
+    large_state_ratio: int = _guess(4, "A large state is this many times any row of xs or ys.")
+    large_state_elements: int = _guess(2**14, "And it has at least so many elements.")
+    max_chunked_ops: int = _guess(32, "Most ops in its recurrence, which a kernel unrolls.")
+    gpu_chunked_bytes: int = _guess(32 << 20, "From here, all its states are too many to tape.")
+    cpu_chunked_bytes: int = _guess(256 << 20, "The same on a CPU, where recomputing costs more.")
+    gpu_chunk_warps: int = _guess(4, "The warps of a program, unless its rows need more.")
+    gpu_min_chunk_thread_lanes: int = _estimate(4, "Elements of such a state in one thread.")
+    gpu_max_chunk_thread_lanes: int = _estimate(8, "Most of them: it holds a chunk's worth.")
+    gpu_transpose_shuffles: int = _estimate(2, "A sum that takes more goes through shared memory.")
+    gpu_chunk_waves: int = _estimate(2, "Programs that a multiprocessor has the registers for.")
+
     # Fusion
     max_fused_ops: int = _guess(256, "Most ops in one straight-line kernel.")
     max_reevaluations: int = _guess(4, "A value read at more shifts or slices is stored instead.")

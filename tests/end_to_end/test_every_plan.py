@@ -17,15 +17,23 @@ from tritongrad.tuning import Tuning
 SIZES = {
     **dict.fromkeys(("lstm", "norm_gru"), (3, 19, 16)),
     "spiking": (4, 3, 150),
-    "selective_scan": (3, 2, 150, 16),
+    "selective_scan": (5, 2, 150, 16),
     "crf": (4, 19, 7),
     "token_rnn": (4, 19, 16, 40),
     "adaptive_ode": (150, 0.05),
     "sinkhorn": (7, 0.3),
     "wave": (4, 7),
 }
-# Narrow cells get a program per row, and a layout by thread, as wide ones do.
-TUNING = Tuning(gpu_min_row_weight_bytes=0, gpu_min_thread_matrix_lanes=0)
+TUNING = Tuning(
+    # Narrow cells get a program per row, and a layout by thread, as wide ones do.
+    gpu_min_row_weight_bytes=0,
+    gpu_min_thread_matrix_lanes=0,
+    # A state that is larger than its inputs runs in chunks, however small it is.
+    large_state_elements=0,
+    gpu_chunked_bytes=0,
+    cpu_chunked_bytes=0,
+    chunk_steps=2,
+)
 
 
 class Forcing:

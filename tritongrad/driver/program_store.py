@@ -62,7 +62,8 @@ class Compiler:
         """`captured` is the graph's function, and `device` the one that it was captured on."""
         self.target, self.device, self.dump = target, device, dump
         extern_rule = functools.partial(pullback, device=device)
-        self.passes = PassManager(extern_rule, functools.partial(_dump_ir, dump), target.tuning)
+        observe = functools.partial(_dump_ir, dump)
+        self.passes = PassManager(extern_rule, observe, target.tuning, target.is_asynchronous)
         # Passes make `while` loops too, as for checkpoints, but only the user's can be endless.
         self.may_not_end = any(op.name == "while" for op in walk(captured.ops))
         # The oldest come first. The key leaves out what is the same for every call of a function.

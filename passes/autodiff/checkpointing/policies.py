@@ -56,7 +56,8 @@ import torch
 from tritongrad.ir import Dim, Function, Loop, Op, Size, Value, build
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
-from tritongrad.passes.autodiff.checkpointing.revolve import emit_iteration, revolve
+from tritongrad.passes.autodiff.checkpointing.revolve import revolve
+from tritongrad.passes.loops.segments import emit_iteration, in_segments
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 
 
@@ -99,7 +100,7 @@ class _PolicyApplier(Rewriter):
         return rest.values(body.results)
 
 
-def _finish_recomputed(segment: build.LoopBuilder, results: Sequence[Value]) -> Sequence[Value]:
+def finish_recomputed(segment: build.LoopBuilder, results: Sequence[Value]) -> Sequence[Value]:
     """Emit the loop `segment` inside a `recompute` op, and return that op's results.
 
     The `bounded` attribute stops `sink_sums` from keeping the tapes of all segments at once.
@@ -111,17 +112,6 @@ def _finish_recomputed(segment: build.LoopBuilder, results: Sequence[Value]) -> 
 
     types = [x.type for x in results]
     return build.emit("recompute", [], types, {"bounded": True}, [build.region(body)])
-
-
-def _segment(
-    loop: Loop, first: Value, length: Dim, state: Sequence[Value], xs: Sequence[Value]
-) -> Sequence[Value]:
-    """Emit `length` iterations of a scan, from index `first`. Returns its carries and its ys."""
-    inner = build.LoopBuilder(length, loop.reverse)
-    currents, items = [*map(inner.carry, state)], [*map(inner.scan, xs)]
-    with build.block(inner.ops):
-        nexts, ys = emit_iteration(loop, first + inner.index, currents, items)
-    return _finish_recomputed(inner, [*map(inner.advance, currents, nexts), *map(inner.stack, ys)])
 
 
 def _choose_segments(trip_count: Dim) -> tuple[Dim, Dim]:
@@ -139,35 +129,7 @@ def _choose_segments(trip_count: Dim) -> tuple[Dim, Dim]:
 
 def _scan_in_segments(loop: Loop) -> list[Value]:
     """T iterations become about sqrt(T) segments of sqrt(T), and one segment for the remainder."""
-    count, length = _choose_segments(loop.trips)
-    covered, carry_count = count * length, len(loop.carries)
-    left_over = loop.trips - covered
-
-    def whole_segments(state: Sequence[Value]) -> Sequence[Value]:
-        outer = build.LoopBuilder(count, loop.reverse)
-        currents = [*map(outer.carry, state)]
-        heads = [build.narrow(x, 0, 0, covered) for x, _ in loop.xs]
-        xs = [outer.scan(build.reshape(x, (count, length, *x.shape[1:]))) for x in heads]
-        with build.block(outer.ops):
-            results = _segment(loop, outer.index * build.size(length), length, currents, xs)
-        finals = [*map(outer.advance, currents, results)]
-        stacks = [*map(outer.stack, results[carry_count:])]
-        outer.finish()
-        return [*finals, *(build.reshape(y, (covered, *y.shape[2:])) for y in stacks)]
-
-    def remainder(state: Sequence[Value]) -> Sequence[Value]:
-        xs = [build.narrow(x, 0, covered, left_over) for x, _ in loop.xs]
-        return _segment(loop, build.size(covered), left_over, state, xs)
-
-    parts = [whole_segments] if left_over == 0 else [whole_segments, remainder]
-    direction = -1 if loop.reverse else 1
-    state: Sequence[Value] = [carry.init for carry in loop.carries]
-    stacks = []
-    for part in parts[::direction]:
-        results = part(state)
-        state = results[:carry_count]
-        stacks.append(results[carry_count:])
-    return [*state, *(build.concat(ys, 0) for ys in zip(*stacks[::direction], strict=True))]
+    return in_segments(loop, *_choose_segments(loop.trips), finish_recomputed)
 
 
 def _while_in_segments(loop: Loop) -> list[Value]:
@@ -185,7 +147,7 @@ def _while_in_segments(loop: Loop) -> list[Value]:
         with build.block(inner.ops):
             nexts, _ = emit_iteration(loop, first + inner.index, currents, [])
             inner.advance(running, nexts[0] & (inner.index < outer.index))
-        results = _finish_recomputed(inner, [*map(inner.advance, currents, nexts)])
+        results = finish_recomputed(inner, [*map(inner.advance, currents, nexts)])
     finals = [*map(outer.advance, state, results)]
     outer.finish()
     return finals

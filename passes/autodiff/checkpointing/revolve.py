@@ -26,8 +26,8 @@ from typing import NamedTuple
 from tritongrad.ir import Loop, Value, build
 from tritongrad.ir.analysis.derivatives import Request
 from tritongrad.ir.build import apply, equal, select
-from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import INDEX, compute_dtype, is_differentiable
+from tritongrad.passes.loops.segments import emit_iteration
 
 Values = Sequence[Value]
 _NO_POSITION = -1
@@ -46,12 +46,6 @@ def revolve(loop: Loop, slot_count: int) -> list[Value]:
     )
     marked = iter(build.emit("custom_gradient", [*outputs, *inputs], types, regions=[backward]))
     return [next(marked) if is_differentiable(x.dtype) else x for x in results]
-
-
-def emit_iteration(loop: Loop, index: Value, state: Values, items: Values) -> tuple[Values, Values]:
-    """Emit the body of `loop` once. Returns the next carries, and the items of its ys."""
-    results = Rewriter().inline(loop.body, [index, *state, *items])
-    return results[: len(state)], results[len(state) :]
 
 
 def _floats(values: Values) -> list[Value]:

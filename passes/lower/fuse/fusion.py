@@ -57,6 +57,10 @@ class Group:
     loads: dict[Value, GridMap] = field(default_factory=dict)
     peak: int = 1  # the elements in its largest store or reduction
 
+    def recount_peak(self) -> None:
+        """A loop's kernel says only once it is built how many partial results it leaves."""
+        self.peak = min(self.peak, max(map(_work, self.ops)))
+
     def points(self, grid: set[int]) -> int:
         """The most programs that a grid over these axes could have."""
         return max(math.prod(dims.estimate((self.shape or ())[axis]) for axis in grid), 1)

@@ -38,7 +38,7 @@ from tritongrad.passes.lower.fuse.grids import fuse_splitting
 from tritongrad.passes.lower.host.bufferize import Bufferizer
 from tritongrad.passes.lower.kernels.context import KernelContext
 from tritongrad.passes.lower.kernels.fused_kernel import fused_kernel
-from tritongrad.passes.lower.machine.model import Machine
+from tritongrad.passes.lower.machine.model import Machine, count_programs
 from tritongrad.passes.lower.scheduling.plan_to_kernel import build_first_fit
 from tritongrad.passes.lower.scheduling.search import Choice, choice_of
 from tritongrad.passes.lower.scheduling.straight_line import TileFallbacks
@@ -219,6 +219,7 @@ class HostBuilder:
         if self.is_abandoned:
             self.skip(group)
             return
+        group.recount_peak()
         kinds = {"reduce" if op.name == "partial" else op.name for op in group.ops}
         hint = next((name for name in ("scatter", "dot", "reduce") if name in kinds), "map")
         name = self.kernel_name(hint)
@@ -249,6 +250,8 @@ class HostBuilder:
         kernel = built.kernel
         self.limits |= built.limits
         self.parts.update(kernel.parts)
+        for parts, blocks in kernel.parts.items():  # for the grid of the kernel that sums them
+            parts.example = count_programs(blocks)
         self.owners[name] = choice_of(op)
         self.choices.append(choice_of(op))
         for value in stored:

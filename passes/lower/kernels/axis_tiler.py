@@ -106,14 +106,21 @@ class AxisTiler:
         indices = self._indices
         axis = self._axis(block, extent) if block > 1 else None
         position = number * block + (Coordinate.of(indices.lanes(axis)) if axis else 0)
+        is_exact = not axis or (not extent.terms and extent.offset % block == 0)
+        return TilePositions(axis, self.positions_in(extent, position, is_exact, name))
+
+    def positions_in(
+        self, extent: Coordinate, position: Coordinate, is_exact: bool, name: str = "at"
+    ) -> Coordinate:
+        """`position` as one tile. Unless it `is_exact`, it is masked where it is past `extent`."""
+        indices = self._indices
         tile = indices.tile(position, None if indices.fits_int32(extent) else torch.int64)
         tile.variable.name = tile.variable.name or name
-        is_exact = not axis or (not extent.terms and extent.offset % block == 0)
         coordinate = Coordinate.of(tile)
         masks = [] if is_exact else [indices.compare("lt", coordinate, extent, f"{name}_valid")]
         indices.forget_terms(tile)
         indices.assume_below(tile, extent)
-        return TilePositions(axis, coordinate.masked(masks))
+        return coordinate.masked(masks)
 
     @contextlib.contextmanager
     def span(

@@ -17,6 +17,7 @@ from tritongrad.ir import Value
 from tritongrad.ir.kernel import Axis, Tile
 from tritongrad.ir.types import compute_dtype
 from tritongrad.passes.lower.analysis.axes import GridMap
+from tritongrad.passes.lower.kernels.elements import Elements
 from tritongrad.passes.lower.kernels.grid_program import GridProgram
 from tritongrad.passes.lower.kernels.indexing import Coordinate, Index, lanes_of, masks_of, replaced
 from tritongrad.passes.lower.machine.model import DoesNotFit
@@ -120,7 +121,7 @@ class CarryTiles:
         if gathered and machine.can_index_tiles:
             return self._take(tile, gathered)
         for name, coordinate in gathered.items():
-            tile = self._gather_by_masked_sum(tile, name, coordinate)
+            tile = gather_by_masked_sum(elements, tile, name, coordinate)
         return tile
 
     def _take(self, tile: Tile, gathered: Mapping[Axis, Coordinate]) -> Tile:
@@ -131,11 +132,14 @@ class CarryTiles:
         positions = tuple(map(tile.axes.index, gathered))
         return tiles.let("take", [tile, *where], tile.dtype, list(axes), positions=positions)
 
-    def _gather_by_masked_sum(self, tile: Tile, axis: Axis, coordinate: Coordinate) -> Tile:
-        """`tl.gather` is not used here: it crashes Triton's compiler on some layouts."""
-        tiles, indices = self._elements.tiles, self._elements.indices
-        is_wanted = indices.compare("eq", Coordinate.of(indices.lanes(axis)), coordinate)
-        dtype = torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
-        zero = -0.0 if dtype.is_floating_point else 0  # adding -0.0 keeps the sign of a zero
-        terms = tiles.select(is_wanted, tiles.cast(tile, dtype), zero)
-        return tiles.cast(tiles.reduce("sum", terms, axis), tile.dtype)
+
+def gather_by_masked_sum(
+    elements: Elements, tile: Tile, axis: Axis, coordinate: Coordinate
+) -> Tile:
+    """`tl.gather` is not used here: it crashes Triton's compiler on some layouts."""
+    tiles, indices = elements.tiles, elements.indices
+    is_wanted = indices.compare("eq", Coordinate.of(indices.lanes(axis)), coordinate)
+    dtype = torch.int32 if tile.dtype.itemsize < 2 else compute_dtype(tile.dtype)
+    zero = -0.0 if dtype.is_floating_point else 0  # adding -0.0 keeps the sign of a zero
+    terms = tiles.select(is_wanted, tiles.cast(tile, dtype), zero)
+    return tiles.cast(tiles.reduce("sum", terms, axis), tile.dtype)

@@ -162,17 +162,10 @@ class GridProgram:
 
         `axes` are those of the operand. The tiles belong in `layout[*prefix, part]`.
         """
-        elements, tiles, indices = self.elements, self.elements.tiles, self.elements.indices
+        elements, tiles = self.elements, self.elements.tiles
         (x,), kind, reduced = op.operands, op.attrs["kind"], op.attrs["axes"]
-        across_programs = {axis: axes[axis] for axis in reduced if axes.get(axis) in self.grid}
+        across_programs, part = self.own_part(op, axes)
         local = [axis for axis in reduced if axis not in across_programs]
-        part, count = Coordinate(), Coordinate(offset=1)
-        for to in across_programs.values():
-            part = indices.times(part, self._block_counts[to]) + self.block_numbers[to]
-            count = indices.times(count, self._block_counts[to])
-        (parts,) = dims.symbols(op.result.shape[0])
-        self._parts[parts] = [self.grid[to] for to in across_programs.values()]
-        elements.define(parts, lambda _: indices.tile(count))
 
         def visit(index: Index, masks: list[Tile]) -> None:
             term = reductions.reduce(elements, kind, x, local, index)
@@ -184,6 +177,22 @@ class GridProgram:
             consume(PartialTile(kind, term, lanes, address))
 
         self.cover_own_block(x, axes, visit, skipped=local)
+
+    def own_part(self, op: Op, axes: GridMap) -> tuple[GridMap, Coordinate]:
+        """The axes that a `partial` reduces across programs, and which of its parts is this one's.
+
+        `axes` are those of the operand.
+        """
+        elements, indices, reduced = self.elements, self.elements.indices, op.attrs["axes"]
+        across_programs = {axis: axes[axis] for axis in reduced if axes.get(axis) in self.grid}
+        part, count = Coordinate(), Coordinate(offset=1)
+        for to in across_programs.values():
+            part = indices.times(part, self._block_counts[to]) + self.block_numbers[to]
+            count = indices.times(count, self._block_counts[to])
+        (parts,) = dims.symbols(op.result.shape[0])
+        self._parts[parts] = [self.grid[to] for to in across_programs.values()]
+        elements.define(parts, lambda _: indices.tile(count))
+        return across_programs, part
 
     def store_partial(self, part: PartialTile) -> None:
         tiles, tile = self.elements.tiles, part.tile

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from tritongrad.passes.lower.scheduling.chunk_plans import chunk_plans
 from tritongrad.passes.lower.scheduling.cooperative_plans import cooperative_plans
 from tritongrad.passes.lower.scheduling.host_plan import host_plan
 from tritongrad.passes.lower.scheduling.kernel_plans import kernel_plans
@@ -13,6 +14,7 @@ from tritongrad.passes.lower.scheduling.variants import Variant
 # Best first. Each is given every loop and branch, and yields the plans that suit it, if any.
 SOURCES: Sequence[Callable[[Variant], Iterable[Plan]]] = (
     cooperative_plans,
+    chunk_plans,
     kernel_plans,
     host_plan,  # it always works, so it stays last
 )

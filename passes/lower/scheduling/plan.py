@@ -33,6 +33,8 @@ class Tiles(NamedTuple):
     # If set, the matmuls' weights are read again on every iteration, this many rows at a time.
     streamed: int | None = None
     by_thread: bool = False  # whether the kernel says which thread holds each element
+    # If set, an iteration takes a whole chunk of steps, and a program has this many warps.
+    chunk_warps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Plan:
             details.append(f"weights streamed {self.tiles.streamed} rows at a time")
         if self.tiles and self.tiles.by_thread:
             details.append("reductions within threads")
+        if self.tiles and self.tiles.chunk_warps:
+            details.append("a chunk of steps at a time")
         details += dict.fromkeys(rewrite.description for rewrite in self.rewrites)
         return "; ".join(details)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tritongrad.ir import Op, Value
 from tritongrad.ir.kernel import Kernel
 from tritongrad.passes.lower.analysis.wide_cells import CellBlocks, WideCell
+from tritongrad.passes.lower.kernels.chunks.chunk_kernel import chunk_kernel
 from tritongrad.passes.lower.kernels.context import KernelContext, TooLong
 from tritongrad.passes.lower.kernels.cooperative.cooperative_kernel import cooperative_kernel
 from tritongrad.passes.lower.kernels.loop_kernel import loop_kernel
@@ -52,6 +53,9 @@ def build_first_fit(
                 kernel = cooperative_kernel(name, cell, blocks, context, stored, producers)
                 return Built(kernel, cell.limits)
             tiling = Parallelism(op, machine).tiling(tiles)
+            if warps := tiles.chunk_warps:  # the model of registers does not know such a kernel
+                kernel = chunk_kernel(name, op, tiling, warps, context, stored, producers)
+                return Built(kernel, tiling.limits)
             kernel = loop_kernel(name, op, tiling, context, stored, producers, capacity)
             if tiles.by_thread:
                 assert isinstance(machine, Gpu)
