@@ -124,8 +124,16 @@ class Tuning:
     gpu_streamed_rows: tuple[int, ...] = _guess((32, 16), "Rows of weights to stream at a time.")
     gpu_min_batched_side: int = _guess(16, "A thinner matmul stays in its loop, to save memory.")
     gpu_prefetch_depth: int = _guess(3, "Iterations to load ahead, in an elementwise loop.")
-    gpu_long_prefetch_depth: int = _guess(2, "The same in a loop with a reduction or a matmul.")
+    gpu_long_prefetch_depth: int = _guess(2, "The same in any longer or unrolled loop.")
     gpu_max_prefetched_bytes: int = _guess(2**16, "Most bytes that a program loads ahead.")
+    gpu_max_loaded_registers: int = _guess(64, "Most registers that a thread loads ahead into.")
+    gpu_function_instructions: int = _estimate(12, "Of a division or a function such as tanh.")
+    gpu_max_selected_work: int = _guess(64, "Most instructions in a branch that becomes selects.")
+    gpu_lone_warps: int = _estimate(4, "Warps that a multiprocessor runs with no taking turns.")
+    gpu_max_unrolled: int = _estimate(8, "Most copies of the body of a short elementwise loop.")
+    gpu_max_unrolled_work: int = _guess(1024, "Most instructions in all those copies.")
+    gpu_max_unrolled_accesses: int = _guess(48, "Their loads and stores: Triton slows with more.")
+    gpu_min_unrolled_trips: int = _estimate(64, "With fewer, the odd iterations cost the gain.")
 
     # Host loops that are replayed as CUDA graphs
     gpu_min_graph_launches: int = _guess(8, "A shorter loop saves less than its copies cost.")

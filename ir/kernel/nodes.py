@@ -113,7 +113,10 @@ class Let:
 
 @dataclass
 class Load:
-    """Reads a tile from memory. Lanes that are masked off are zero."""
+    """Reads a tile from memory. Lanes that are masked off are zero.
+
+    A buffer of bools may also be read as uint8.
+    """
 
     result: Tile
     address: Address
@@ -167,6 +170,7 @@ class Repeat:
     length: Tile | None = None
     reverse: bool = False
     stages: int = 1  # a hint for pipelining: the loads of this many iterations may be in flight
+    unrolled: int = 1  # another hint: so many copies of the body then count as one iteration
 
 
 @dataclass
@@ -210,6 +214,7 @@ class Kernel:
     parts: Mapping[Value, Sequence[tuple[Dim, int]]] = field(default_factory=dict)
     cooperation: Cooperation | None = None
     is_by_thread: bool = False  # whether the last axis of its tiles has one lane for each thread
+    registers: int | None = None  # a hint: a thread may as well use so many
 
 
 def blocks(statement: Statement) -> Sequence[list[Statement]]:
@@ -225,6 +230,16 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         for block in blocks(statement):
             yield from walk(block)
+
+
+def defines(statement: Statement) -> Sequence[Tile]:
+    """The tiles that a statement itself defines, apart from a loop's index."""
+    match statement:
+        case Let() | Load():
+            return [statement.result]
+        case Repeat():
+            return [tile for state in statement.state for tile in (state.current, state.final)]
+    return statement.results if isinstance(statement, Branch) else []
 
 
 def reads(statement: Statement) -> list[Tile]:

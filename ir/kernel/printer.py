@@ -123,6 +123,8 @@ class _Printer(IndentedText):
             head = f"for {self.definition(loop.index)} in {self.use(loop.length)}"
         if loop.reverse:
             head += " reverse"
+        if loop.unrolled > 1:
+            head += f" unrolled({loop.unrolled})"
         if loop.stages > 1:
             head += f" stages({loop.stages})"
         head += clause(

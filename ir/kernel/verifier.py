@@ -101,13 +101,14 @@ class _Structure:
                 case Let():
                     self.let(s)
                 case Load():
-                    self.address(s.address, s.result)
+                    is_bytes = (s.address.buffer.dtype, s.result.dtype) == (torch.bool, torch.uint8)
+                    self.address(s.address, torch.bool if is_bytes else s.result.dtype)
                     is_alike = {*s.result.axes} == {*s.address.axes}
                     require(is_alike, "the result must have the axes of the address")
                     self.define(s.result)
                 case Store():
                     self.use(s.value)
-                    self.address(s.address, s.value)
+                    self.address(s.address, s.value.dtype)
                 case Assert():
                     self.use(s.condition)
                     require(s.condition.dtype == torch.bool, "the condition must be bool")
@@ -128,10 +129,10 @@ class _Structure:
             require(is_passed, "the flag must be the kernel's stop flag, and one of its parameters")
         self.define(let.result)
 
-    def address(self, address: Address, element: Tile) -> None:
+    def address(self, address: Address, dtype: torch.dtype) -> None:
         require(address.buffer in self.buffers, "the buffer is not a parameter of the kernel")
-        if element.dtype != address.buffer.dtype:
-            raise VerifyError(f"the buffer holds {address.buffer.dtype}, not {element.dtype}")
+        if dtype != address.buffer.dtype:
+            raise VerifyError(f"the buffer holds {address.buffer.dtype}, not {dtype}")
         for tile, _ in address.terms:
             self.use(tile)
             require(tile.dtype in INDEX_DTYPES, "indices must be i32 or i64")

@@ -23,6 +23,7 @@ from tritongrad.passes.lower.host.replayed_loops import replay_loops
 from tritongrad.passes.lower.machine.cpu import Cpu
 from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import Machine
+from tritongrad.passes.lower.pipelining.loops import pipeline_loops
 from tritongrad.passes.lower.scheduling.plan import Rejection
 from tritongrad.passes.lower.scheduling.search import PlanSearch, untagged
 from tritongrad.passes.lower.scheduling.straight_line import TileFallbacks
@@ -76,6 +77,9 @@ def lower(
 
 
 def _finish(program: host.Program, machine: Machine, read: Collection[int]) -> host.Program:
+    if isinstance(machine, Gpu):
+        for kernel in program.kernels:
+            pipeline_loops(kernel, machine)
     if machine.is_asynchronous:
         program = read_with_counts(program, read)
     if isinstance(machine, Gpu) and machine.mode.allows_cuda_graphs:

@@ -18,6 +18,8 @@ INPUTS = {"xs": "TBH", "x": "BH", "w": "HH", "u": "HK", "bias": "H", "table": "R
 KINDS = {"BH": 14, "B": 10, "I": 4, "M": 1, "J": 1, "BHK": 2, "H": 2, "HH": 1, "": 2}
 ROWS = 1, 2, 3, 4, 7, 8, 8, 9, 15, 16, 16, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 257
 WIDTHS = 2, 3, 4, 8, 15, 16, 16, 16, 17, 31, 32, 32, 32, 33, 48, 63, 64, 64, 65, 128, 129, 256, 513
+# With the latter, short loops are unrolled as long ones are.
+UNROLLINGS = {}, {}, *({"gpu_min_unrolled_trips": 1, "gpu_max_unrolled": n} for n in (2, 4))
 TRIPS = 1, 2, 3, 3, 4, 4, 5, 5, 9
 DEPTHS = 2, 5, 15, 16, 16, 17, 32
 # The largest B * H, H in a matmul, and B * H * (H or K). Past these the compiler takes seconds.
@@ -221,5 +223,6 @@ def write_module(random):
     options = {"checkpoint": policy, "dynamic": random.random() < 0.05}
     # A loop is laid out by thread however small its matrices are, or as usual, or never.
     tuning = pick([{"gpu_min_thread_matrix_lanes": n} for n in (0, 0, 2**30)] + [{}])
+    tuning |= pick(UNROLLINGS)
     settings = f"\n\nTF32 = {precision == 'tf32'}\nTUNING = {tuning}\n"
     return spell_module(options, [sizes, sizes], inputs, lines) + settings

@@ -38,6 +38,8 @@ def _options(source: kernel.Kernel, is_amd: bool) -> dict[str, Any]:
         options |= {"debug": True, "sanitize_overflow": False}
     if source.cooperation:  # the driver then starts all programs together, or raises
         options["launch_cooperative_grid"] = True
+    if source.registers and not is_amd:
+        options["maxnreg"] = source.registers
     return options if is_amd else options | triton_faults.nvidia_options()
 
 

@@ -235,10 +235,7 @@ class Gpu(Machine):
 
     def finish(self, body: list[kernel.Statement]) -> int:
         delay_arithmetic(body)
-        warps = self._warps(body)
-        if not self.facts.is_amd:
-            self._prefetch(body)
-        return warps
+        return self._warps(body)
 
     def _warps(self, body: Sequence[kernel.Statement]) -> int:
         """The usual number for the largest tile, or more if that is what fits in registers."""
@@ -264,18 +261,9 @@ class Gpu(Machine):
     def most_threads(self) -> int:
         return _WARP_COUNTS[-1] * self.facts.warp_size
 
-    def _prefetch(self, body: Sequence[kernel.Statement]) -> None:
-        """Have each innermost counted loop load a few iterations ahead, as far as there is room."""
-        tuning = self.tuning
-        for loop in kernel.walk(body):
-            if not isinstance(loop, kernel.Repeat) or not _can_prefetch(loop):
-                continue
-            is_long = any(resources.lets(loop.body, "reduce", "dot"))
-            depth = tuning.gpu_long_prefetch_depth if is_long else tuning.gpu_prefetch_depth
-            room = tuning.gpu_max_prefetched_bytes // resources.loaded_per_iteration(loop)
-            loop.stages = 1 + min(depth, room)
-            while loop.stages > 1 and resources.shared_bytes(body) > self.facts.shared_bytes:
-                loop.stages -= 1
+    def spare_registers(self, source: kernel.Kernel) -> int:
+        """How many more registers each thread of the kernel could use."""
+        return max(-self._register_excess(source.body, source.warps), 0)
 
     def exceeded_limit(self, body: Sequence[kernel.Statement]) -> str | None:
         name, room = self.facts.name, self.facts.shared_bytes
@@ -285,9 +273,3 @@ class Gpu(Machine):
         if is_huge or self._register_excess(body, self._warps(body)) > 0:
             return "its state and constants do not fit in one program's registers"
         return None
-
-
-def _can_prefetch(loop: kernel.Repeat) -> bool:
-    """A loop that reads what it writes has a barrier, and so cannot load ahead."""
-    is_plain = all(isinstance(s, kernel.Let | kernel.Load | kernel.Store) for s in loop.body)
-    return is_plain and loop.length is not None and resources.loaded_per_iteration(loop) > 0

@@ -38,23 +38,15 @@ def _weights(body: Sequence[Statement]) -> dict[Variable, int]:
     found: dict[Variable, int] = {}
     for loop in kernel.walk(body):
         if isinstance(loop, kernel.Repeat):
-            inside = {x.variable for s in kernel.walk([loop]) for x in defines(s)}
+            inside = {x.variable for s in kernel.walk([loop]) for x in kernel.defines(s)}
             operands = (x for dot in lets(loop.body, "dot") for x in dot.operands)
             found |= {x.variable: x.nbytes for x in operands if x.variable not in inside}
     return found
 
 
-def defines(s: Statement) -> Sequence[Tile]:
-    match s:
-        case kernel.Let() | kernel.Load():
-            return [s.result]
-        case kernel.Repeat():
-            return [tile for state in s.state for tile in (state.current, state.final)]
-    return s.results if isinstance(s, kernel.Branch) else []
-
-
 def loaded_per_iteration(loop: kernel.Repeat) -> int:
-    return sum(s.result.nbytes for s in loop.body if isinstance(s, kernel.Load))
+    """The bytes that all copies of the loop's body load."""
+    return loop.unrolled * sum(s.result.nbytes for s in loop.body if isinstance(s, kernel.Load))
 
 
 def shared_bytes(body: Sequence[Statement]) -> int:
@@ -105,10 +97,10 @@ def registers(body: Sequence[Statement], threads: int) -> int:
             if isinstance(s, kernel.Let) and s.op in ("reduce", "dot"):
                 live |= words(s.operands if s.op == "reduce" else [])
                 peak = max(peak, sum(live.values()))
-            for x in defines(s):
+            for x in kernel.defines(s):
                 live.pop(x.variable, None)
             if isinstance(s, kernel.Repeat):
-                made = {x.variable for t in kernel.walk([s]) for x in defines(t)}
+                made = {x.variable for t in kernel.walk([s]) for x in kernel.defines(t)}
                 reads = (x for t in kernel.walk(s.body) for x in kernel.reads(t))
                 live |= words(x for x in reads if x.variable not in made)
                 visit(s.body, live | words(state.next for state in s.state))

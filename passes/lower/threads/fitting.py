@@ -67,7 +67,7 @@ def _registers(loops: Sequence[kernel.Repeat], forms: Forms) -> tuple[int, int]:
         return [n * max(x.dtype.itemsize // 4, 1) for n in terms] if is_matrix else []
 
     for loop in loops:
-        made = {x.variable: x for s in kernel.walk([loop]) for x in resources.defines(s)}
+        made = {x.variable: x for s in kernel.walk([loop]) for x in kernel.defines(s)}
         read = {x.variable: x for s in kernel.walk(loop.body) for x in kernel.reads(s)}
         constant = sum(n for x in read.values() if x.variable not in made for n in words(x))
         held = max(held, constant + sum(n for x in loop.state for n in words(x.current, True)))

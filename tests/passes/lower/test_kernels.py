@@ -182,7 +182,7 @@ def test_the_source_names_the_users_values_and_lines():
     report = TRITON.explain(programs.gated, *arguments(programs.gated, 3, 2, 4))
     source = report.kernels["forward_scan_0"]
     assert re.search(r"# programs.py:\d+: gate = torch.sigmoid\(x \* gain \+ h\)\n", source)
-    assert "gate = sigmoid32(" in source and "decay = tl.load(decay_ptr" in source
+    assert "gate = tl.sigmoid(" in source and "decay = tl.load(decay_ptr" in source
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -116,6 +116,8 @@ class _Printer(PythonWriter):
             case kernel.Load():
                 other = f", other={'0.0' if s.result.dtype.is_floating_point else '0'}"
                 pointer, mask = self.access(s.address, s.result.axes)
+                if s.result.dtype != s.address.buffer.dtype:
+                    pointer = f"({pointer}).to(tl.pointer_type({type_name(s.result.dtype)}))"
                 name, rest = self.name(s.result.variable, "loaded"), mask and mask + other
                 if self.cooperation and s.address.buffer in self.cooperation.exchanged:
                     rest += ', cache_modifier=".cg"'  # not from this multiprocessor's own cache
@@ -183,8 +185,9 @@ class _Printer(PythonWriter):
         if loop.index and loop.length:
             counter = self.identifier((loop.index, "counter"), "iteration")
             length = self.operand(loop.length, ())
-            steps = f"tl.range({length}, num_stages={loop.stages})"
-            header = f"for {counter} in {steps if loop.stages > 1 else f'range({length})'}:"
+            hints = {"num_stages": loop.stages, "loop_unroll_factor": loop.unrolled}
+            given = "".join(f", {name}={n}" for name, n in hints.items() if n > 1)
+            header = f"for {counter} in {'tl.range' if given else 'range'}({length}{given}):"
         else:
             header = f"while {self.name(loop.state[0].current.variable)}:"
         with self.indented(header):

@@ -74,17 +74,19 @@ _MIXING = "".join(
     for shift, multiplier in HASH_ROUNDS
 )
 _ITERATIONS_BETWEEN_POLLS = 1024  # of the flag that stops a `while`
+_SELDOM_RUN = {"read_flag"}  # device functions that stay out of their loop's code
 
 # Device functions, each printed above the kernels that call it.
 HELPERS = {
     **triton_faults.HELPERS,
     **activations.HELPERS,
     # One thread does a scalar atomic and tells the others, so that all leave the loop together.
+    "read_flag": 'def read_flag(ptr):\n    return tl.atomic_or(ptr, 0, sem="relaxed")\n',
     "may_go_on": (
         "def may_go_on(stop_ptr, iteration):\n"
         "    stop = tl.full([], 0, tl.int32)\n"
         f"    if (iteration & {_ITERATIONS_BETWEEN_POLLS - 1}) == 0:\n"
-        '        stop = tl.atomic_or(stop_ptr, 0, sem="relaxed")\n'
+        "        stop = read_flag(stop_ptr)\n"
         "    return stop == 0\n"
     ),
     "maximum": f"def maximum(a, b):\n    return tl.maximum(a, b, {_KEEPING_NAN})\n",
@@ -117,7 +119,11 @@ def helpers_for(code: str) -> list[str]:
         new = (HELPERS.keys() & re.findall(r"(?<![\w.])\w+", unread.pop())) - needed
         needed |= new
         unread += [HELPERS[name] for name in new]
-    return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in needed]
+    return [
+        f"@triton.jit{'(noinline=True)' if name in _SELDOM_RUN else ''}\n{text}"
+        for name, text in HELPERS.items()
+        if name in needed
+    ]
 
 
 def type_name(dtype: torch.dtype) -> str:
