@@ -24,8 +24,9 @@ from harness.gpu_peers import captured
 from harness.gpu_values import problem
 from support import accuracy, demo, oracle
 from support.samples import cooperative_cells
+from tritongrad.compat.torch.torch_cudnn import CudnnLayer
 
-NEED_A_GPU = "side_stream", "cuda_graph", "replayed_loops", "no_waiting", "out_of_memory"
+NEED_A_GPU = "side_stream", "cuda_graph", "replayed_loops", "no_waiting", "out_of_memory", "cudnn"
 NAMES = *NEED_A_GPU, "autocast", "activations", "training", "grid_barrier", "ctrl_c"
 
 # A loop kernel between matmuls, one with a lookup and atomics, and a loop stepped by the host.
@@ -219,6 +220,17 @@ def grid_barrier(device: str) -> None:
     runs = 2 if device == "cpu" else 50
     first, *others = (torch.autograd.grad(compiled(*args)[0].sum(), args[0]) for _ in range(runs))
     assert all(torch.equal(x[0], first[0]) for x in others), "the gradient differs between runs"
+
+
+@job
+def cudnn(device: str) -> None:
+    """Wide layers are left to cuDNN and agree with eager, and backward does not rerun forward."""
+    xs = torch.randn(50, 16, 32, device=device, requires_grad=True)
+    real = CudnnLayer.forward
+    for kind in (torch.nn.LSTM, torch.nn.GRU):
+        with mock.patch.object(CudnnLayer, "forward", autospec=True, side_effect=real) as calls:
+            oracle.agree(compile, kind(32, 512, bidirectional=True, device=device), (xs,))
+        assert calls.call_count == 2, f"cuDNN ran forward {calls.call_count} times, not twice"
 
 
 def _approach_two(x: Tensor, goal: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ from collections.abc import Sequence
 from tritongrad.ir import Function, Loop, Op, Region, Value, build
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.derivatives import Request
+from tritongrad.ir.extern import Pullback
 from tritongrad.ir.nodes import sizes_of, walk
 from tritongrad.ir.ops import Trait, has_trait
 from tritongrad.ir.rewrite import Rewriter
@@ -50,6 +51,17 @@ def has_gradient_requests(function: Function) -> bool:
 
 def expand_gradients(function: Function, extern_rule: ExternRule) -> Function:
     return _RequestExpander(extern_rule).function(function)
+
+
+def with_requests_expanded(extern_rule: ExternRule) -> ExternRule:
+    """The same rule, for one whose pullbacks may ask for gradients themselves."""
+
+    def expanded(pullback: Pullback) -> Pullback:
+        if not has_gradient_requests(pullback.function):
+            return pullback
+        return pullback._replace(function=expand_gradients(pullback.function, extern_rule))
+
+    return lambda op, active: [*map(expanded, extern_rule(op, active))]
 
 
 class _RequestExpander(Rewriter):

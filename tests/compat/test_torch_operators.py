@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import tritongrad
+from support import cudnn_stand_in
 from tritongrad.compat.torch import torch_cudnn, torch_dynamo, torch_nn, torch_operators
 from tritongrad.compat.torch.torch_fakes import FakeTensorMode
 
@@ -64,6 +65,15 @@ def test_a_composite_operator_is_diverted_for_a_while():
         with torch_operators.diverted_on_cuda(aten.square.default, handler):
             assert [x.square().ndim for x in (row, table, torch.empty(3))] == [0, 2, 1]
         assert row.square().ndim == 1
+
+
+def test_cudnns_operators_take_the_arguments_that_they_are_given():
+    layer, xs = torch.nn.LSTM(3, 4).requires_grad_(False), torch.randn(5, 2, 3)
+    with cudnn_stand_in.installed():
+        call = torch_cudnn.CudnnLayer("lstm", xs, [torch.zeros(2, 4)] * 2, [*layer.parameters()])
+        ys, c, reserve = call.forward(train=True)
+        assert len(call.backward(ys, ys, c, reserve, of_weights=True)) == 7
+    torch.testing.assert_close(ys, layer(xs)[0])
 
 
 @needs_cuda_build

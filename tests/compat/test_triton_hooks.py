@@ -2,7 +2,10 @@
 
 import functools
 import os
+import threading
+from unittest import mock
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +18,7 @@ from tritongrad.compat.triton import (
     triton_compiler,
     triton_faults,
     triton_interpreter,
+    triton_turns,
     triton_worker,
 )
 from tritongrad.runtime import cache, compiler_process
@@ -46,6 +50,31 @@ def test_the_interpreter_runs_one_launch_and_leaves_triton_as_it_was():
     assert torch.equal(y, (x.tanh() + 2 * (x > 0)).bfloat16())
     for owner, old in zip(owners, before, strict=True):
         assert [name for name, x in old.items() if vars(owner)[name] is not x] == []
+
+
+@triton.jit
+def grid_barrier():
+    pass
+
+
+@triton.jit
+def rotate(X, Y):
+    program = tl.program_id(0)
+    tl.store(X + program, program + 1)
+    grid_barrier()
+    tl.device_assert(program < 3, "too many programs")
+    tl.store(Y + program, tl.load(X + (program + 1) % tl.num_programs(0)))
+
+
+def test_cooperative_programs_take_turns_and_a_failure_ends_them_all():
+    (x, y), threads = torch.zeros(2, 5, dtype=torch.int32), threading.active_count()
+    options, patch = {"launch_cooperative_grid": True}, triton_turns.run_programs_together
+    with mock.patch.object(triton_turns, "run_programs_together", wraps=patch) as patched:
+        triton_interpreter.interpret(rotate, 3, [x, y], options)
+    assert patched.called and y.tolist() == [2, 3, 1, 0, 0]
+    with pytest.raises(Exception, match="too many programs"):
+        triton_interpreter.interpret(rotate, 5, [x, y], options)
+    assert threading.active_count() <= threads
 
 
 def test_a_kernel_compiles_for_a_gpu_that_is_not_there():

@@ -99,7 +99,9 @@ def capture_call(
     """Step 2. A size is symbolic if `shapes` has seen it change."""
     # The inputs of a `torch.func` transform are all tensors, so it has no place for sizes.
     varying = None if is_transformed else shapes.varying(state)
-    captured = capture(fn, args, kwargs, state, options.checkpoint, is_transformed, varying)
+    captured = capture(
+        fn, args, kwargs, state, options.checkpoint, is_transformed, varying, shapes.tuning
+    )
     if captured.measure:
         assert not isinstance(captured.measure(captured.inputs), str), "it fails its own guard"
     return captured

@@ -16,6 +16,7 @@ from tritongrad.ir import Function, host, kernel, to_text
 from tritongrad.ir.host import ArgumentKind
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import with_examples
+from tritongrad.passes.autodiff.expand_gradients import with_requests_expanded
 from tritongrad.passes.manager import PassManager
 from tritongrad.runtime.program import CompiledProgram, Signature, SizeLimits
 from tritongrad.targets.base import Run, Target
@@ -61,7 +62,7 @@ class Compiler:
     ) -> None:
         """`captured` is the graph's function, and `device` the one that it was captured on."""
         self.target, self.device, self.dump = target, device, dump
-        extern_rule = functools.partial(pullback, device=device)
+        extern_rule = with_requests_expanded(functools.partial(pullback, device=device))
         observe = functools.partial(_dump_ir, dump)
         self.passes = PassManager(extern_rule, observe, target.tuning, target.is_asynchronous)
         # Passes make `while` loops too, as for checkpoints, but only the user's can be endless.

@@ -21,12 +21,12 @@ class ShapeHistory:
     """The shapes that one function has been compiled for, by the name of each tensor."""
 
     def __init__(self, dynamic: bool | None, tuning: Tuning) -> None:
-        self.dynamic, self._tuning = dynamic, tuning
+        self.dynamic, self.tuning = dynamic, tuning
         self._seen: dict[tuple[str, int], list[int | None]] = {}  # None where a size has changed
         self._decision = SizeDecision()
 
     def __copy__(self) -> ShapeHistory:
-        other = ShapeHistory(self.dynamic, self._tuning)
+        other = ShapeHistory(self.dynamic, self.tuning)
         other._seen = {key: [*shape] for key, shape in self._seen.items()}
         other._decision = self._decision
         return other
@@ -47,7 +47,7 @@ class ShapeHistory:
 
         if self.dynamic is not False:
             state.observe(note)
-        keep_symbolic = bool(self.dynamic) or not self._tuning.specializes_cell_widths
+        keep_symbolic = bool(self.dynamic) or not self.tuning.specializes_cell_widths
         return Varying(found, keep_symbolic, self._decision)
 
     def _varying_axes(self, label: str, x: torch.Tensor) -> list[int]:

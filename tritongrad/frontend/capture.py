@@ -41,6 +41,7 @@ from tritongrad.frontend.trace.sizes import depends_on_data
 from tritongrad.frontend.trace.torch_settings import GlobalState
 from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Function, Location, build
+from tritongrad.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def capture(
     checkpoint: str | int,
     is_transformed: bool = False,
     varying: Varying | None = None,
+    tuning: Tuning | None = None,
 ) -> Captured:
     """Capture `fn(*args, **kwargs)`. `state` is a snapshot of `fn` and its arguments.
 
@@ -88,7 +90,7 @@ def capture(
 
     def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
         call = CallContext(state, next(source.user_frames(), None))
-        return Tracer(checkpoint, is_transformed, shapes, global_state, decisions, call)
+        return Tracer(checkpoint, is_transformed, shapes, global_state, decisions, call, tuning)
 
     def attempt(tracer: Tracer) -> tuple[Captured, Downgrades]:
         with global_state.preserved(), missing_gpu.imitated(state):

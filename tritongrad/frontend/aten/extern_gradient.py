@@ -10,6 +10,8 @@ backward operators can differ between devices.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,9 +21,11 @@ from torch import Tensor
 from tritongrad import blame
 from tritongrad.compat.torch import torch_autograd, torch_fakes, torch_modes
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten import cudnn_layers
 from tritongrad.frontend.aten.dispatch import DispatchCapture
 from tritongrad.frontend.aten.rules import FORMULAS
 from tritongrad.frontend.aten.rules.attention import FusedAttention
+from tritongrad.frontend.aten.rules.cells import Cell
 from tritongrad.frontend.trace.tracer import Tracer, type_of
 from tritongrad.ir import Function, Op, Value, build, extern
 from tritongrad.ir.analysis import dataflow
@@ -55,6 +59,8 @@ def pullback(op: Op, active: Sequence[int], device: torch.device = _CPU) -> list
 
     `active` are the positions of the operands that need a gradient.
     """
+    if op.attrs["target"] in cudnn_layers.TARGETS:
+        return [cudnn_layers.pullback(op, active, functools.partial(_emit_cell, op))]
     # A formula is the same on any device, and needs autograd's CPU engine.
     if op.attrs["target"] in FORMULAS:
         return _pullback(op, active, _CPU)
@@ -68,12 +74,12 @@ def pullback(op: Op, active: Sequence[int], device: torch.device = _CPU) -> list
     return _pullback(op, active, _CPU)
 
 
-def _pullback(op: Op, active: Sequence[int], device: torch.device) -> list[Pullback]:
+@contextlib.contextmanager
+def _tracing(op: Op) -> Iterator[Tracer]:
+    """Torch calls in the block, on tensors that the tracer wraps, emit IR."""
     tracer = Tracer()
     tracer.custom_functions.add(FusedAttention)
     tracer.pinned_location, tracer.sizes.min_data_dependent = op.location, 2
-    operands = [Value(x.type) for x in op.operands]
-    results = [Value(x.type) for x in op.results]
     with (
         torch_modes.without_modes(),
         torch_modes.without_autocast(),
@@ -82,6 +88,21 @@ def _pullback(op: Op, active: Sequence[int], device: torch.device) -> list[Pullb
         # Packing runs under no_grad, which would cut the saved value from higher derivatives.
         torch_autograd.own_autograd(pack=torch.enable_grad()(Tensor.detach)),
         tracer.activate(),
+    ):
+        yield tracer
+
+
+def _emit_cell(op: Op, cell: Cell, x: Value, h: Value, state: Sequence[Value]) -> list[Value]:
+    with _tracing(op) as tracer, DispatchCapture(tracer), torch.enable_grad():
+        first, second, *others = (tracer.wrap(value, _CPU) for value in (x, h, *state))
+        return [*map(tracer.read, cell(first, second, others))]
+
+
+def _pullback(op: Op, active: Sequence[int], device: torch.device) -> list[Pullback]:
+    operands = [Value(x.type) for x in op.operands]
+    results = [Value(x.type) for x in op.results]
+    with (
+        _tracing(op) as tracer,
         _BackwardCapture(tracer, operands[-1] if extern.is_random(op) else None),
         build.block() as ops,
     ):

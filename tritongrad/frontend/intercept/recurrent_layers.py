@@ -1,12 +1,13 @@
 """Captures `nn.LSTM`, `nn.GRU` and `nn.RNN` as scans. Torch's own versions would be unrolled.
 
-Each layer and direction becomes one matmul for the inputs of all steps, and then one scan.
+Each layer and direction becomes one matmul for the inputs of all steps, and then one scan. On
+CUDA a wide one is left to cuDNN.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,22 +16,45 @@ from torch import Tensor
 
 from tritongrad.compat.torch import torch_cudnn, torch_modes
 from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.compat.torch.torch_symbols import is_known_true
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten import cudnn_layers
 from tritongrad.frontend.aten.rules import cells
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.regions import loops
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import build
 
-# A cell takes the projected input, the projected state and the state. It returns the next state,
-# whose first part is the step's output.
-Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
-
 _NO_STEPS = "Expected sequence length to be larger than 0 in RNN"
 
 
+def _is_faster_in_cudnn(xs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """cuDNN has no forward mode and no checkpoints, so those keep the loop."""
+    tracer, tensors = active(), [*state, *weights]
+    if tracer.tracks_all or tracer.checkpoint != "auto" or not is_known_true(xs.numel() > 0):
+        return False
+    if any(x.dtype != xs.dtype or x.device != xs.device for x in tensors):
+        return False
+    with tracer.paused():
+        if not torch_cudnn.cudnn_takes_rnn(xs.new_empty(1)):
+            return False
+    return bool(weights[1].numel() * xs.dtype.itemsize >= tracer.tuning.cudnn_min_weight_bytes)
+
+
+def _by_cudnn(
+    kind: str, xs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], reverse: bool
+) -> tuple[list[Tensor], Tensor]:
+    tracer, tensors = active(), [xs, *state, *weights]
+    widths = [size for x in weights for size in tracer.read(x).shape]
+    tracer.sizes.specialize(widths, "cuDNN runs this layer")
+    tracer.downgrade("this layer is left to cuDNN, which is faster at its width")
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    final, ys = cudnn_layers.emit_layer(kind, [*map(tracer.read, tensors)], trains, reverse)
+    return [tracer.wrap(x, xs.device) for x in final], tracer.wrap(ys, xs.device)
+
+
 def _direction(
-    cell: Cell,
+    kind: str,
     xs: Tensor,
     state: list[Tensor],
     weights: Sequence[Tensor],
@@ -39,9 +63,11 @@ def _direction(
 ) -> tuple[list[Tensor], Tensor]:
     input_weight, state_weight, *rest = weights
     input_bias, state_bias, *projection = rest if has_biases else (None, None, *rest)
+    if not projection and _is_faster_in_cudnn(xs, state, weights):
+        return _by_cudnn(kind, xs, state, weights, reverse)
 
     def step(state: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
-        new = cell(x, F.linear(state[0], state_weight, state_bias), state)
+        new = cells.BY_LAYER[kind](x, F.linear(state[0], state_weight, state_bias), state)
         new[0] = F.linear(new[0], *projection) if projection else new[0]
         return [y.to(old.dtype) for y, old in zip(new, state, strict=True)], new[0]
 
@@ -51,10 +77,10 @@ def _direction(
     return [final[0].to(ys.dtype), *final[1:]], ys  # under autocast, it started in another dtype
 
 
-def _override(function: Any, *args: Any) -> Any:
+def _override(kind: str, *args: Any) -> Any:
     xs = args[0]
     if not (xs.is_cuda and torch.is_autocast_enabled("cuda")) or xs.dtype == torch.float64:
-        return _as_loops(function, *args)
+        return _as_loops(kind, *args)
     # On CUDA, autocast casts the input, the states and the weights of the whole layer.
     with active().paused():
         by_cudnn = torch_cudnn.cudnn_takes_rnn(xs.new_empty(1))
@@ -62,12 +88,12 @@ def _override(function: Any, *args: Any) -> Any:
         dtype = torch_cudnn.cudnn_autocast_dtype(xs.device) if by_cudnn else dtype
     args = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
     with torch_modes.without_autocast():
-        return _as_loops(function, *args)
+        return _as_loops(kind, *args)
 
 
-def _as_loops(function: Any, *args: Any) -> Any:
+def _as_loops(kind: str, *args: Any) -> Any:
     if not isinstance(args[3], list | tuple):
-        return _layers(_CELLS[function], *args)
+        return _layers(kind, *args)
     raise CaptureError(
         "the shapes in a packed sequence depend on its `batch_sizes`, which is a tensor",
         "Pass the padded batch, and pick each row's output by its length.",
@@ -75,7 +101,7 @@ def _as_loops(function: Any, *args: Any) -> Any:
 
 
 def _layers(
-    cell: Cell,
+    kind: str,
     xs: Tensor,
     initial: Any,
     weights: Any,
@@ -96,7 +122,7 @@ def _layers(
         outputs = []
         for i in range(layer * directions, (layer + 1) * directions):
             own, start = weights[i * count : (i + 1) * count], [x[i] for x in states]
-            final, ys = _direction(cell, xs, start, own, has_biases, reverse=bool(i % directions))
+            final, ys = _direction(kind, xs, start, own, has_biases, reverse=bool(i % directions))
             finals.append(final)
             outputs.append(ys)
         xs = torch.cat(outputs, 2) if is_bidirectional else outputs[0]
@@ -104,10 +130,4 @@ def _layers(
     return xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*finals, strict=True))
 
 
-_CELLS: dict[Any, Cell] = {
-    torch.lstm: cells.lstm,
-    torch.gru: cells.gru,
-    torch.rnn_tanh: lambda x, h, _: [(x + h).tanh()],
-    torch.rnn_relu: lambda x, h, _: [(x + h).relu()],
-}
-LAYERS = {function: functools.partial(_override, function) for function in _CELLS}
+LAYERS = {getattr(torch, kind): functools.partial(_override, kind) for kind in cells.BY_LAYER}

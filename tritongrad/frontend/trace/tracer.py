@@ -45,6 +45,7 @@ from tritongrad.frontend.trace.sizes import Sizes
 from tritongrad.frontend.trace.torch_settings import GlobalState
 from tritongrad.ir import Location, Op, Shape, TensorType, Value, build, dims
 from tritongrad.ir.types import DTYPE_NAMES, INDEX, is_differentiable
+from tritongrad.tuning import Tuning
 
 _thread = threading.local()
 
@@ -94,13 +95,14 @@ class Tracer:
         global_state: GlobalState | None = None,
         decisions: Decisions | None = None,
         call: CallContext | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         """`checkpoint` is the policy for loops. `tracks_all` treats every input as differentiable,
         whatever its `requires_grad` says, as a `torch.func` transform needs."""
         # What this attempt starts from
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
         self.shapes, self.decisions = shapes or InputShapes(), decisions or Decisions()
-        self.call = call or CallContext()
+        self.call, self.tuning = call or CallContext(), tuning or Tuning()
         self.global_state = global_state  # None when no user code is traced
 
         # Tensors and sizes

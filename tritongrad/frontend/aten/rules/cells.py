@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
+
 
 def lstm(x: Tensor, h: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
     input_gate, forget_gate, candidate, output_gate = (x + h).chunk(4, 1)
@@ -22,6 +24,15 @@ def gru(x: Tensor, h: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
     (x_reset, x_update, x_new), (h_reset, h_update, h_new) = x.chunk(3, 1), h.chunk(3, 1)
     new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
     return [new + (x_update + h_update).sigmoid() * (state[0] - new)]
+
+
+# By the name of torch's function for the whole layer.
+BY_LAYER: dict[str, Cell] = {
+    "lstm": lstm,
+    "gru": gru,
+    "rnn_tanh": lambda x, h, _: [(x + h).tanh()],
+    "rnn_relu": lambda x, h, _: [(x + h).relu()],
+}
 
 
 def fused(
