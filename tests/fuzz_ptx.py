@@ -26,7 +26,7 @@ from pathlib import Path
 
 import torch
 import triton
-from fuzz import differential, gated_cells, kernels, programs, unguarded
+from fuzz import differential, gated_cells, kernels, programs, recurrences, unguarded
 from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongrad
@@ -36,6 +36,7 @@ ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
 CELL_SHARE = 0.06  # are recurrent cells that get a cooperative kernel
 REPLAYED_EVERY = 11  # one program in so many has its loops replayed as CUDA graphs
+RECURRENCE_SHARE = 0.06  # are loops that run parallel in time
 CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
 
 
@@ -43,6 +44,8 @@ def write_program(seed, folder):
     draw = random.Random(seed)
     if (lot := draw.random()) < GENERAL_SHARE:
         text = programs.write_module(draw, is_wide=True)
+    elif lot < GENERAL_SHARE + RECURRENCE_SHARE:
+        text = recurrences.write_module(draw)
     else:
         text = (gated_cells if lot > 1 - CELL_SHARE else kernels).write_module(draw)
     (path := folder / f"{ARCHITECTURES[seed % 2]}_{seed}.py").write_text(text)

@@ -25,6 +25,7 @@ def compile(
     dynamic: bool | None = ...,
     checkpoint: str | int = ...,
     mode: str | None = ...,
+    parallel_in_time: bool = ...,
 ) -> F: ...
 
 
@@ -36,6 +37,7 @@ def compile(
     dynamic: bool | None = ...,
     checkpoint: str | int = ...,
     mode: str | None = ...,
+    parallel_in_time: bool = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -48,6 +50,7 @@ def compile(
     dynamic: bool | None = None,
     checkpoint: str | int = "auto",
     mode: str | None = None,
+    parallel_in_time: bool = True,
 ) -> Any:
     """Compile a function or module, and its gradient. Also a decorator, with or without options.
 
@@ -64,8 +67,10 @@ def compile(
             "max-autotune" also times the candidate plans on the device, and keeps the fastest.
             "max-autotune-no-cudagraphs" only does the timing. None is "default", which does none
             of this.
+        parallel_in_time: whether a long loop that is linear in its state may run in chunks, all at
+            once. That reorders its arithmetic.
     """
-    options = Options(target, fullgraph, dynamic, checkpoint, mode)
+    options = Options(target, fullgraph, dynamic, checkpoint, mode, parallel_in_time)
     return (
         functools.partial(_compile, options=options)
         if fn_or_module is None

@@ -58,6 +58,7 @@ class Options:
     dynamic: bool | None = None
     checkpoint: str | int = "auto"
     mode: str | None = None  # an older pickle has none, and so gets this default
+    parallel_in_time: bool = True  # likewise
 
     def __post_init__(self) -> None:
         if not re.fullmatch(
@@ -68,6 +69,8 @@ class Options:
             raise unknown("value of fullgraph", self.fullgraph, (True, False))
         if not isinstance(self.dynamic, bool | None):
             raise unknown("value of dynamic", self.dynamic, (None, True, False))
+        if not isinstance(self.parallel_in_time, bool):
+            raise unknown("value of parallel_in_time", self.parallel_in_time, (True, False))
         check_checkpoint(self.checkpoint)
         if self.mode not in (None, *_MODES):
             raise unknown("mode", self.mode, _MODES)

@@ -160,6 +160,16 @@ class Tuning:
     gpu_thread_terms: int = _estimate(16, "A thread's terms of a sum, on more warps than that.")
     gpu_rows_per_multiprocessor: int = _estimate(2, "Up to so many, each row gets its own program.")
 
+    # Affine recurrences in chunks of time
+    runs_parallel_in_time: bool = _guess(True, "`compile(parallel_in_time=False)` clears it.")
+    max_chunked_order: int = _guess(16, "Most elements of the state that may depend on each other.")
+    chunk_mismatch_ulps: int = _guess(1024, "How far a chunk may end from the next one's start.")
+    max_chunk_mismatch: float = _guess(1 / 32, "The same as a share of the state, for half types.")
+    max_chunk_amplification: int = _guess(16, "How much faster than the state its errors may grow.")
+    gpu_min_chunked_trips: int = _estimate(1024, "Fewer take less time than four more launches.")
+    cpu_min_chunked_trips: int = _guess(8192, "The same on a CPU.")
+    cpu_min_chunked_threads: int = _estimate(4, "Threads for each program that pay for the chunks.")
+
     # Warps
     gpu_few_warps: int = _guess(4, "Small tiles are spread thinly over up to this many warps.")
     gpu_min_warp_lanes: int = _guess(64, "Lanes of the largest tile per warp, up to that many.")

@@ -48,6 +48,22 @@ def data_edges(op: Op) -> Iterator[tuple[Value, Value]]:
         yield from itertools.product(op.operands, op.results)
 
 
+def condition_of(op: Op) -> Value | None:
+    """What decides whether a branch or the next iteration of a `while` runs."""
+    if isinstance(op, Loop):
+        return op.carries[0].current if op.count else None
+    return op.operands[0] if op.name == "cond" else None
+
+
+def data_and_control_edges(op: Op) -> Iterator[tuple[Value, Value]]:
+    """`data_edges`, and those from a condition or a size to the values that it decides."""
+    yield from data_edges(op)
+    condition = condition_of(op)
+    carried = [carry.current for carry in op.carries] if isinstance(op, Loop) else []
+    deciding = [condition, *op.sizes] if condition else op.sizes
+    yield from itertools.product(deciding, [*carried, *op.results])
+
+
 def dependents(ops: Sequence[Op], seeds: Iterable[Value], edges: Edges = data_edges) -> set[Value]:
     """The values, at any depth in `ops`, that `seeds` flow into."""
     return reachable(itertools.chain.from_iterable(map(edges, walk(ops))), seeds)

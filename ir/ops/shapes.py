@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tritongrad.ir import dims
 from tritongrad.ir.nodes import Op
-from tritongrad.ir.ops.attributes import AXES, DIMENSION, INTEGER, POSITIVE, Attribute
+from tritongrad.ir.ops.attributes import AXES, BOOL, DIMENSION, INTEGER, POSITIVE, Attribute
 from tritongrad.ir.ops.axis_maps import ALONG_AXIS, AxisMap, Links
 from tritongrad.ir.ops.schema import Evaluator, OpDef, Trait
+from tritongrad.ir.ops.stages import Stage
 from tritongrad.ir.ops.type_checks import operand_type, require, require_axes, require_types
 from tritongrad.ir.types import TensorType
 
@@ -75,6 +76,19 @@ def _concat_type(op: Op) -> TensorType:
     sizes = [x.shape[axis] for x in op.operands]
     require_types("operands", op.operands, [first.with_shape((*before, n, *after)) for n in sizes])
     return first.with_shape((*before, sum(sizes), *after))
+
+
+def _join_type(op: Op) -> TensorType:
+    (chunks, rest), row = op.operands, op.result.type.with_shape(op.result.shape[1:])
+    expected = [row.stacked(chunks.shape[1]).stacked(chunks.shape[0]), row.stacked(rest.shape[0])]
+    require_types("operands", op.operands, expected)
+    return op.result.type
+
+
+def _join(run: Evaluator, op: Op, chunks: Tensor, rest: Tensor) -> Tensor:
+    rows, kept = chunks.transpose(0, 1).flatten(0, 1), run.shape(op.result)[0] - len(rest)
+    is_reverse = op.attrs["reverse"]
+    return torch.cat([rest, rows[len(rows) - kept :]] if is_reverse else [rows[:kept], rest])
 
 
 OPS = (
@@ -146,5 +160,15 @@ OPS = (
         evaluate=lambda run, op, *parts: torch.cat(parts, op.attrs["axis"]),
         traits={Trait.LINEAR, Trait.CHEAP, Trait.SHIFTS},
         axes=ALONG_AXIS,
+    ),
+    OpDef(
+        "join",
+        "`join chunks, rest` lays the chunks `chunks[:, i]` end to end, and has `rest` in the "
+        "place of the last rows",
+        operands=2,
+        attributes={"reverse": Attribute(BOOL, "The chunks come last, and `rest` first")},
+        type_rule=_join_type,
+        evaluate=_join,
+        stages={Stage.LOWERED},
     ),
 )

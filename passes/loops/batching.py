@@ -137,5 +137,5 @@ BATCHING_RULES: dict[str, Callable[[Batcher, Op], Value] | None] = {
     **dict.fromkeys(names_with(Trait.GENERATOR, Trait.EFFECT)),
     # No rule has been written for these.
     **{name: None for name, op in DEFINITIONS.items() if any(op.regions)},
-    **dict.fromkeys(("scatter", "extern", "gradients", "parts", "partial")),
+    **dict.fromkeys(("scatter", "extern", "gradients", "parts", "partial", "join")),
 }

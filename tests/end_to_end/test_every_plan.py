@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import tritongrad
-from support import kernel_audit, oracle, workloads
+from support import kernel_audit, oracle, time_chunks, workloads
 from support.samples import cooperative_cells
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.options import Options
@@ -76,6 +76,17 @@ def test_every_plan_matches_eager(name, target, monkeypatch):
             break
     assert forcing.taken == forcing.offered
     assert {plan.kind for plan in forcing.taken} > {"stepped"}
+
+
+@pytest.mark.slow_kernels
+@pytest.mark.parametrize("target", ["cpu", "triton"])
+def test_the_plan_that_only_a_long_loop_is_offered_matches_eager(target, monkeypatch):
+    """test_parallel_in_time.py forces the later plans of the loops that it makes."""
+    forcing = Forcing(monkeypatch)
+    monkeypatch.setattr(search.Choice, "reject", must_not_reject)
+    with time_chunks.forced(3), kernel_audit.executing():
+        oracle.agree(compiler(target), *workloads.make("spiking", (7, 3, 150)))
+    assert any("parallel in time" in plan.details for plan in forcing.taken)
 
 
 @pytest.mark.slow

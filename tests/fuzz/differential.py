@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import tritongrad
 from fuzz import captures, structure
-from support import fake_graphs, kernel_audit
+from support import fake_graphs, kernel_audit, time_chunks
 from support.oracle import TOLERANCE
 from support.targets import allowing_tf32
 from tritongrad.driver.compiled import CompiledFunction
@@ -74,7 +74,8 @@ class Module:
         if not all(_size(x) < _LARGEST for x in expected.values()):
             raise Unsuitable
         try:
-            actual = observe(self.compiled, self.arguments(call))
+            with time_chunks.forced(self.names.get("CHUNKS")):
+                actual = observe(self.compiled, self.arguments(call))
         except tritongrad.InternalError:
             raise
         except tritongrad.CaptureError as error:

@@ -311,7 +311,8 @@ def write_module(random, is_wide=False):
 
     options = {"checkpoint": writer.pick("auto", "auto", *POLICIES), "dynamic": writer.one_in(6)}
     grown = {axis: n + (options["dynamic"] and n > 1 and axis != "R") for axis, n in sizes.items()}
-    return spell_module(options, [sizes, grown], inputs, writer.lines)
+    chunks = 2 if len(writer.lines) % 3 == 0 else None  # of each loop that can run parallel in time
+    return spell_module(options, [sizes, grown], inputs, writer.lines) + f"\n\nCHUNKS = {chunks}\n"
 
 
 def spell_module(options, sizes, inputs, lines):

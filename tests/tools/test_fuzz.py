@@ -9,7 +9,7 @@ from random import Random
 import fuzz_ptx
 import pytest
 import triton
-from fuzz import differential, gated_cells, refusable, structure, unguarded
+from fuzz import differential, gated_cells, recurrences, refusable, structure, unguarded
 from fuzz.programs import write_module
 
 from tritongrad.frontend.python.control import statements
@@ -125,6 +125,13 @@ def test_a_random_loop_as_executed_ptx(seed, tmp_path):
 def test_a_random_cell_as_a_cooperative_kernel(tmp_path):
     (path := tmp_path / "cell.py").write_text(gated_cells.write_module(Random(0)))
     assert any(x.is_cooperative for x in differential.check_kernels(path, "sm_90"))
+
+
+@pytest.mark.slow
+def test_a_random_recurrence_parallel_in_time(tmp_path):
+    (path := tmp_path / "recurrence.py").write_text(recurrences.write_module(Random(0)))
+    launches = differential.check_kernels(path, "sm_90")
+    assert sum("_scan_" in x.name for x in launches) > 4
 
 
 # The first seeds at which `make fuzz-ptx FUZZ="--without ..."` stops on Triton 3.6.

@@ -44,6 +44,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dynamic", action="store_const", const=True, help="make every size symbolic")
     add("--checkpoint", type=policy, metavar="POLICY", help="auto, state, sqrt, or a number")
     add("--mode", help="default, reduce-overhead, max-autotune or max-autotune-no-cudagraphs")
+    add(
+        "--no-parallel-in-time",
+        dest="parallel_in_time",
+        action="store_const",
+        const=False,
+        help="run every loop's iterations in order",
+    )
 
 
 def submit(
@@ -55,7 +62,8 @@ def submit(
         raise UsageError(
             f"expected FILE:FUNCTION, as in model.py:rnn, but got {options.function!r}"
         )
-    given = {name: getattr(options, name) for name in ("target", "dynamic", "checkpoint", "mode")}
+    names = "target", "dynamic", "checkpoint", "mode", "parallel_in_time"
+    given = {name: getattr(options, name) for name in names}
     chosen = {name: value for name, value in given.items() if value is not None}
     try:
         Options(**chosen)

@@ -68,6 +68,8 @@ class CompiledFunction:
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__, self.options = fn, options
         self._tuning = tuning or Tuning()
+        if not options.parallel_in_time:
+            self._tuning = dataclasses.replace(self._tuning, runs_parallel_in_time=False)
         self._binds = hasattr(type(fn), "__get__") and not inspect.ismethod(fn)
         self._entries: list[_Entry] = []  # the newest first
         self.shapes = ShapeHistory(options.dynamic, self._tuning)

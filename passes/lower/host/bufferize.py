@@ -21,6 +21,7 @@ from tritongrad.passes.lower.analysis import layouts
 from tritongrad.passes.lower.analysis.axes import INLINED
 from tritongrad.passes.lower.analysis.host_integers import HostNumbers
 from tritongrad.passes.lower.fuse.fusion import Placement
+from tritongrad.passes.lower.host import joins
 from tritongrad.passes.lower.machine.model import Machine
 from tritongrad.passes.lower.scheduling.search import choice_of
 
@@ -35,6 +36,7 @@ class Bufferizer:
         checks = (op for op in function.ops if op.name == "check")
         self.host_checks = {op for op in checks if numbers.can_compute(op.operands[0])}
         self.loop_kernels: set[Op] = set()  # the loops and branches that are one kernel each
+        self.overwriting: set[Value] = set()  # stacks whose buffer an earlier loop has allocated
         self.in_memory: dict[Op, list[Value]] = {}  # the operands of each placeholder's op
 
     def block(
@@ -48,6 +50,10 @@ class Bufferizer:
         disposable = {x for x in fresh if uses[x] == 1}  # their one reader may overwrite them
         for result in results:
             self.stack_into(result, region, uses)
+        for op in (op for op in region.ops if op.name == "join" and joins.is_in_place(op, uses)):
+            whole = self.layouts.setdefault(op.result, layouts.dense(op.result))
+            self.layouts.update(zip(op.operands, joins.operand_layouts(op, whole), strict=True))
+            self.overwriting.add(op.operands[1])
         with build.block() as ops:
             for op in region.ops:
                 with build.at(op.location):
@@ -65,6 +71,7 @@ class Bufferizer:
                 return
         loop = x.op if x in region.defined and x is not result else None
         is_stack = isinstance(loop, Loop) and not loop.count and any(x is y for y, _ in loop.ys)
+        is_stack |= bool(loop and loop.name == "join" and joins.is_in_place(loop, uses))
         if is_stack and layout.strides[-1] == 1 and not x.dtype.is_complex:  # rows stay whole
             self.layouts[x], self.layouts[result] = layout, layouts.dense(result)
 
@@ -134,6 +141,10 @@ class Bufferizer:
     def bufferize(self, op: Op, disposable: Collection[Value]) -> None:
         """Emit `op`, or its placeholder, after the copies it needs. Give its results layouts."""
         if op.name == "parts":  # the kernel that computes them says how many there are
+            return
+        if op.name == "join":
+            for part in () if op.operands[1] in self.overwriting else joins.as_concat(op):
+                self.bufferize(part, ())
             return
         if op in self.host_checks or (op.results and op.results[0] in self.numbers.sizes):
             reads = self.numbers.recipe((op.results or op.operands)[0]).needs

@@ -93,7 +93,7 @@ class HostBuilder:
         if self.is_abandoned:
             return None
         body = [*self.constants.values(), *self.statements]
-        schedules = [choice.scheduled for choice in self.choices]
+        schedules = [choice.scheduled for choice in self.choices if not choice.plan.is_a_part]
         limits = {function.params.index(size): most for size, most in self.limits.items()}
         rejected = [*(x for c in self.choices for x in c.rejected), *self.fallbacks.rejected]
         return host.Program(function.name, params, body, results, schedules, limits, rejected)
@@ -257,7 +257,7 @@ class HostBuilder:
         for value in stored:
             if count and value in stacks:
                 self.need_sizes(*value.shape[1:])
-            else:
+            elif value not in self.buffers.overwriting:
                 self.allocate(self.layouts[value].buffer)
         self.prepare_launch(kernel)
         if count and capacity:

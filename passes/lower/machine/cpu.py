@@ -118,6 +118,24 @@ class Cpu(Machine):
         has_idle_threads = count_programs(grid.values()) < self.facts.threads
         return per_point > self.tuning.cpu_tile_lanes and has_idle_threads
 
+    def time_chunks(self, trips: int, programs: int, lanes: int, order: int) -> int:
+        """Chunks take two or three times the work. Idle threads pay for that, and so do the idle
+        lanes of a vector."""
+        tuning, threads = self.tuning, self.facts.threads // programs
+        if trips < tuning.cpu_min_chunked_trips:
+            return 1
+        if lanes == 1 and order <= 1:
+            # An odd number, or else all chunks may have their rows in the same sets of the cache.
+            return threads * self.facts.vector_width - 1
+        return threads if threads >= max(tuning.cpu_min_chunked_threads, order + 1) else 1
+
+    def chunks_grid(self, extents: Mapping[int, Dim], usual: Grid) -> Grid:
+        """The chunks are axis 0, and each thread takes its share."""
+        if not extents:
+            return usual
+        share = _count_blocks(dims.estimate(extents[0]), self.facts.threads)
+        return {**usual, 0: (extents[0], self.padded(share))}
+
     def should_batch(self, op: Op) -> bool:
         """A matmul leaves if an iteration has too few rows to pay for reading the weights."""
         if op.name != "dot":

@@ -210,6 +210,23 @@ class Gpu(Machine):
         is_fewer = count_programs(grid.values()) < usual_programs
         return [LoopTiles(grid)] if is_repeated and is_fewer else []
 
+    def time_chunks(self, trips: int, programs: int, lanes: int, order: int) -> int:
+        """Two loops run through a chunk and one through the chunks, so the best has about twice
+        the square root of the trips."""
+        tuning = self.tuning
+        is_idle = programs * (order + 1) <= self.parallelism * tuning.gpu_saturating_share
+        if trips < tuning.gpu_min_chunked_trips or not is_idle:
+            return 1
+        return power_of_two(math.isqrt(2 * trips))
+
+    def chunks_grid(self, extents: Mapping[int, Dim], usual: Grid) -> Grid:
+        if not self._has_idle_multiprocessors(usual):
+            return usual
+        share = dims.estimate(dims.product(extents.values())) // self.parallelism
+        points = max(power_of_two(share + 1) // 2, self.facts.warp_size)
+        grid = power_of_two_grid(extents, points)
+        return max(usual, grid, key=lambda x: count_programs(x.values()))
+
     def should_batch(self, op: Op) -> bool:
         """A thin matmul costs less than storing and loading its result, so it stays. A check of
         indices keeps the loop from loading ahead, so it leaves."""

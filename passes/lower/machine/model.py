@@ -151,6 +151,18 @@ class Machine(abc.ABC):
         """Whether a loop's kernel gives too much work to too few programs."""
 
     @abc.abstractmethod
+    def time_chunks(self, trips: int, programs: int, lanes: int, order: int) -> int:
+        """How many chunks of an affine recurrence to run at once, or 1 if that would not pay.
+
+        Its kernel has so many `programs`, which hold `lanes` of state between them. Each lane
+        depends on up to `order` others.
+        """
+
+    @abc.abstractmethod
+    def chunks_grid(self, extents: Mapping[int, Dim], usual: Grid) -> Grid:
+        """The grid of a loop over such chunks. It is so long that even thin programs pay."""
+
+    @abc.abstractmethod
     def should_batch(self, op: Op) -> bool:
         """Whether `op`, which is no part of its loop's recurrence, should leave the loop's kernel,
         and be computed for all iterations at once."""

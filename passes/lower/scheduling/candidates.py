@@ -9,11 +9,13 @@ from tritongrad.passes.lower.scheduling.cooperative_plans import cooperative_pla
 from tritongrad.passes.lower.scheduling.host_plan import host_plan
 from tritongrad.passes.lower.scheduling.kernel_plans import kernel_plans
 from tritongrad.passes.lower.scheduling.plan import Plan
+from tritongrad.passes.lower.scheduling.time_plans import time_plans
 from tritongrad.passes.lower.scheduling.variants import Variant
 
 # Best first. Each is given every loop and branch, and yields the plans that suit it, if any.
 SOURCES: Sequence[Callable[[Variant], Iterable[Plan]]] = (
     cooperative_plans,
+    time_plans,  # before any that would rewrite the loops that it makes
     chunk_plans,
     kernel_plans,
     host_plan,  # it always works, so it stays last

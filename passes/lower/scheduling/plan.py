@@ -43,6 +43,7 @@ class Plan:
     rewrites: tuple[Rewrite, ...]  # in the order in which they are applied
     tiles: Tiles | None  # None for a host loop
     reason: str  # why it suits the loop, as a clause that `explain` prints after "as"
+    is_a_part: bool = False  # of another loop's plan, which `explain` lists in its place
 
     def __str__(self) -> str:
         """For example "resident (blocks of 16; sums after the loop)"."""

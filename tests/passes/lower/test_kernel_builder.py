@@ -12,7 +12,7 @@ from tritongrad.passes.lower.kernels.element_rules import RULES
 
 def test_every_op_that_a_kernel_can_read_has_a_rule():
     emitted_in_order = names_with(Trait.CONTROL_FLOW, Trait.EFFECT) | {"scatter", "partial"}
-    left_to_the_host = {"extern", "parts"}
+    left_to_the_host = {"extern", "parts", "join"}
     assert RULES.keys() == legal_at(Stage.LOWERED) - emitted_in_order - left_to_the_host
 
 
