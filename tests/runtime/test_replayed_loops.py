@@ -151,8 +151,9 @@ def test_second_derivatives(device, replays):
 def test_half_types_and_checkpoints(device, replays):
     calls = [[x.detach().bfloat16().requires_grad_() for x in PROGRAMS[swapping]()] for _ in "ab"]
     oracle.agree(compile, swapping, *calls)
+    assert len(replays) == 4
     oracle.agree(lambda fn: compile(fn, checkpoint="sqrt"), cell, cell_inputs(10), cell_inputs(10))
-    assert replays
+    assert len(replays) >= 8
 
 
 def with_gradients(fn, args):
