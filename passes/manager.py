@@ -59,6 +59,7 @@ class PassManager:
         function = self.run(pipeline.BEFORE_UNZIP, function, primal_count=primal_count)
         unzipped = self.run(pipeline.UNZIP, function, primal_count=primal_count)
         found = Linearized(*partition(unzipped, primal_count, result_count), active, result_count)
+        may_replace = may_replace if self.tuning.shifts_tapes else None
         if may_replace and (shifted := unzip_shifted(function, primal_count)):
             halves = partition(shifted, primal_count, result_count)
             forward, linear = read_from_results(*halves, result_count)

@@ -13,9 +13,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_LARGE = 2**14  # from here a threshold is a rough size, which a factor of 2 would seldom cross
 
 
 class Origin(enum.Enum):
@@ -63,6 +65,7 @@ class Tuning:
     max_masked_sum_lanes: int = _guess(2048, "A larger gather from registers goes through memory.")
 
     # The passes before lowering, which know nothing of the machine
+    shifts_tapes: bool = _estimate(True, "Tape no carry that follows from the iteration before.")
     gradient_terms: int = _guess(8, "Terms of a gradient that are kept, and then summed at once.")
     small_dot_side: int = _guess(8, "A loop's matmul by a matrix this small is done elementwise.")
     max_axis_pieces: int = _guess(8, "Most tiles that a chunked or concatenated axis is held as.")
@@ -100,6 +103,16 @@ class Tuning:
     max_timeouts: int = _guess(2, "After so many, a loop's other kernels are not tried.")
     fallback_tile_lanes: int = _guess(256, "The tiles of a straight-line kernel that was refused.")
     min_broadcast_cotangent_bytes: int = _guess(16 << 20, "A smaller one is just copied.")
+
+    # mode="max-autotune"
+    autotune_seconds: float = _guess(120.0, "After this time, no further change is tried.")
+    autotune_min_gain: float = _guess(1.03, "A change that is less clearly faster is not taken.")
+    autotune_min_runs: int = _guess(5, "The fewest timed runs of a change, unless it is hopeless.")
+    autotune_max_runs: int = _guess(200, "The most.")
+    autotune_race_seconds: float = _guess(0.1, "Between those, runs go on for this long.")
+    autotune_hopeless_ratio: float = _guess(2.0, "A change that is this much slower is hopeless.")
+    autotune_max_saved_ratio: float = _guess(2.0, "A change may save this many times the bytes.")
+    autotune_free_bytes: int = _guess(2**26, "Or else this many.")
 
     # Straight-line kernels on a GPU
     gpu_min_span_block: int = _guess(1024, "The least `span_block` of a symbolic axis.")
@@ -211,3 +224,32 @@ class Tuning:
     cpu_thin_weight_bytes: int = _cpu_bench(4096, "With such weights, a thin one leaves its loop.")
     cpu_cached_weight_bytes: int = _cpu_bench(512 << 10, "Larger weights miss a core's cache.")
     cpu_uncached_rows: int = _cpu_bench(8, "Rows per thread that pay for reading such weights.")
+
+
+def other_values(default: Any) -> list[Any]:
+    """What to try in place of a field's default."""
+    values: list[Any]
+    match default:
+        case bool():
+            values = [not default]
+        case int():
+            factor = 4 if default >= _LARGE else 2
+            values = [max(default // factor, 1), default * factor]
+        case float():
+            values = [default / 2, default * 2]
+        case tuple():
+            values = [(x,) for x in default]
+        case _:
+            raise TypeError(f"there is no rule to vary {default!r}")
+    return [x for x in dict.fromkeys(values) if x != default]
+
+
+def watched(tuning: Tuning, read: set[str]) -> Tuning:
+    """A copy of `tuning` that adds the name of each field that is read to `read`."""
+
+    class Watched(Tuning):
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    return Watched(**vars(tuning))

@@ -18,32 +18,14 @@ from harness.gpu_scheduler import Result
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.inspection.compilation import Compilation
 from tritongrad.options import Options
-from tritongrad.tuning import Tuning
+from tritongrad.tuning import Tuning, other_values, watched
 
-_CPU_PREFIXES = "cpu_", "c_"
-_LARGE = 2**14  # from here a threshold is a rough size, which a factor of 2 would seldom cross
-
-
-def other_values(default: Any) -> list[Any]:
-    """What to try in place of a field's default."""
-    match default:
-        case bool():
-            values = [not default]
-        case int():
-            factor = 4 if default >= _LARGE else 2
-            values = [max(default // factor, 1), default * factor]
-        case float():
-            values = [default / 2, default * 2]
-        case tuple():
-            values = [(x,) for x in default]
-        case _:
-            raise TypeError(f"there is no rule to vary {default!r}")
-    return [x for x in dict.fromkeys(values) if x != default]
+_NOT_SWEPT = "cpu_", "c_", "autotune_"
 
 
 def fields(names: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
     """Those that may bear on a GPU, with the ones that bear on nothing else first."""
-    found = [x for x in dataclasses.fields(Tuning) if not x.name.startswith(_CPU_PREFIXES)]
+    found = [x for x in dataclasses.fields(Tuning) if not x.name.startswith(_NOT_SWEPT)]
     if unknown := set(names) - {x.name for x in found}:
         raise ValueError(f"no field for a GPU is called {', '.join(sorted(unknown))}")
     return {
@@ -81,16 +63,11 @@ def compiled_with(work: Workload, tuning: Tuning) -> CompiledFunction:
 
 def plan(device: str, label: str, size: str, change: Mapping[str, Any]) -> Result:
     """A digest of the generated code. On a GPU, planning leaves its binaries in Triton's cache."""
-    reads = set()
-
-    class Watched(Tuning):
-        def __getattribute__(self, name: str) -> Any:
-            reads.add(name)
-            return super().__getattribute__(name)
-
+    reads: set[str] = set()
+    tuning = watched(Tuning(**change), reads)
     work = Workload.named(label)
     args = estimates.untouched(work.arguments(size_of(label, size)), device)
-    programs = Compilation.of_call(compiled_with(work, Watched(**change)), args, {}).programs
+    programs = Compilation.of_call(compiled_with(work, tuning), args, {}).programs
     code = [(x.sources, [k.warps for k in x.lowered.kernels]) for x in programs.values()]
     found = {"change": change, "digest": hashlib.sha256(repr(code).encode()).hexdigest()[:16]}
     return found if change else found | {"reads": sorted(reads & fields().keys())}

@@ -319,6 +319,9 @@ class Scheduled(NamedTuple):
     schedule: str  # "resident", "single", "cooperative" or "stepped"
     reason: str
     details: str = ""  # its tiles and rewrites
+    number: int = 0  # of the loop, in the order in which its function's loops were planned
+    rank: int = 0  # of the plan, among the loop's candidates
+    is_last: bool = True  # whether that is the host loop, which ends every list
 
 
 class Rejected(NamedTuple):

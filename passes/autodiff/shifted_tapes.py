@@ -146,7 +146,7 @@ def read_from_results(forward: Function, linear: Function, count: int) -> tuple[
     with build.block() as ops:
         for k, chain in ((k, views[x]) for k, x in enumerate(residuals) if x in views):
             residuals[k] = chain[0].result
-            order = range(params[k].rank)
+            order = [*range(params[k].rank)]
             for view in reversed(chain):
                 order = [order[axis] for axis in view.attrs.get("order", range(len(order)))]
             x = params[k] = Value(params[k].type.with_shape(params[k].shape[a] for a in order))

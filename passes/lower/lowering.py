@@ -37,6 +37,7 @@ def lower(
     may_not_end: bool = True,
     read: Collection[int] = (),
     check: Callable[[host.Program], Iterable[Rejection]] = lambda program: (),
+    ranks: Sequence[int] = (),
 ) -> host.Program:
     """Lower `function` for arguments of these `kinds`. Raises `NoPlanLeft` if that is impossible.
 
@@ -45,8 +46,9 @@ def lower(
     may_not_end: whether a `while` may be endless, so that Ctrl-C must be able to stop its kernel.
     read: the positions of integer results that the caller will read. They may come as Python ints.
     check: yields the rejections of a finished program's kernels. It is read only as far as needed.
+    ranks: see `PlanSearch`.
     """
-    search, fallbacks = PlanSearch(function, machine), TileFallbacks(machine)
+    search, fallbacks = PlanSearch(function, machine, ranks), TileFallbacks(machine)
 
     def attempt(planned: Function) -> host.Program | None:
         """None if a loop or a kernel has gone on to another plan."""

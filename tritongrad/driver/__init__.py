@@ -8,5 +8,6 @@ Start with `call_to_programs.py`. Each of these names has one meaning, and each 
     Executable         one optimised IR function, such as a forward or a backward
     CompiledProgram    an executable's generated code, for one signature and one target
 
-A graph's `Compiler` has its target, and stores its compiled programs.
+A graph's `Compiler` has its target, and stores its compiled programs. `autotuning/` builds several
+graphs of one call, and keeps the fastest.
 """

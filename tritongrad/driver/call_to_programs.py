@@ -50,16 +50,18 @@ def compile_call(
     tuning: Tuning,
     shapes: ShapeHistory,
     is_transformed: bool,
+    build: Callable[[Captured, Target, Dump | None], Graph],
 ) -> tuple[Captured, Graph | None]:
     """Steps 2 to 5. The caller takes step 1, since it needs `state` to guard a failure too.
 
+    `build` takes step 3. It is `build_graph`, or the autotuner's, which tries several graphs.
     There is no graph if the inputs are fake tensors, which have no values to compute with.
     """
     captured = capture_call(fn, args, kwargs, state, options, shapes, is_transformed)
     if any(isinstance(x, torch_fakes.FakeTensor) for x in captured.inputs):
         return captured, None
     target = targets.choose(options.target, captured.device, tuning, options.chosen_mode)
-    graph = build_graph(captured, target, Dump.from_environment(captured.function.name))
+    graph = build(captured, target, Dump.from_environment(captured.function.name))
     load(graph, captured.inputs)  # it takes step 4 first
     graph.move_literals(captured.inputs)
     return captured, graph

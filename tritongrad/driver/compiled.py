@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from tritongrad import blame, source, targets
 from tritongrad.compat.torch import torch_dynamo, torch_nn
 from tritongrad.driver import call_to_programs, failed_calls, observers
+from tritongrad.driver.autotuning.autotuner import tuned_graph
 from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.graph import Graph
 from tritongrad.driver.guards import Guard, Settings
@@ -134,7 +135,7 @@ class CompiledFunction:
             graph, inputs = found
             if isinstance(graph, Graph):
                 captured = dataclasses.replace(graph.captured, inputs=inputs[: graph.input_count])
-                return captured, graph.compiled.compiler.target
+                return captured, graph.target
         state, shapes = call_to_programs.take_snapshot(fn, args, kwargs), copy.copy(self.shapes)
         captured = call_to_programs.capture_call(fn, args, kwargs, state, self.options, shapes)
         option, mode = self.options.target, self.options.chosen_mode
@@ -185,6 +186,7 @@ class CompiledFunction:
             captured, graph = call_to_programs.compile_call(
                 *(fn, args, kwargs, state),
                 *(self.options, self._tuning, self.shapes, settings.is_transformed),
+                tuned_graph if self.options.chosen_mode.autotunes else call_to_programs.build_graph,
             )
         except _NeedsEagerCall:
             return _Fallback(""), ()

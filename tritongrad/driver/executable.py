@@ -45,6 +45,7 @@ class Executable:
         if self.split:
             compiler.passes.after(f"{function.name}.split_rows", self.function)
         self.parameters = Parameters(self.function, compiler.device)
+        self.ranks: tuple[int, ...] = ()  # autotuning sets these before any program is compiled
         self._failed: set[tuple[ArgumentKind, ...]] = set()  # see `_prepare_cotangents`
 
     def program(self, kinds: Sequence[ArgumentKind], sizes: Sequence[Any] = ()) -> Stored:
@@ -53,7 +54,7 @@ class Executable:
         A kernel may hold a symbolic axis in one tile. Then there is a program for each power of two
         of that size. `sizes` has the size at its parameter's position, or None if it is not known.
         """
-        signature = Signature(tuple(kinds), (), self._read, self.compiler.may_not_end)
+        signature = Signature(tuple(kinds), (), self._read, self.compiler.may_not_end, self.ranks)
         while True:
             stored = self.compiler.program(self.function, signature)
             limits = stored.program.limits

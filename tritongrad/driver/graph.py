@@ -33,6 +33,7 @@ class Graph:
     def __init__(self, captured: Captured, compiled: Differentiable | Composable) -> None:
         """`compiled` is made from `captured.function`."""
         self.compiled = compiled
+        self.target = compiled.compiler.target  # with the thresholds that autotuning started from
         self._run: Callable[[Sequence[Any]], list[Tensor]] = (
             compiled
             if isinstance(compiled, Composable)
@@ -86,6 +87,16 @@ class Graph:
         if captured.is_random:
             kinds.append("int" if self.seeds_on_host else "dense")
         return kinds, args[: captured.size_count]
+
+    def trial_arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The function's arguments for these inputs, with a seed that no generator has drawn."""
+        device, (_, args) = self.captured.device, self._arguments(inputs[: self.input_count])
+        args = [x if isinstance(x, int) else transfers.moved(x.detach(), device) for x in args]
+        if self.captured.is_random:
+            args.append(
+                1 if self.seeds_on_host else torch.ones((), dtype=torch.int64, device=device)
+            )
+        return args
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Sequence[int], list[Any]]:
         """The measured sizes, and all of the function's arguments but its seed."""

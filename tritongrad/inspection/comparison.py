@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from tritongrad.compat.torch import torch_fakes, torch_modes, torch_nn
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.driver.differences import ABSENT, TOLERANCES, Row, distance, judge, largest
 from tritongrad.driver.module import unwrap
 from tritongrad.errors import CaptureError, InputError, OptionError
-from tritongrad.inspection.differences import ABSENT, TOLERANCES, Row, distance, judge, largest
 from tritongrad.inspection.reachable import Reachable
 from tritongrad.inspection.trial import GRADIENT, Trial, TrialRunner
 from tritongrad.options import Options

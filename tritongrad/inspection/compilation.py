@@ -11,6 +11,8 @@ import torch
 from tritongrad import targets
 from tritongrad.driver import call_to_programs
 from tritongrad.driver.autograd.differentiable import Differentiable
+from tritongrad.driver.autotuning.autotuner import known_outcome
+from tritongrad.driver.autotuning.outcomes import Outcome
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.dump import Dump
@@ -27,6 +29,7 @@ class Notes(NamedTuple):
     unrolled: Sequence[tuple[Location, str]]
     downgrades: Sequence[tuple[Location | None, str]]
     waits: Sequence[waits.Wait]
+    autotuning: Outcome | None = None  # under a mode that autotunes
 
 
 class Compilation:
@@ -52,9 +55,11 @@ class Compilation:
         with compiling():
             captured, target = compiled.preview(args, kwargs)
             dump = Dump.from_environment(captured.function.name) or Dump()
-            graph = call_to_programs.build_graph(captured, target, dump)
+            tuned = known_outcome(captured, target) if target.mode.autotunes else None
+            graph = (tuned or Outcome()).winner.graph(captured, target, dump)
             assert isinstance(graph.compiled, Differentiable)
-            notes = Notes(captured.unrolled, captured.downgrades, [*waits.of_transfers(captured)])
+            transfers = [*waits.of_transfers(captured)]
+            notes = Notes(captured.unrolled, captured.downgrades, transfers, tuned)
             return cls(graph.compiled, *graph.signature(captured.inputs), notes)
 
     def retarget(self, option: str) -> Compilation:
@@ -65,7 +70,7 @@ class Compilation:
             target = targets.choose(option, device, self.target.tuning, self.target.mode)
             compiler = Compiler(function, target, own_device, Dump())
             other = Differentiable(function, self.differentiable.wrt, compiler)
-            return Compilation(other, self.kinds, self.sizes, self.notes)
+            return Compilation(other, self.kinds, self.sizes, self.notes._replace(autotuning=None))
 
     @property
     def stages(self) -> dict[str, str]:

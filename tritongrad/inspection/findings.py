@@ -86,6 +86,8 @@ class Findings:
         ]
         self.unrolled = list(compilation.notes.unrolled)
         self.downgrades = list(compilation.notes.downgrades)
+        tuned = compilation.notes.autotuning
+        self.tried = list(tuned.tried) if tuned else []
         self.library_calls = [_operator_name(op) for op in calls if _is_library(op)]
         self.externs = [*map(_operator_name, self._externs)]
         self.host_reads = len(self._reads)

@@ -48,7 +48,7 @@ class Summary:
         self.name, self.target = report.name, report.target
         self.parameters = ", ".join(_some(types))
         self.sections = list(self._sections())
-        self.totals = list(self._totals())
+        self.totals = [*self._totals(), *self._autotuning()]
 
     def text(self) -> str:
         width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
@@ -215,6 +215,13 @@ class Summary:
         )
         if again := [x for x in report.recomputed if x.loop not in shown]:
             yield SummaryRow("recomputed", "", self._names(again, None))
+
+    def _autotuning(self) -> Iterator[SummaryRow]:
+        if not (outcome := self.compilation.notes.autotuning):
+            return
+        yield SummaryRow("autotuning", "", [str(outcome)])
+        for x in outcome.tried:
+            yield SummaryRow(f"  {x.verdict}", "", [f"{x.change}: {x.finding}"])
 
     def _wait(self, wait: Wait) -> str:
         place = f" at {self._nearby(wait.location)}" if wait.location else ""

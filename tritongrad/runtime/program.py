@@ -20,6 +20,7 @@ class Signature(NamedTuple):
     sizes: SizeLimits = ()  # to plan for, in place of the sizes that capture saw
     read: tuple[int, ...] = ()  # results that the caller reads at once, so Python ints will do
     may_not_end: bool = True  # whether a `while` may be endless, so that Ctrl-C must reach it
+    ranks: tuple[int, ...] = ()  # how many plans each loop passes over, as timings have decided
 
 
 @dataclass(frozen=True)

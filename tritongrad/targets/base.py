@@ -12,9 +12,11 @@ of its kernels, they are repeated with another plan.
 from __future__ import annotations
 
 import abc
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -70,6 +72,20 @@ class Target(abc.ABC):
     def load(self, program: CompiledProgram, binary: Any) -> Run:
         """`binary` is what `compile` gave for `program`."""
 
+    def with_tuning(self, tuning: Tuning) -> Self:
+        other = copy.copy(self)
+        other.tuning = tuning
+        return other
+
+    @property
+    def can_be_timed(self) -> bool:
+        """False in an interpreter, whose times say nothing about a kernel."""
+        return False
+
+    def fingerprint(self) -> str:
+        """All that the time of a program depends on here: hardware, compiler and settings."""
+        return self.name
+
     def dense_copy(self, x: torch.Tensor) -> torch.Tensor:
         """A contiguous copy, in memory from the allocator that this target's programs use."""
         return x.clone(memory_format=torch.contiguous_format)
@@ -81,14 +97,19 @@ class KernelTarget(Target):
     has_kernels = True
     machine: Machine
 
+    def with_tuning(self, tuning: Tuning) -> Self:
+        other = super().with_tuning(tuning)
+        other.machine = dataclasses.replace(self.machine, tuning=tuning)
+        return other
+
     def lower(
         self, function: Function, signature: Signature, passes: PassManager, check: Check
     ) -> host.Program:
-        kinds, _, read, may_not_end = signature
+        kinds, _, read, may_not_end, ranks = signature
         function = passes.legalize(function, self.machine)
         after = functools.partial(passes.after, stage=Stage.LOWERED)
         try:
-            return lower(function, kinds, self.machine, after, may_not_end, read, check)
+            return lower(function, kinds, self.machine, after, may_not_end, read, check, ranks)
         except NoPlanLeft as error:
             remedy = "Move this line out of the compiled function, and please report it."
             raise CaptureError(str(error), remedy, error.location) from None

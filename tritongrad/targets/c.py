@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import platform
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -33,6 +37,13 @@ def this_cpu(toolchain: Toolchain) -> CpuFacts:
     )
 
 
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"(?m)^(model name|CPU part).*", Path("/proc/cpuinfo").read_text()):
+            return found[0]
+    return platform.processor()
+
+
 class CTarget(KernelTarget):
     name = "cpu"
     kernel_suffix = ".c"
@@ -44,6 +55,13 @@ class CTarget(KernelTarget):
         super().__init__(device, tuning, mode)
         self.toolchain = toolchain
         self.machine = Cpu(this_cpu(toolchain), tuning=tuning, mode=mode)
+
+    @property
+    def can_be_timed(self) -> bool:
+        return True
+
+    def fingerprint(self) -> str:
+        return repr((_processor(), self.machine, self.toolchain.key("", INCLUDE)))
 
     def emit(self, program: host.Program) -> Sources:
         module = CModule(program, self.machine)

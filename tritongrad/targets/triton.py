@@ -81,6 +81,14 @@ class TritonTarget(KernelTarget):
             is_deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 
+    @property
+    def can_be_timed(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_available()
+
+    def fingerprint(self) -> str:
+        gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        return repr((gpu, self.machine, _launch_module().triton_compiler.build_identity()))
+
     def emit(self, program: host.Program) -> Sources:
         return Sources(print_host(program), {x.name: print_kernel(x) for x in program.kernels})
 

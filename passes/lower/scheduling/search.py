@@ -29,6 +29,7 @@ The matmul does not depend on the carry, so the best plan does it once for all i
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from tritongrad.ir import Function, Op, Value, build, host
@@ -44,11 +45,14 @@ from tritongrad.passes.optimize.simplify import simplify
 class Choice:
     """The plan that one loop or branch has for now, and the plans that it has had."""
 
-    def __init__(self, op: Op, machine: Machine) -> None:
+    def __init__(self, op: Op, machine: Machine, number: int = 0, first_rank: int = 0) -> None:
+        """It passes over the plans before `first_rank`, though never over the last."""
         self._op, self._original = op, Variant.of(op, machine)
-        self._later: Iterator[Plan] = candidates(self._original)
-        self._timeouts = 0
-        self.plan = next(self._later)
+        self._later: Iterator[tuple[int, Plan]] = enumerate(candidates(self._original))
+        self._timeouts, self._number = 0, number
+        self._rank, self.plan = next(self._later)
+        for later in itertools.islice(self._later, 0 if self.plan.is_a_part else first_rank):
+            self._rank, self.plan = later
         self.rejected: list[host.Rejected] = []
 
     @property
@@ -60,7 +64,10 @@ class Choice:
         """For `explain`. A host loop's reason is what was wrong with the last kernel, if any."""
         plan, op = self.plan, self._op
         reason = self.rejected[-1].reason if self.rejected and not plan.tiles else plan.reason
-        return host.Scheduled(op.name, op.location, plan.kind, reason, plan.details)
+        if self._rank and not self.rejected:
+            reason = "that was timed as the fastest"
+        place = self._number, self._rank, not plan.tiles
+        return host.Scheduled(op.name, op.location, plan.kind, reason, plan.details, *place)
 
     def reject(self, defect: Defect, reason: str) -> None:
         """Go on to the next plan that could be free of this defect."""
@@ -74,7 +81,7 @@ class Choice:
             is_as_long = defect is Defect.TOO_LONG and plan.rewrites == failed.rewrites
             return not plan.tiles or not (is_as_long or has_waited_enough)
 
-        self.plan = next(filter(is_worth_trying, self._later))
+        self._rank, self.plan = next(x for x in self._later if is_worth_trying(x[1]))
 
 
 def choice_of(op: Op) -> Choice:
@@ -86,13 +93,15 @@ def choice_of(op: Op) -> Choice:
 class PlanSearch:
     """The choices for all the loops and branches of one function."""
 
-    def __init__(self, function: Function, machine: Machine) -> None:
-        self._function, self._machine = function, machine
+    def __init__(self, function: Function, machine: Machine, ranks: Sequence[int] = ()) -> None:
+        """ranks: where each loop starts in its list, in the order in which they are met."""
+        self._function, self._machine, self._ranks = function, machine, dict(enumerate(ranks))
         self._choices: dict[Op, Choice] = {}
 
     def choice(self, op: Op) -> Choice:
         if op not in self._choices:
-            self._choices[op] = Choice(op, self._machine)
+            number = len(self._choices)
+            self._choices[op] = Choice(op, self._machine, number, self._ranks.get(number, 0))
         return self._choices[op]
 
     def apply(self) -> Function:

@@ -50,7 +50,8 @@ def judge(name: str, actual: Any, expected: Any, least_tolerance: float) -> Row:
 
 def distance(a: Tensor, b: Tensor) -> float:
     """The largest difference. A NaN is equal to a NaN, and infinitely far from all else."""
-    x, y = _numbers(a), _numbers(b)
+    x = _numbers(a)
+    y = _numbers(b).to(x.device)
     gaps = (x - y).abs().nan_to_num(math.inf, math.inf)
     gaps = gaps.masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
     gap = float(gaps.max()) if gaps.numel() else 0.0
@@ -64,7 +65,8 @@ def largest(x: Tensor) -> float:
 
 
 def _numbers(x: Tensor) -> Tensor:
-    return x.detach().to_dense().to("cpu", torch.complex128 if x.is_complex() else torch.float64)
+    device = x.device if x.is_cuda else "cpu"  # not every other device has float64
+    return x.detach().to_dense().to(device, torch.complex128 if x.is_complex() else torch.float64)
 
 
 def _kind(x: Tensor) -> list[str]:
