@@ -41,7 +41,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from tritongrad.ir import Carry, Function, Loop, Op, Region, Sequenced, Value, build
+import torch
+
+from tritongrad.ir import Carry, Function, Loop, Op, Region, Sequenced, TensorType, Value, build
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.ops import Trait, can_fault, has_trait
@@ -49,6 +51,8 @@ from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff import save_or_recompute, shifted_tapes
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.hoist import split_invariant
+
+_PREDICATE = TensorType(torch.bool, ())
 
 
 def unzip(function: Function, primal_count: int) -> Function:
@@ -66,6 +70,13 @@ def unzip_shifted(function: Function, primal_count: int) -> Function | None:
     unzipper = _Unzipper(function, primal_count, loops)
     unzipped = unzipper.unzipped()
     return unzipped if unzipper.has_shifted else None
+
+
+def _as_word(predicate: Value) -> Value:
+    """A predicate is taped as an int32, as a GPU copies nothing narrower in the background."""
+    word = build.cast(predicate, torch.int32)
+    word.name = predicate.label
+    return word
 
 
 class _Unzipper(Rewriter):
@@ -147,6 +158,9 @@ class _Unzipper(Rewriter):
         self.has_shifted |= bool(tapes.shifted)
         scanned = {x.item: x.whole for x in loop.xs}
         saved = [item for item in tapes.rows if item not in scanned]
+        with build.block(primal), build.at(loop.location):
+            words = {x: _as_word(x) for x in saved if x.type == _PREDICATE and x not in stacks}
+        saved = [words.get(item, item) for item in saved]
         for item in (*saved, *tapes.earlier):
             if item not in stacks and item not in scanned:
                 stacks[item] = Value(item.type.stacked(loop.trips), f"{item.label}_tape")
@@ -160,7 +174,8 @@ class _Unzipper(Rewriter):
         with build.block() as ops, build.at(loop.location):
             index = new_params[loop.index]
             shifted = shifted_tapes.emit_shifted(loop, primal, tapes, stacks | scanned, index)
-            replay = save_or_recompute.Replay(new_params | shifted)
+            predicates = {x: build.cast(new_params[word], x.dtype) for x, word in words.items()}
+            replay = save_or_recompute.Replay(new_params | shifted | predicates)
             replay.recompute(primal, needed)
             replay.run(linear)
         return Loop(

@@ -33,7 +33,8 @@ from tritongrad.passes.lower.pipelining import work
 def ask_triton(loop: Repeat, source: Kernel, gpu: Gpu) -> None:
     """Set the loop's stages, as far as there is room in shared memory."""
     tuning, loaded = gpu.tuning, resources.loaded_per_iteration(loop)
-    if not loaded or not triton_limits.pipelines_loop(loop):
+    threads = source.warps * gpu.facts.warp_size
+    if not any(isinstance(s, Load) and _is_pipelined(s, loop, threads) for s in loop.body):
         return
     is_long = loop.unrolled > 1 or any(resources.lets(loop.body, "reduce", "dot"))
     depth = tuning.gpu_long_prefetch_depth if is_long else tuning.gpu_prefetch_depth
@@ -44,12 +45,12 @@ def ask_triton(loop: Repeat, source: Kernel, gpu: Gpu) -> None:
 
 def left_by_triton(loop: Repeat, threads: int) -> list[Load]:
     """The loads that can be made early, and that Triton would make only when they are needed."""
-    is_pipelined = triton_limits.pipelines_loop(loop)
-    return [
-        s
-        for s in _independent_of_state(loop)
-        if isinstance(s, Load) and not (is_pipelined and triton_limits.pipelines_load(s, threads))
-    ]
+    loads = (s for s in _independent_of_state(loop) if isinstance(s, Load))
+    return [s for s in loads if not _is_pipelined(s, loop, threads)]
+
+
+def _is_pipelined(load: Load, loop: Repeat, threads: int) -> bool:
+    return triton_limits.pipelines_load(load, threads) and triton_limits.pipelines_loop(loop)
 
 
 def registers_for(loads: Sequence[Load], threads: int) -> int:

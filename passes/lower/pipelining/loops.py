@@ -86,7 +86,8 @@ class _Pipeliner:
     def loop(self, loop: Repeat, length: Tile) -> list[Statement]:
         """Returns the statements to put before it."""
         tuning, carried = self.tuning, loading_ahead.left_by_triton(loop, self.threads)
-        room = min(tuning.gpu_max_loaded_registers, self.gpu.spare_registers(self.source))
+        spare = max(self.gpu.spare_registers(self.source), tuning.gpu_min_loaded_registers)
+        room = min(spare, tuning.gpu_max_loaded_registers)
         registers = loading_ahead.registers_for(carried, self.threads)
         if registers > room:
             carried = []
