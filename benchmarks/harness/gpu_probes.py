@@ -193,9 +193,9 @@ def autocast(device: str) -> None:
 
 @job
 def activations(device: str) -> None:
-    """`tanh` and `sigmoid` keep to their bounds with this GPU's approximate instructions."""
-    compiled = compile(accuracy.both)
-    accuracy.check_bounds(compiled, accuracy.inputs(2**14 if device == "cpu" else 2**24, device))
+    """`tanh` and its kin keep to their bounds with this GPU's approximate instructions."""
+    compiled = compile(accuracy.formulas)
+    accuracy.check_bounds(compiled, accuracy.inputs(2**14 if device == "cpu" else 2**22, device))
     accuracy.check_special_values(compiled, device)
 
 

@@ -23,7 +23,7 @@ from tritongrad.passes.lower.host.replayed_loops import replay_loops
 from tritongrad.passes.lower.machine.cpu import Cpu
 from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import Machine
-from tritongrad.passes.lower.pipelining.loops import pipeline_loops
+from tritongrad.passes.lower.pipelining.pipeliner import pipeline_loops
 from tritongrad.passes.lower.scheduling.plan import Rejection
 from tritongrad.passes.lower.scheduling.search import PlanSearch, untagged
 from tritongrad.passes.lower.scheduling.straight_line import TileFallbacks

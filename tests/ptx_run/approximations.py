@@ -18,7 +18,7 @@ from ptx_run import launch
 from ptx_run.errors import Unsupported
 
 # The PTX manual's bounds for float32, in ulps from the correctly rounded result.
-MAX_ULPS = {"ex2.approx": 2, "rcp.approx": 1}
+MAX_ULPS = {"ex2.approx": 2, "rcp.approx": 1, "rsqrt.approx": 2}
 WORST_CASES = [
     {name: sign * ulps for (name, ulps), sign in zip(MAX_ULPS.items(), signs, strict=True)}
     for signs in itertools.product((-1, 1), repeat=len(MAX_ULPS))

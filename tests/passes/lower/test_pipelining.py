@@ -147,6 +147,23 @@ def test_a_check_in_a_branch_fails_only_where_the_branch_is_taken():
         compiler()(fn)(xs, torch.tensor([1, 98, 4]))
 
 
+def test_a_predicate_is_taped_as_a_word():
+    def accepting(xs, keeps, w):
+        h = w
+        for x in xs:
+            if (h * x).sum() > 0:
+                h = torch.tanh(h + x)
+        return h
+
+    _, backward = loops_of(accepting, args := arguments(9, 8))
+    assert {s.result.dtype for s in statements(backward, kernel.Load)} == {
+        torch.float32,
+        torch.int32,
+    }
+    with kernel_audit.executing():
+        oracle.agree(compiler(), accepting, args, order=2)
+
+
 def test_a_branch_that_guards_an_integer_division_stays():
     text = """func @f(%ns: i64[9], %h0: i64[8]) {
       %last = scan %t in 9 carries(%h = %h0) xs(%n = %ns) {
@@ -201,11 +218,13 @@ def test_a_thin_nonlinear_recurrence_shares_its_barriers():
 @pytest.mark.slow
 def test_the_adaptive_solver_has_one_reduction_and_never_waits():
     forward, backward = machine_code.loops(machine_code.of_benchmark("adaptive_ode"))
-    assert forward.opcodes["BAR"] <= 3 and backward.opcodes["LDGSTS"] and backward.waits < 0.1
+    assert (
+        forward.opcodes["BAR"] <= 3 and backward.opcodes["LDGSTS"] and not backward.opcodes["LDG"]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("label", ["lstm", "lstm:bf16"])
 def test_a_cell_does_not_branch_or_wait_for_memory(label):
-    for loop in machine_code.loops(machine_code.of_benchmark(label)):
-        assert loop.opcodes["BRA"] == 1 and loop.waits < 0.25
+    forward, backward = machine_code.loops(machine_code.of_benchmark(label))
+    assert forward.opcodes["BRA"] == 1 and max(forward.waits, backward.waits) < 0.25

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tritongrad.codegen.triton import ops
+from tritongrad.codegen.triton import formulas, ops
 from tritongrad.codegen.triton.ops import HELPERS, type_name
 from tritongrad.codegen.writer import PythonWriter
 from tritongrad.compat.triton import triton_faults
@@ -222,6 +222,13 @@ class _Printer(PythonWriter):
             operands[0] = triton_faults.signed_dividend(self.aligned(let.operands[0], axes))
         return ops.template(let.op, typed[0].dtype).format(*operands)
 
+    def power(self, let: Let) -> str:
+        base, exponent = let.operands
+        whole = formulas.HALF_POWERS.get(self.constants.get(exponent.variable, 0))
+        if whole and base.dtype == torch.float32:
+            return f"half_power32({self.as_is(base)}, {whole})"
+        return self.elementwise(let)
+
     def constant(self, let: Let) -> None:
         """A constant gets no line of its own: each use prints its value."""
         self.constants[let.result.variable] = let.attrs["value"]
@@ -266,6 +273,7 @@ class _Printer(PythonWriter):
 # The expression for each op of the kernel IR. Only a CPU's kernels have `copy`.
 RULES: dict[str, Callable[[_Printer, Let], str | None]] = {
     **dict.fromkeys(ops.TEMPLATES, _Printer.elementwise),
+    "pow": _Printer.power,
     "cast": _Printer.cast,
     "constant": _Printer.constant,
     "program_id": lambda printer, let: "tl.program_id(0)",

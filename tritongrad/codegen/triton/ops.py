@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tritongrad.codegen.triton import activations
+from tritongrad.codegen.triton import formulas
 from tritongrad.compat.triton import triton_faults
 from tritongrad.ir.nodes import Scalar
 from tritongrad.ir.splitmix import HASH_INCREMENT, HASH_ROUNDS
@@ -29,7 +29,7 @@ INFIX = {
 }
 _BUILT_IN = ("exp", "exp2", "log", "log2", "sin", "cos", "erf", "floor", "ceil", "abs")
 _IN_LIBDEVICE = (
-    *("expm1", "log10", "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh"),
+    *("expm1", "log10", "tan", "asin", "acos", "atan", "sinh", "cosh"),
     *("asinh", "acosh", "atanh", "erfc", "erfinv", "trunc"),
 )
 _KEEPING_NAN = "propagate_nan=tl.PropagateNan.ALL"
@@ -51,6 +51,7 @@ TEMPLATES: dict[str, str | ByDtype] = {
     "max": ByDtype(f"tl.maximum({{}}, {{}}, {_KEEPING_NAN})", integers="tl.maximum({}, {})"),
     "min": ByDtype(f"tl.minimum({{}}, {{}}, {_KEEPING_NAN})", integers="tl.minimum({}, {})"),
     "tanh": ByDtype("libdevice.tanh({})", float32="tanh32({})"),
+    "log1p": ByDtype("libdevice.log1p({})", float32="log1p32({})"),
     "sigmoid": ByDtype("tl.sigmoid({})", float32="sigmoid32({})"),
     # In float32 the plain forms of these two are approximate, so that 6 / 3 need not be 2.
     "div": ByDtype("{} / {}", float32="tl.div_rn({}, {})"),
@@ -79,7 +80,7 @@ _SELDOM_RUN = {"read_flag"}  # device functions that stay out of their loop's co
 # Device functions, each printed above the kernels that call it.
 HELPERS = {
     **triton_faults.HELPERS,
-    **activations.HELPERS,
+    **formulas.HELPERS,
     # One thread does a scalar atomic and tells the others, so that all leave the loop together.
     "read_flag": 'def read_flag(ptr):\n    return tl.atomic_or(ptr, 0, sem="relaxed")\n',
     "may_go_on": (
