@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import pytest
 
-from support import ir_text
+from support import ir_text, low_irs
 from tritongrad import ir, passes
+from tritongrad.ir import kernel
 from tritongrad.passes import pipeline
 from tritongrad.passes.optimize.simplify import simplify
 
@@ -25,6 +26,7 @@ GIVEN = {
     "machine": ir_text.MACHINE,
     "extern_rule": ir_text.PASSES.extern_rule,
     "simplify": simplify,
+    "gpu_kernel": lambda f: kernel.to_text(low_irs.only_kernel(ir.to_text(f).partition("\n")[2])),
 }
 BLOCK = re.compile(r"^(?:Before|After `(.+)`):\n((?:\n|    .*\n)+)", re.MULTILINE)
 

@@ -49,8 +49,8 @@ def check_special_values(compiled, device="cpu", dtype=torch.float32):
     """Every result that is no normal number is exact, down to the sign of zero, as are the
     limits of `tanh` and `sigmoid`."""
     info = torch.finfo(dtype)
-    subnormals = info.tiny * info.eps, info.tiny / 2
-    huge = min(info.max, torch.finfo(torch.float32).max)  # torch's own log1p overflows at 1e308
+    subnormals = 2 * info.tiny * info.eps, info.tiny / 2  # torch's own log1p loses the least
+    huge = min(info.max, torch.finfo(torch.float32).max)  # and it overflows at 1e308
     x = torch.tensor([0, *subnormals, 1000, huge, math.inf], dtype=dtype)
     x = torch.cat([x, -x, x.new_tensor([-1, math.nan])])
     found = compiled(x.to(device))
