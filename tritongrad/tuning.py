@@ -170,8 +170,7 @@ class Tuning:
 
     # Loop kernels on a GPU that are laid out by thread
     gpu_min_thread_matrix_lanes: int = _guess(512, "A loop with smaller matrices has usual tiles.")
-    gpu_min_thread_terms: int = _estimate(8, "A thread's terms, on up to `gpu_few_warps` warps.")
-    gpu_thread_terms: int = _estimate(16, "A thread's terms of a sum, on more warps than that.")
+    gpu_thread_terms: int = _estimate(8, "A thread's terms of a sum, on up to `gpu_few_warps`.")
     gpu_rows_per_multiprocessor: int = _estimate(2, "Up to so many, each row gets its own program.")
 
     # Affine recurrences in chunks of time

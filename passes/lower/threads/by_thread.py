@@ -7,7 +7,7 @@
       s[64] = reduce p                          part[256] = reduce p        # within a thread
                                                 s[256] = reduce part        # among 4 neighbours
       h = tanh s                                h = tanh s
-      store h                                   store h, mask(the first of 4 neighbours)
+      store h                                   store h
 
 Only the exchange goes through shared memory. The results differ only by the order of each sum.
 """
@@ -108,7 +108,8 @@ class _Rewriter:
             self.define(s.result, form, loaded)
         else:
             *where, value = operands
-            address = _with_tiles(s.address, [*where, *self.team.first_holders(s.axes, form)])
+            masks = self.team.writers(s.axes, form, s.is_atomic_add)
+            address = _with_tiles(s.address, [*where, *masks])
             self.team.store(address, value, self.team.axes(s.axes, form), s.is_atomic_add)
 
     def let(self, let: Let, form: Form, operands: Sequence[Tile], uses: Sequence[Use]) -> Tile:

@@ -42,13 +42,14 @@ def _shapes(
 
 
 def _choices(shapes: Sequence[Sequence[int]], gpu: Gpu) -> list[Threads]:
-    """Best first. The second is the count at which the most registers are left for matrices."""
+    """Best first. All neighbours repeat the work on vectors, so more warps than a multiprocessor
+    issues at once are worth having only for their registers."""
     tuning, size = gpu.tuning, gpu.facts.warp_size
     longest, largest = (max(1, *(f(x or [1]) for x in shapes)) for f in (max, math.prod))
-    few = min(largest // tuning.gpu_min_thread_terms, tuning.gpu_few_warps * size)
-    usual = min(max(largest // tuning.gpu_thread_terms, few, longest, size), gpu.most_threads)
+    few = min(largest // tuning.gpu_thread_terms, tuning.gpu_few_warps * size)
+    usual = min(power_of_two(max(few, longest, size)), gpu.most_threads)
     roomiest = gpu.facts.registers // power_of_two(gpu.thread_registers(size))
-    return [Threads(n, size) for n in (power_of_two(usual), roomiest) if n >= longest]
+    return [Threads(n, size) for n in (usual, roomiest) if n >= longest]
 
 
 def _registers(loops: Sequence[kernel.Repeat], forms: Forms) -> tuple[int, int]:

@@ -25,7 +25,7 @@ from tritongrad.ir import kernel
 from tritongrad.ir.dims import cdiv
 from tritongrad.ir.kernel import Axis, Let, Load, Statement, Store, Tile, Variable
 
-_RUN = 4  # a thread reads up to 16 bytes of shared memory at once
+_RUNS = 4, 2  # a thread reads up to 16 bytes of shared memory at once
 
 
 class Split(NamedTuple):
@@ -33,15 +33,19 @@ class Split(NamedTuple):
 
     results: int  # the lanes of the vector that it gives
     sharers: int  # the neighbours that hold different terms of one result
+    run: int  # they take turns, and each takes so many adjacent terms
 
-    def run(self, lanes: int) -> int:
-        """The sharers take turns, and each takes so many adjacent terms."""
-        return min(lanes // self.sharers, _RUN)
+    @classmethod
+    def of(cls, terms: Axis, results: int, neighbours: int) -> Split:
+        """A long run is read faster. A short one is taken if that skips much more padding."""
+        sharers = min(neighbours, terms.block)
+        long, short = (cls(results, sharers, min(terms.block // sharers, n)) for n in _RUNS)
+        return short if 4 * short.used_terms(terms) <= 3 * long.used_terms(terms) else long
 
     def used_terms(self, axis: Axis) -> int:
         """How many of a thread's terms are not padding in every one of the sharers."""
-        run, lanes = self.run(axis.block), min(axis.extent or axis.block, axis.block)
-        return cdiv(lanes, run * self.sharers) * run
+        lanes = min(axis.extent or axis.block, axis.block)
+        return cdiv(lanes, self.run * self.sharers) * self.run
 
 
 Form: TypeAlias = tuple[Split | None, ...]
@@ -68,7 +72,7 @@ class Threads:
         if len(axes) < 2:
             return (None,) * len(axes)
         results = axes[1 - reduced].block
-        split = Split(results, min(self.neighbours(results), axes[reduced].block))
+        split = Split.of(axes[reduced], results, self.neighbours(results))
         return (None, split) if reduced else (split, None)
 
 

@@ -83,7 +83,7 @@ class Team:
     def _term_positions(self, lanes: int, split: Split) -> tuple[Tile, Tile]:
         """The positions of a thread's terms, as a constant for each register plus a start for each
         thread. The two have no bit in common."""
-        term, run = self._lanes(self._terms(lanes // split.sharers), "term"), split.run(lanes)
+        term, run = self._lanes(self._terms(lanes // split.sharers), "term"), split.run
         offsets = self._sum((self._quot(term, run), run * split.sharers), (self._rem(term, run), 1))
         return offsets, self._sum((self._neighbour(split.results, split.sharers), run))
 
@@ -92,14 +92,15 @@ class Team:
         each, size = self._per_warp(lanes), self.threads.warp_size
         return self._sum((self._quot(position, each), size), (self._rem(position, each), 1))
 
-    def first_holders(self, axes: Sequence[Axis], form: Form) -> list[Tile]:
-        """Masks that leave one thread for each element of a tile."""
+    def writers(self, axes: Sequence[Axis], form: Form, is_atomic_add: bool) -> list[Tile]:
+        """The masks of a store. Neighbours hold the same bits, and their warp merges their stores
+        into one, so only an atomic add must pick one of them. A mask can cost a branch."""
         if not axes:
             return []
         lanes, split = axes[form.index(None)].block, split_of(form)
         sharers, neighbours = split.sharers if split else 1, self.threads.neighbours(lanes)
         masks = []
-        if sharers < neighbours:
+        if is_atomic_add and sharers < neighbours:
             masks.append(self.tiles.apply("lt", self._neighbour(lanes, neighbours), sharers))
         if lanes * neighbours < self.threads.count:
             masks.append(self.tiles.apply("lt", self._thread, lanes * neighbours))

@@ -205,6 +205,7 @@ def test_an_iteration_has_few_barriers_and_shuffles(label):
     for x in loops:
         assert x.opcodes["BAR"] <= 4 and x.opcodes["SHFL"] <= 10
         assert x.programs >= 64 and not x.spilled
+        assert label != "lstm" or x.opcodes["BRA"] == 1
 
 
 @slow
