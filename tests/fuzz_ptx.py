@@ -26,7 +26,15 @@ from pathlib import Path
 
 import torch
 import triton
-from fuzz import differential, gated_cells, kernels, programs, recurrences, unguarded
+from fuzz import (
+    differential,
+    gated_cells,
+    kernels,
+    large_state_loops,
+    programs,
+    recurrences,
+    unguarded,
+)
 from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongrad
@@ -35,6 +43,7 @@ from support import kernel_audit
 ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
 CELL_SHARE = 0.06  # are recurrent cells that get a cooperative kernel
+CHUNKED_EVERY = 17  # one program in so many has a large state, and runs in chunks of steps
 REPLAYED_EVERY = 11  # one program in so many has its loops replayed as CUDA graphs
 RECURRENCE_SHARE = 0.06  # are loops that run parallel in time
 CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
@@ -42,7 +51,9 @@ CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
 
 def write_program(seed, folder):
     draw = random.Random(seed)
-    if (lot := draw.random()) < GENERAL_SHARE:
+    if seed % CHUNKED_EVERY == CHUNKED_EVERY - 1:
+        text = large_state_loops.write_module(draw)
+    elif (lot := draw.random()) < GENERAL_SHARE:
         text = programs.write_module(draw, is_wide=True)
     elif lot < GENERAL_SHARE + RECURRENCE_SHARE:
         text = recurrences.write_module(draw)

@@ -76,6 +76,7 @@ class Tuning:
     large_state_ratio: int = _guess(4, "A large state is this many times any row of xs or ys.")
     large_state_elements: int = _guess(2**14, "And it has at least so many elements.")
     max_chunked_ops: int = _guess(32, "Most ops in its recurrence, which a kernel unrolls.")
+    max_chunked_sum_terms: int = _estimate(2048, "Most terms of a sum in such a loop.")
     gpu_chunked_bytes: int = _guess(32 << 20, "From here, all its states are too many to tape.")
     cpu_chunked_bytes: int = _guess(256 << 20, "The same on a CPU, where recomputing costs more.")
     gpu_chunk_warps: int = _guess(4, "The warps of a program, unless its rows need more.")

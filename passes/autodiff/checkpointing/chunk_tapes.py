@@ -103,8 +103,11 @@ class _Chunker(Rewriter):
         return Rewriter({x: self[x] for x in op.reads}).copy(op)
 
     def in_chunks(self, loop: Loop) -> Sequence[Value] | None:
-        if not self.is_candidate(loop) or not all(map(stays_in_place, loop.body.ops)):
+        ops, most = loop.body.ops, self.tuning.max_chunked_sum_terms
+        if not self.is_candidate(loop) or any(_is_better_outside(op, loop) for op in ops):
             return None
+        if any(_size(x.operands[0]) > most * _size(x.result) for x in ops if x.name == "reduce"):
+            return None  # no program could hold what it would need to compute that again
         steps = self.tuning.chunk_steps
         return in_segments(loop, count_segments(loop.trips, steps), steps, finish_recomputed)
 

@@ -8,9 +8,10 @@ is the same on every run.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from tritongrad.ir import Loop, Op, Size, Value, build
+from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import INDEX, compute_dtype
 from tritongrad.passes.loops import fission
@@ -63,21 +64,26 @@ class _Splitter:
         self.wanted, self.nested = wanted, nested
         self.declarations: list[Op] = []  # the `parts` ops, which go in front of the outermost loop
 
-    def loop(self, old: Loop) -> Sequence[Value] | None:
-        """Returns None if a second stage could not leave the loop."""
+    def loop(self, old: Loop, pinned: Collection[Value] = ()) -> Sequence[Value] | None:
+        """Returns None if a second stage could not leave the loop.
+
+        pinned: the values that another inner loop needs, as backward needs what it has recomputed.
+        """
         copy, later = Rewriter(), set[Op]()
+        read = [x for op in old.body.ops if isinstance(op, Loop) for x in op.operands]
+        pinned = dataflow.sources(old.body.ops, [*pinned, *read], dataflow.data_edges)
         with build.block() as made:
             new = copy.open_loop(old)
             with build.block(new.ops):
                 for op in old.body.ops:
                     results: Sequence[Value] | None = None
                     if op.name == "reduce" and op not in later and self.wanted(op):
-                        if after := fission.movable_after(old, [op]):
+                        if op.result not in pinned and (after := fission.movable_after(old, [op])):
                             later |= after
                             results = [self.split(op, copy[op.operands[0]])]
                     elif isinstance(op, Loop) and self.nested:
                         inner, _ = copy.draft(op)
-                        if (results := self.loop(inner)) is None:
+                        if (results := self.loop(inner, copy.values(pinned))) is None:
                             return None
                     if results is None:
                         copy.run([op])
