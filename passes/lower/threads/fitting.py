@@ -24,11 +24,14 @@ def fitted(source: Kernel, gpu: Gpu) -> Kernel:
         raise DoesNotFit("one row of it is more than vectors and the matrices that they meet")
     if any(len(axes) > 1 for axes in _shapes(loops, (Load, Store))):
         raise DoesNotFit("it moves a matrix to or from memory on each iteration")
+    # Short of room, ptxas computes a matrix a few terms at a time. It spills if the loop also sums
+    # one over its iterations, and a later plan can take that sum out of the loop.
+    carries_matrix = any(len(x.current.axes) > 1 for loop in loops for x in loop.state)
     excess = {}
     for threads in _choices(shapes, gpu):
         held, working = _registers(loops, Forms(source.body, threads))
         room = gpu.thread_registers(threads.count) - _OTHER_REGISTERS - held
-        if room >= 0:
+        if room >= (working if carries_matrix else 0):
             excess[threads] = max(working - room, 0)
     if not excess:
         raise DoesNotFit("its matrices do not fit in one program's registers")
