@@ -181,6 +181,7 @@ class Tuning:
     max_chunk_mismatch: float = _guess(1 / 32, "The same as a share of the state, for half types.")
     max_chunk_amplification: int = _guess(16, "How much faster than the state its errors may grow.")
     gpu_min_chunked_trips: int = _estimate(1024, "Fewer take less time than four more launches.")
+    gpu_max_chunked_share: float = _estimate(0.2, "Of the GPU. More programs beat reading twice.")
     cpu_min_chunked_trips: int = _guess(8192, "The same on a CPU.")
     cpu_min_chunked_threads: int = _estimate(4, "Threads for each program that pay for the chunks.")
 

@@ -15,6 +15,7 @@ from support import ir_text, low_irs
 from tritongrad import ir, passes
 from tritongrad.ir import kernel
 from tritongrad.passes import pipeline
+from tritongrad.passes.loops.parallel_in_time.affine import affine_recurrence
 from tritongrad.passes.optimize.simplify import simplify
 
 LONG_EXAMPLES = Path(__file__).parent / "examples"
@@ -27,6 +28,8 @@ GIVEN = {
     "extern_rule": ir_text.PASSES.extern_rule,
     "simplify": simplify,
     "gpu_kernel": lambda f: kernel.to_text(low_irs.only_kernel(ir.to_text(f).partition("\n")[2])),
+    "rewrite_loops": ir_text.rewrite_loops,
+    "affine_recurrence": affine_recurrence,
 }
 BLOCK = re.compile(r"^(?:Before|After `(.+)`):\n((?:\n|    .*\n)+)", re.MULTILINE)
 

@@ -6,7 +6,8 @@
     k, last = k + 1, x              a counter and a delayed input are *known* at any iteration
     y = tanh(h)                     a carry that the body never reads needs no start at all
 
-The loop's outputs may be any function of all these.
+The loop's outputs may be any function of all these. One bool or integer is state too if it is
+affine with `|` for a sum and `&` for a product, as are the masks that say what gets a gradient.
 """
 
 from __future__ import annotations
@@ -44,9 +45,14 @@ class Recurrence(NamedTuple):
         return dims.without(carry.current.shape, *self.state[carry].values())
 
     @property
+    def floats(self) -> list[Carry]:
+        """The state without its bit masks, which are not rounded."""
+        return [x for x in self.state if x.current.dtype.is_floating_point]
+
+    @property
     def order(self) -> int:
         """The side of the matrix `A`."""
-        return sum(dims.estimate(dims.product(self.coupled_shape(x))) for x in self.state)
+        return sum(dims.estimate(dims.product(self.coupled_shape(x))) for x in self.floats)
 
 
 def affine_recurrence(loop: Loop) -> Recurrence | None:
@@ -66,7 +72,7 @@ def affine_recurrence(loop: Loop) -> Recurrence | None:
         return None
     needed = dataflow.sources(body.ops, (x.next for x in state), dataflow.data_and_control_edges)
     linear = dependent & needed | {x.current for x in state}
-    if not all(x.dtype.is_floating_point for x in linear):
+    if any(x.rank and not x.dtype.is_floating_point for x in linear):
         return None
     ops = [op for op in walk(body.ops) if not linear.isdisjoint(op.results)]
     if not all(_is_affine(op, linear) for op in ops):
@@ -128,11 +134,19 @@ def _dependents(loop: Loop, carries: Iterable[Carry]) -> set[Value]:
 
 
 def _is_affine(op: Op, linear: Collection[Value]) -> bool:
-    """Conditions and indices cannot be among `linear`, which holds only floats."""
     positions = [i for i, x in enumerate(op.operands) if x in linear]
+    conditions = op.operands[:1] if op.name in ("cond", "select") else []
+    if any(x in linear for x in (*conditions, *op.sizes)):
+        return False
+    if has_trait(op, Trait.CONTROL_FLOW):
+        return True
+    if not op.results[0].dtype.is_floating_point:
+        return op.name in ("or", "select") or (op.name == "and" and len(positions) == 1)
+    if not all(op.operands[i].dtype.is_floating_point for i in positions):
+        return False
     if has_trait(op, Trait.BILINEAR):
         return len(positions) == 1
-    return positions == [0] if op.name == "div" else has_trait(op, Trait.LINEAR, Trait.CONTROL_FLOW)
+    return positions == [0] if op.name == "div" else has_trait(op, Trait.LINEAR)
 
 
 def _links(op: Op) -> Iterator[tuple[Value, Value, Mapping[int, int]]]:
@@ -185,7 +199,7 @@ def reached_from(recurrence: Recurrence, source: Carry) -> list[Carry]:
 def linear_step(loop: Loop, carries: Sequence[Carry], params: Iterable[Value]) -> list[Value]:
     """Emit `A @ state` for a state that is zero outside `carries`, and return their next values.
 
-    `params` are the arguments of the loop's body.
+    `params` are the arguments of the loop's body. A bit mask keeps its `b`, since `b | b` is `b`.
     """
     part = _LinearPart(_dependents(loop, carries))
     part.inline(loop.body, params)

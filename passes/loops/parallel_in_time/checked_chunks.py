@@ -62,7 +62,8 @@ def _emit(recurrence: Recurrence, timeline: Timeline, tuning: Tuning) -> list[Va
     boundaries = find_boundaries(recurrence, timeline) if state else Boundaries({}, {}, {}, {})
     run = functools.partial(_run_chunk, recurrence, timeline)
     outcome = iter(for_each_item(run, *boundaries.starts.values(), *timeline.chunk_inputs()))
-    ends, peaks = ({x: next(outcome) for x in carries} for carries in (loop.carries, state))
+    ends = {x: next(outcome) for x in loop.carries}
+    peaks = {x: next(outcome) for x in recurrence.floats}
     reached = {x: timeline.last(ends[x]) for x in loop.carries}
     reached |= {x: _total(kind, x.init, ends[x]) for x, kind in recurrence.totals.items()}
     sums = (reached[x] for x, kind in recurrence.totals.items() if kind == "sum")
@@ -86,14 +87,14 @@ def _run_chunk(recurrence: Recurrence, timeline: Timeline, *arguments: Value) ->
 
     def step(index: Value, carries: Sequence[Value], items: Sequence[Value]) -> list[Value]:
         results = timeline.body(index, carries[:count], items)
-        sizes = (build.apply("abs", results[loop.carries.index(x)]) for x in starts)
+        sizes = (build.apply("abs", results[loop.carries.index(x)]) for x in recurrence.floats)
         peaks = map(functools.partial(build.apply, "max"), carries[count:], sizes)
         return [*results[:count], *peaks, *results[count:]]
 
     inits = {x: x.init for x in loop.carries} | starts
     inits |= {x: build.zeros(x.init.type) for x, kind in recurrence.totals.items() if kind == "sum"}
     inits |= timeline.known_starts(recurrence.known, lowest)
-    first_peaks = [build.apply("abs", x) for x in starts.values()]
+    first_peaks = [build.apply("abs", starts[x]) for x in recurrence.floats]
     return timeline.scan(step, [*inits.values(), *first_peaks], timeline.length, lowest, xs)
 
 
@@ -118,7 +119,8 @@ def _boundary_tests(
 ) -> Iterator[Value]:
     """Each fails at a NaN. A state that cancels may be small by chance, so a mismatch is measured
     against the greatest size that the element had in its chunk."""
-    for x, expected in boundaries.ends.items():
+    for x in peaks:
+        expected = boundaries.ends[x]
         limits = torch.finfo(expected.dtype)
         share = min(tuning.chunk_mismatch_ulps * limits.eps, tuning.max_chunk_mismatch)
         mismatch = build.apply("abs", widened(ends[x]) - widened(expected))

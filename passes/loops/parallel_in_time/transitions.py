@@ -29,7 +29,7 @@ _Matrix: TypeAlias = Mapping[tuple[Carry, Carry], Value]
 class Boundaries(NamedTuple):
     starts: State  # a row for each chunk
     ends: State  # the same: what the chain expects the chunk to end with
-    # For each element, the greatest size of the state at any boundary, and the greatest sum of what
+    # For each float of the state, its greatest size at any boundary, and the greatest sum of what
     # has become of its earlier values. Errors of rounding grow as that sum does.
     largest: State
     amplified: State
@@ -48,7 +48,8 @@ def _basis(recurrence: Recurrence, source: Carry, target: Carry) -> Value:
     coupled = recurrence.coupled_shape(source)
     type = target.current.type.stacked(size := dims.product(coupled))
     if source is not target or size == 1:
-        return build.constant(source is target, type)
+        one = 1 if type.dtype.is_floating_point else ~0
+        return build.constant(one if source is target else 0, type)
     is_diagonal = build.equal(build.iota((size, size), 0), build.iota((size, size), 1))
     vectors = build.reshape(build.cast(is_diagonal, type.dtype), (size, *coupled))
     return build.spread(vectors, type.shape, (a + 1 for a in recurrence.state[source].values()))
@@ -90,9 +91,14 @@ def widened(x: Value) -> Value:
 
 
 def _affine(recurrence: Recurrence, matrix: _Matrix, state: State, offsets: State) -> State:
-    """`matrix @ state + offsets`."""
+    """`matrix @ state + offsets`. A carry that `state` lacks is zero."""
     totals = dict(offsets)
     for (source, target), block in matrix.items():
+        if source not in state:
+            continue
+        if not block.dtype.is_floating_point:
+            totals[target] |= build.reshape(block, ()) & state[source]
+            continue
         free, places = recurrence.state[source], recurrence.state[target]
         shared = sorted(free, key=places.__getitem__)
         x, rows = state[source], [free[axis] for axis in shared]
@@ -110,28 +116,28 @@ def _chain(
     blocks: Sequence[tuple[Carry, Carry]],
     transitions: Sequence[Value],
 ) -> Boundaries:
-    loop, carries = build.LoopBuilder(timeline.chunks, recurrence.loop.reverse), recurrence.state
-    inits = {x: widened(x.init) for x in carries}
-    first_sizes = {x: build.apply("abs", inits[x]) for x in carries}
-    state, echoes = ({x: loop.carry(inits[x]) for x in carries} for _ in range(2))
+    loop = build.LoopBuilder(timeline.chunks, recurrence.loop.reverse)
+    inits, floats = {x: widened(x.init) for x in recurrence.state}, recurrence.floats
+    first_sizes = {x: build.apply("abs", inits[x]) for x in floats}
+    state, echoes = ({x: loop.carry(inits[x]) for x in carries} for carries in (inits, floats))
 
     def greatest_size(values: State) -> State:
-        peaks = {x: loop.carry(first_sizes[x]) for x in carries}
-        sizes = {x: build.apply("abs", values[x]) for x in carries}
-        return {x: loop.advance(peaks[x], build.apply("max", peaks[x], sizes[x])) for x in carries}
+        peaks = {x: loop.carry(first_sizes[x]) for x in floats}
+        sizes = {x: build.apply("abs", values[x]) for x in floats}
+        return {x: loop.advance(peaks[x], build.apply("max", peaks[x], sizes[x])) for x in floats}
 
     def stacked(values: State) -> State:
-        return {x: loop.stack(build.cast(values[x], x.init.dtype)) for x in carries}
+        return {x: loop.stack(build.cast(values[x], x.init.dtype)) for x in values}
 
     with build.block(loop.ops):
         rows = [widened(loop.scan(x)) for x in transitions]
-        offsets = dict(zip(carries, rows, strict=False))
-        matrix = dict(zip(blocks, rows[len(carries) :], strict=True))
+        offsets = dict(zip(state, rows, strict=False))
+        matrix = dict(zip(blocks, rows[len(state) :], strict=True))
         ends = _affine(recurrence, matrix, state, offsets)
         later_echoes = _affine(recurrence, matrix, echoes, ends)
-        for x in carries:
-            loop.advance(state[x], ends[x])
-            loop.advance(echoes[x], later_echoes[x])
+        for currents, nexts in (state, ends), (echoes, later_echoes):
+            for x, current in currents.items():
+                loop.advance(current, nexts[x])
         found = Boundaries(
             stacked(state), stacked(ends), greatest_size(ends), greatest_size(later_echoes)
         )

@@ -214,7 +214,7 @@ class Gpu(Machine):
         """Two loops run through a chunk and one through the chunks, so the best has about twice
         the square root of the trips."""
         tuning = self.tuning
-        is_idle = programs * (order + 1) <= self.parallelism * tuning.gpu_saturating_share
+        is_idle = programs <= self.parallelism * min(tuning.gpu_max_chunked_share, 1 / (order + 1))
         if trips < tuning.gpu_min_chunked_trips or not is_idle:
             return 1
         return power_of_two(math.isqrt(2 * trips))

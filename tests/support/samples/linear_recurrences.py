@@ -95,6 +95,26 @@ def counted_and_branching(xs, h):
     return torch.stack(hs), count
 
 
+@case(("T", 4), ("T",), (4,))
+def reset_by_a_branch(xs, resets, h):
+    """Only the data says whether `h` gets a gradient, so a bit mask is part of the state."""
+    hs = []
+    for x, reset in zip(xs, resets, strict=True):
+        h = x if reset > 1.5 else 0.9 * h + x
+        hs.append(h)
+    return torch.stack(hs)
+
+
+@case(("T", 3), ("T",))
+def latch(xs, switches):
+    is_on, total = switches[0] > 0, torch.zeros_like(xs[0])
+    states = []
+    for x, switch in zip(xs, switches, strict=True):
+        is_on, total = (switch > 1.5) | (is_on & (switch > -1.5)), total + x
+        states.append(is_on)
+    return total, torch.stack(states)
+
+
 @case(("T", 3), (3,))
 def substeps(xs, h):
     for x in xs:
