@@ -60,7 +60,8 @@ class PassManager:
         unzipped = self.run(pipeline.UNZIP, function, primal_count=primal_count)
         found = Linearized(*partition(unzipped, primal_count, result_count), active, result_count)
         may_replace = may_replace if self.tuning.shifts_tapes else None
-        if may_replace and (shifted := unzip_shifted(function, primal_count)):
+        least_gain = self.tuning.min_spared_read_bytes
+        if may_replace and (shifted := unzip_shifted(function, primal_count, least_gain)):
             halves = partition(shifted, primal_count, result_count)
             forward, linear = read_from_results(*halves, result_count)
             if may_replace(found.forward, forward):

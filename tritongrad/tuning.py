@@ -66,6 +66,7 @@ class Tuning:
 
     # The passes before lowering, which know nothing of the machine
     shifts_tapes: bool = _estimate(True, "Tape no carry that follows from the iteration before.")
+    min_spared_read_bytes: int = _guess(2**16, "In an iteration, to be worth more arithmetic.")
     gradient_terms: int = _guess(8, "Terms of a gradient that are kept, and then summed at once.")
     small_dot_side: int = _guess(8, "A loop's matmul by a matrix this small is done elementwise.")
     max_axis_pieces: int = _guess(8, "Most tiles that a chunked or concatenated axis is held as.")

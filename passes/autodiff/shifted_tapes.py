@@ -9,6 +9,7 @@ Such a carry is *shifted*. It pays in two cases:
 - The loop stacks the carry's next value anyway, as it does here. The tape would repeat that output.
 - A tape of some later value serves both its own iteration and the next. In `v = a * v + x;
   v = v - (v > 1)`, a tape of the sum gives the next `v`, and backward need not read `x` again.
+  That repeats some arithmetic, so it pays only where rows are large, and memory bounds the loop.
 
 The first iteration computes its neighbour's values from its own row, and discards them. A gradient
 could meet an infinite slope there, so this form is never differentiated again.
@@ -41,12 +42,14 @@ def cheapest(
     carries: Sequence[Carry],
     stacked: Collection[Value],
     cut: Callable[..., list[Value]],
+    least_gain: int,
 ) -> Tapes:
     """The choice that tapes the fewest bytes, and among those the one that reads the fewest.
 
     carries: those that may be shifted.
     stacked: the values that the loop stacks anyway.
     cut: `save_or_recompute.choose` for `primal`.
+    least_gain: the bytes an iteration that arithmetic on the row before must spare it reading.
     """
     xs = [x.item for x in loop.xs]
 
@@ -66,7 +69,10 @@ def cheapest(
         given = [*read, *(c.current for c in choice.shifted)]
         repeated = dataflow.producers(primal, [*needed, *(c.next for c in choice.shifted)], given)
         gathered = (op.result for op in repeated if _reads_outer_table(op, loop))
-        return _nbytes(read.difference(xs, stacked)), _nbytes([*read, *gathered])
+        computes = any(c.next not in choice.earlier for c in choice.shifted)
+        return _nbytes(read.difference(xs, stacked)), _nbytes(
+            [*read, *gathered]
+        ) + computes * least_gain
 
     saved = cut(needed, stored=stacked)
     choices = [tapes(saved, ())]

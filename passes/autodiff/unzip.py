@@ -63,11 +63,11 @@ def unzip(function: Function, primal_count: int) -> Function:
     return _Unzipper(function, primal_count).unzipped()
 
 
-def unzip_shifted(function: Function, primal_count: int) -> Function | None:
+def unzip_shifted(function: Function, primal_count: int, least_gain: int = 0) -> Function | None:
     """The same, with `shifted_tapes` in the outermost loops. None if no loop gains by them."""
     if not (loops := {op for op in function.ops if isinstance(op, Loop)}):
         return None
-    unzipper = _Unzipper(function, primal_count, loops)
+    unzipper = _Unzipper(function, primal_count, loops, least_gain)
     unzipped = unzipper.unzipped()
     return unzipped if unzipper.has_shifted else None
 
@@ -83,10 +83,15 @@ class _Unzipper(Rewriter):
     """Splits inner ops first, so that each op of a body belongs to one half when it is reached."""
 
     def __init__(
-        self, function: Function, primal_count: int, shiftable: Collection[Op] = ()
+        self,
+        function: Function,
+        primal_count: int,
+        shiftable: Collection[Op] = (),
+        least_gain: int = 0,
     ) -> None:
         super().__init__()
         self.original, self.shiftable, self.has_shifted = function, shiftable, False
+        self.least_gain = least_gain  # see `shifted_tapes.cheapest`
         self.linear = dataflow.dependents(function.ops, function.params[primal_count:])
         self.in_place = set(find_in_place_buffers(function.ops))
 
@@ -154,7 +159,9 @@ class _Unzipper(Rewriter):
             invariant=split_invariant(primal, loop.body.params, lambda op: True)[0],
         )
         shiftable = [c for c in primal_carries if shifts and c.current not in self.in_place]
-        tapes = shifted_tapes.cheapest(loop, primal, needed, shiftable, stacks, cut)
+        tapes = shifted_tapes.cheapest(
+            loop, primal, needed, shiftable, stacks, cut, self.least_gain
+        )
         self.has_shifted |= bool(tapes.shifted)
         scanned = {x.item: x.whole for x in loop.xs}
         saved = [item for item in tapes.rows if item not in scanned]

@@ -7,9 +7,20 @@ from torch.utils.checkpoint import checkpoint
 
 import programs
 import tritongrad
-from support import machine_code, oracle
-from support.targets import Target, rand
+from support import machine_code, oracle, targets
+from support.targets import rand
 from tritongrad.driver.autograd.differentiable import Differentiable
+from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.options import Options
+from tritongrad.tuning import Tuning
+
+
+class Target(targets.Target):
+    """Its small rows are treated as large ones are."""
+
+    def compile(self, fn):
+        return CompiledFunction(fn, Options(self.name, True), Tuning(min_spared_read_bytes=0))
+
 
 CPU, REFERENCE = Target("cpu"), Target("reference")
 
@@ -81,7 +92,7 @@ SLOW = [pytest.param(fn, marks=pytest.mark.slow) for fn in (batch_first, last_st
 @pytest.mark.parametrize("fn", [backwards, resetting, *SLOW])
 def test_shifted_carries_agree_with_eager(fn, target):
     assert is_shifted(fn, *arguments())
-    target.agree(fn, arguments())
+    Target(target.name).agree(fn, arguments())
 
 
 @pytest.mark.parametrize("fn", [gated, backwards, resetting])
@@ -92,13 +103,13 @@ def test_second_derivatives(fn):
 def test_any_number_of_iterations(target):
     calls = [(*arguments(), torch.tensor(n)) for n in (4, 1, 0)]
     assert is_shifted(counted, *calls[0])
-    target.agree(counted, *calls)
+    Target(target.name).agree(counted, *calls)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fn", [backwards, resetting])
 def test_symbolic_lengths_and_wide_rows(fn, target):
-    target.agree(fn, *(arguments(steps, 5, 48) for steps in (3, 4, 7, 1)))
+    Target(target.name).agree(fn, *(arguments(steps, 5, 48) for steps in (3, 4, 7, 1)))
 
 
 def saved_by(fn, args):
@@ -129,6 +140,12 @@ def test_a_cell_keeps_no_tape_of_its_output(name, tapes):
     saved = REFERENCE.explain(fn, *args).saved
     nbytes = sum(x.nbytes for x in saved if x.name != "result")
     assert nbytes // (4 * steps * rows * width) == tapes
+
+
+@pytest.mark.parametrize(("width", "is_taken"), [(128, False), (2048, True)])
+def test_arithmetic_is_repeated_only_to_spare_reading_large_rows(width, is_taken):
+    report = targets.Target("reference").explain(programs.spiking, rand(3, 8, width), rand(width))
+    assert ("shift_tapes" in report.stages) == is_taken
 
 
 @pytest.mark.slow
