@@ -78,13 +78,14 @@ def resources_used(names: Sequence[str], faults: list[str]) -> Iterator[str]:
             kernels, own = plans["sm_90"].kernels, binaries["sm_90"]
             registers, spills = zip(*(x.registers_and_stack for x in own), strict=True)
             estimate = max(resources.registers(x.body, 32 * x.warps) for x in kernels)
+            is_modelled = not any(x.is_by_thread for x in kernels)  # see threads/fitting.py
             rows.append(
                 [
                     f"`{name}`",
                     str(dtype).removeprefix("torch."),
                     *(f"{max(x.shared_bytes for x in found):,}" for found in binaries.values()),
                     f"{max(resources.shared_bytes(x.body) for x in kernels):,}",
-                    *(str(max(registers)), str(estimate), str(max(spills))),
+                    *(str(max(registers)), str(estimate) if is_modelled else "", str(max(spills))),
                     "yes" if any(x.tensor_cores for x in own) else "",
                 ]
             )

@@ -18,6 +18,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+import torch
+
 from tritongrad.ir import kernel
 from tritongrad.ir.kernel import Address, Kernel, Let, Load, State, Statement, Tile, Variable
 from tritongrad.ir.kernel.ops import reduced_axis
@@ -25,6 +27,8 @@ from tritongrad.passes.lower.kernels.builder import KernelScope, TileBuilder
 from tritongrad.passes.lower.threads.forms import Form, Forms, Threads, Use, form_within, split_of
 from tritongrad.passes.lower.threads.stages import Step, stages
 from tritongrad.passes.lower.threads.team import Team
+
+_HALVES = torch.float16, torch.bfloat16
 
 
 def by_thread(source: Kernel, threads: Threads) -> Kernel:
@@ -102,8 +106,11 @@ class _Rewriter:
         if isinstance(s, Let):
             self.define(s.result, form, self.let(s, form, operands, uses))
         elif isinstance(s, Load):
-            axes = self.team.axes(s.result.axes, form)
-            loaded = self.team.load(_with_tiles(s.address, operands), axes)
+            address, is_in_loop = _with_tiles(s.address, operands), self.tiles.scope.depth > 0
+            if is_in_loop and s.result.dtype in _HALVES and self.forms.reads_whole_pairs(s):
+                loaded = self.team.load_from_pair(address)
+            else:
+                loaded = self.team.load(address, self.team.axes(s.result.axes, form))
             loaded.variable.name = s.result.variable.name
             self.define(s.result, form, loaded)
         else:

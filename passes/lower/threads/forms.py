@@ -127,6 +127,29 @@ class Forms:
             return [(x.variable, self._threads.form(x.axes, s.attrs["position"]))]
         return [(x.variable, form_within(x, axes_of(s), form)) for x in kernel.reads(s)]
 
+    def reads_whole_pairs(self, load: Load) -> bool:
+        """Whether this loads a vector whose lanes 2i and 2i + 1 are adjacent, start at an even
+        address, and are masked alike."""
+
+        def made_by(x: Tile, op: str) -> Let | None:
+            maker = self._makers.get(x.variable)
+            return maker if isinstance(maker, Let) and maker.op == op else None
+
+        def is_even_bound(mask: Tile) -> bool:
+            if not (test := made_by(mask, "lt")) or not made_by(test.operands[0], "arange"):
+                return False
+            bound = made_by(test.operands[1], "constant")
+            return bool(bound and bound.attrs["value"] % 2 == 0)
+
+        _, terms, offset, masks = load.address
+        along = [(bool(made_by(x, "arange")) and x.size > 1, n) for x, n in terms if x.axes]
+        return (
+            len(load.result.axes) == 1
+            and along == [(True, 1)]
+            and all(n % 2 == 0 for n in (offset, *(n for x, n in terms if not x.axes)))
+            and all(is_even_bound(mask) for mask in masks if mask.axes)
+        )
+
     def _note_definitions(self, s: Statement) -> None:
         copies: list[tuple[Tile, Tile]] = []
         if isinstance(s, Let | Load):

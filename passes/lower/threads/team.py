@@ -121,6 +121,23 @@ class Team:
             address = self._flat_address(address, axes, flat)
         return self.reshape(self.tiles.load(address, self.tiles.scope, version=object()), axes)
 
+    def load_from_pair(self, address: Address) -> Tile:
+        """Load a vector of a half type by way of each element's pair, as Triton loads ahead only
+        what has 4 bytes a thread. See `Forms.reads_whole_pairs` for the addresses that can."""
+        tiles, side = self.tiles, self._lanes(self._axis(2), "side")
+        (position,) = (x for x, _ in address.terms if x.axes)
+        scalars = (term for term in address.terms if not term[0].axes)
+        terms = (*scalars, (self._quot(position, 2), 2), (side, 1))
+        pair = tiles.load(address._replace(terms=terms), tiles.scope, version=object())
+        wide = tiles.cast(pair, compute_dtype(pair.dtype))
+        even, odd = (tiles.cast(self._pick(wide, side, i), pair.dtype) for i in range(2))
+        return tiles.select(tiles.apply("eq", self._rem(position, 2), 0), even, odd)
+
+    def _pick(self, x: Tile, lanes: Tile, number: int) -> Tile:
+        """One lane of an axis that is in registers. Within a thread, this costs no instruction."""
+        only = self.tiles.select(self.tiles.apply("eq", lanes, number), x, _neutral("sum", x.dtype))
+        return self.tiles.reduce("sum", only, lanes.axes[0])
+
     def store(self, address: Address, x: Tile, axes: Sequence[Axis], is_atomic_add: bool) -> None:
         if len(axes) > 1:
             x = self._flat(self.tiles.expand(x, axes))
@@ -169,12 +186,7 @@ class Team:
         row, neighbour = self._quot(which, neighbours), self._rem(which, neighbours)
         first = self._sum((row, self.threads.count), (neighbour, self._per_warp(lanes)))
         taken = self._take(source, self._add(self._add(first, offsets), start))
-        # Within a thread, picking one of its registers like this costs no instruction.
-        picks = (
-            tiles.select(tiles.apply("eq", which, i), taken, _neutral("sum", dtype))
-            for i in range(len(vectors))
-        )
-        return [tiles.cast(tiles.reduce("sum", x, which.axes[0]), original) for x in picks]
+        return [tiles.cast(self._pick(taken, which, i), original) for i in range(len(vectors))]
 
     def _take(self, source: Tile, where: Tile) -> Tile:
         flat = self._flat(where)

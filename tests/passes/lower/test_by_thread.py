@@ -9,6 +9,7 @@ import tritongrad
 from support import kernel_audit, machine_code, oracle, workloads
 from support.targets import TRITON, allowing_tf32
 from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.ir import kernel
 from tritongrad.options import Options
 from tritongrad.passes.lower.threads import team
 from tritongrad.runtime import verdicts
@@ -165,6 +166,21 @@ def test_it_matches_eager(fn, width, dtype, audit):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("width", "stride", "pairs"), [(22, 22, True), (21, 22, False), (22, 23, False)]
+)
+def test_half_types_are_loaded_in_pairs_where_those_are_whole(width, stride, pairs, audit):
+    def fn(xs, w):
+        return rnn(xs[:, :, :width], w)
+
+    args = torch.randn(3, 2, stride).half(), (torch.randn(width, width) / 5).half()
+    compiled = compiler()(fn)
+    oracle.agree(lambda _: compiled, fn, args)
+    (loop,) = loops_of(compiled, args)
+    assert loop.is_by_thread and ("%side" in kernel.to_text(loop)) == pairs
+
+
+@slow
 def test_second_derivatives_and_any_length(audit):
     def call(steps, rows):
         return [(torch.randn(x) / 5).requires_grad_() for x in ((steps, rows, 24), (24, 24))]
@@ -204,7 +220,7 @@ def test_an_iteration_has_few_barriers_and_shuffles(label):
     assert len(loops) == 2
     for x in loops:
         assert x.opcodes["BAR"] <= 4 and x.opcodes["SHFL"] <= 10
-        assert x.programs >= 64 and not x.spilled
+        assert x.programs >= 64 and not x.spilled and not x.opcodes["LDG"]
         assert label != "lstm" or x.opcodes["BRA"] == 1
 
 
