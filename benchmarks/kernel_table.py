@@ -63,8 +63,8 @@ def calls(names: Sequence[str], faults: list[str]) -> Iterator[str]:
         )
         saved, whole = (_bytes(x.report.saved_bytes) for x in (segments, taped))
         yield (
-            f'With `checkpoint="sqrt"`, `selective_scan` saves {saved} in place of {whole}, in'
-            f" {len(segments.loops)} loop kernels and {segments.calls} calls."
+            f'With `checkpoint="state"`, `selective_scan` saves {whole}. With `"sqrt"` it saves'
+            f" {saved}, in {len(segments.loops)} loop kernels and {segments.calls} calls."
         )
 
 
