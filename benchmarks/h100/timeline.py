@@ -119,13 +119,13 @@ def record(step: Callable[[], Any], while_trips: int = 100) -> Timeline:
     """What `step()` asks of Triton's interpreter and of torch, the second time that it is called.
 
     Nothing is run and no tensor is read or written. A kernel that is launched again with the same
-    grid is given the time of its first launch.
+    grid and keywords is given the time of its first launch.
     """
     calls: list[Any] = []
     jobs: dict[Any, Callable[[], Estimate]] = {}
 
     def skip(self: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
-        calls.append(key := (self.fn, math.prod(grid)))
+        calls.append(key := (self.fn, math.prod(grid), *options.items()))
         if key not in jobs:
             kernel = self.fn.__globals__[self.fn.__name__]  # only it knows `do_not_specialize`
             args = tree_map_only(torch.Tensor, _stand_in, args)

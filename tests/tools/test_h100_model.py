@@ -152,6 +152,12 @@ def test_a_while_is_given_its_trips():
     assert sum(x.is_host_read for x in found) == 1
 
 
+@pytest.mark.slow
+def test_launches_of_one_function_with_other_constants_are_estimated_apart():
+    found = faster_kernels.estimated("long_gate", faster_kernels.SMALL["long_gate"])
+    assert len({x.instructions for x in found.kernels if x.name == "gate_chunks"}) == 4
+
+
 def test_a_missed_target_is_named():
     times = {"lstm": 1.41, "crf": 0.32, "hmm": 99}
     assert estimate.misses(times) == ["lstm is estimated at 1.41 ms, and its target is 1.4."]
