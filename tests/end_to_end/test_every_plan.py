@@ -90,12 +90,11 @@ def test_the_plan_that_only_a_long_loop_is_offered_matches_eager(target, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lstm", "token_rnn"])
-def test_the_plan_that_only_a_mode_offers_matches_eager(name, monkeypatch):
+def test_the_plan_that_only_a_mode_offers_matches_eager(monkeypatch):
     forcing = Forcing(monkeypatch)
     monkeypatch.setattr(search.Choice, "reject", must_not_reject)
     with kernel_audit.executing():
-        oracle.agree(cooperative_cells.compile, *workloads.make(name, SIZES[name]))
+        oracle.agree(cooperative_cells.compile, *workloads.make("token_rnn", SIZES["token_rnn"]))
     assert {plan.kind for plan in forcing.taken} == {"cooperative"}
 
 

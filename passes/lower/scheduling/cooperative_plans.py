@@ -12,7 +12,10 @@ from tritongrad.ir import Loop, Value
 from tritongrad.passes.loops import fission
 from tritongrad.passes.loops.split_dots import split_dots
 from tritongrad.passes.lower.analysis.wide_cells import ROWS, UNITS, CellBlocks, WideCell
-from tritongrad.passes.lower.kernels.cooperative.exchanges import uses_tensor_cores
+from tritongrad.passes.lower.kernels.cooperative.exchanges import (
+    TENSOR_CORE_ROWS,
+    uses_tensor_cores,
+)
 from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import DoesNotFit, Machine, power_of_two
 from tritongrad.passes.lower.scheduling import rewrites
@@ -59,7 +62,8 @@ def cooperative_plans(original: Variant) -> Iterator[Plan]:
 def _best_blocks(cell: WideCell, gpu: Gpu) -> CellBlocks | None:
     """The smallest blocks with which all programs are on the GPU at once, with their weights."""
     tuning, dtype = gpu.tuning, cell.matmuls[0].weights.dtype
-    gain = tuning.gpu_tensor_core_gain if uses_tensor_cores(gpu, dtype) else 1
+    is_on_tensor_cores = uses_tensor_cores(gpu, dtype)
+    gain, least = (tuning.gpu_tensor_core_gain, TENSOR_CORE_ROWS) if is_on_tensor_cores else (1, 1)
     weights_per_unit = sum(x.depth * x.width for x in cell.matmuls) // cell.units
 
     def fits(blocks: CellBlocks) -> bool:
@@ -71,7 +75,10 @@ def _best_blocks(cell: WideCell, gpu: Gpu) -> CellBlocks | None:
             and weights * blocks.rows <= tuning.gpu_max_cooperative_products * gain
         )
 
-    rows = [min(n, power_of_two(cell.most_rows)) for n in tuning.gpu_cooperative_rows]
+    def cost(blocks: CellBlocks) -> tuple[int, int]:
+        """Fewer rows exchange less. But with no tensor cores, rows share the loads of weights."""
+        return blocks.rows * blocks.units, blocks.rows if is_on_tensor_cores else blocks.units
+
+    rows = [min(max(n, least), power_of_two(cell.most_rows)) for n in tuning.gpu_cooperative_rows]
     choices = itertools.starmap(CellBlocks, itertools.product(rows, tuning.gpu_cooperative_units))
-    # Of equal blocks, the one with fewer rows exchanges less.
-    return min(filter(fits, choices), key=lambda x: (x.rows * x.units, x.rows), default=None)
+    return min(filter(fits, choices), key=cost, default=None)

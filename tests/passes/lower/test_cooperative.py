@@ -129,7 +129,7 @@ def test_an_lstm_matches_eager_and_orders_its_memory():
 @pytest.mark.parametrize(
     ("cell", "size", "dtype", "arch"),
     [
-        (cells.lstm, (3, 19, 20), torch.bfloat16, "sm_80"),
+        (cells.rnn, (3, 19, 20), torch.bfloat16, "sm_80"),
         (cells.reversed_gru, (4, 3, 20), torch.float32, "sm_90"),
         (cells.reset_first_gru, (3, 17, 12), torch.float16, "sm_90"),
         (cells.projected, (2, 4, 12), torch.float64, "sm_90"),

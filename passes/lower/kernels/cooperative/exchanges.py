@@ -38,7 +38,7 @@ from tritongrad.passes.lower.machine.gpu import Gpu
 from tritongrad.passes.lower.machine.model import DoesNotFit, Machine, power_of_two
 
 _MIN_DEPTH = 16  # of `tl.dot`
-_TENSOR_CORE_ROWS = 16
+TENSOR_CORE_ROWS = 16
 _THREAD_SIDE = 4  # with no tensor cores, Triton gives a thread at most this square of a product
 
 
@@ -103,23 +103,21 @@ class Exchanges:
         splits = self._splits(matmul, rows.axis.block * units.axis.block)
         part = self._lanes(splits)
         most = self._tuning.gpu_exchanged_tile_lanes // rows.axis.block
-        starts = range(0, matmul.width, self._cell.units)
-        totals: dict[int, Tile] = {}
+        most = min(most, splits * self._most_depth(matmul))
+        totals: dict[int, Tile] = {}  # by the first column of each gate
         for first, lanes in _spans(matmul.depth, splits * _MIN_DEPTH, most):
             within = self._lanes(lanes // splits)
             inner = part.coordinate * (lanes // splits) + within.coordinate + first
             inner = self._indices.guarded(inner, Coordinate(offset=matmul.depth))
             left = self._load(operand, _oriented(matmul, rows.coordinate, inner))
-            for start in starts:
+            for start in range(0, matmul.width, self._cell.units):
                 right = self._weights(matmul, inner, units.coordinate + start)
-                term = self._dot(left, right, inner, (part, rows, within, units))
-                totals[start] = (
-                    self._tiles.apply("add", totals[start], term) if start in totals else term
-                )
+                product = self._dot(left, right, inner, (part, rows, within, units))
+                totals[start] = self._plus(totals.get(start), product)
         parts = self._parts(matmul, splits, slot, is_exchanged=False)
         for start, total in totals.items():
-            index = _oriented(matmul, rows.coordinate, units.coordinate + start)
-            self._tiles.store(self._address(parts, (part.coordinate, *index)), total)
+            index = part.coordinate, *_oriented(matmul, rows.coordinate, units.coordinate + start)
+            self._tiles.store(self._address(parts, index), total)
         return parts
 
     def _splits(self, matmul: Matmul, outputs: int) -> int:
@@ -132,27 +130,42 @@ class Exchanges:
     def _scatter(self, matmul: Matmul, operand: BufferView, slot: Coordinate) -> BufferView:
         rows, block = self._rows(matmul), self._own.program.block_numbers[UNITS]
         assert rows.axis
-        within, inner = self._own_units_of_all_gates(matmul.depth // self._cell.units)
-        left = self._load(operand, _oriented(matmul, rows.coordinate, inner))
+        pieces = list(self._own_units_of_all_gates(matmul))
         parts = self._parts(matmul, self._unit_blocks, slot, is_exchanged=True)
-        most = self._tuning.gpu_partial_product_lanes // rows.axis.block
+        most = self._tuning.gpu_partial_product_lanes // max(rows.axis.block, TENSOR_CORE_ROWS)
         for start, lanes in _spans(matmul.width, _MIN_DEPTH, most):
-            columns = self._lanes(lanes)
+            columns, total = self._lanes(lanes), None
             at = self._indices.guarded(columns.coordinate + start, Coordinate(offset=matmul.width))
-            right = self._weights(matmul, inner, at)
-            product = self._dot(left, right, inner, (self._lanes(1), rows, within, columns))
+            for within, inner in pieces:
+                left = self._load(operand, _oriented(matmul, rows.coordinate, inner))
+                right = self._weights(matmul, inner, at)
+                product = self._dot(left, right, inner, (self._lanes(1), rows, within, columns))
+                total = self._plus(total, product)
+            assert total
             index = _oriented(matmul, rows.coordinate, at)
-            self._tiles.store(self._address(parts, (block, *index)), product)
+            self._tiles.store(self._address(parts, (block, *index)), total)
         return parts
 
-    def _own_units_of_all_gates(self, gates: int) -> tuple[TilePositions, Coordinate]:
-        """One axis that has them end to end, and the position in the operand of each lane."""
+    def _own_units_of_all_gates(self, matmul: Matmul) -> Iterator[tuple[TilePositions, Coordinate]]:
+        """Tiles that have them end to end, each with its lanes' positions in the operand."""
         indices, block, units = self._indices, self._blocks.units, self._cell.units
-        lanes = self._lanes(max(power_of_two(gates) * block, _MIN_DEPTH))
-        gate, unit = indices.divide(lanes.coordinate, Coordinate(offset=block))
-        unit += self._own.program.block_numbers[UNITS] * block
-        gate = indices.guarded(gate, Coordinate(offset=gates))
-        return lanes, gate * units + indices.guarded(unit, Coordinate(offset=units))
+        gates = matmul.depth // units
+        for start, count in _spans(gates * block, _MIN_DEPTH, self._most_depth(matmul)):
+            lanes = self._lanes(count)
+            gate, unit = indices.divide(lanes.coordinate + start, Coordinate(offset=block))
+            unit += self._own.program.block_numbers[UNITS] * block
+            gate = indices.guarded(gate, Coordinate(offset=gates))
+            yield lanes, gate * units + indices.guarded(unit, Coordinate(offset=units))
+
+    def _most_depth(self, matmul: Matmul) -> int:
+        """Of one `dot`. With no tensor cores, Triton spills the operands of a deeper one."""
+        is_on_tensor_cores = uses_tensor_cores(self._machine, matmul.weights.dtype)
+        return matmul.depth if is_on_tensor_cores else self._tuning.gpu_max_cooperative_depth
+
+    def _plus(self, total: Tile | None, product: Tile) -> Tile:
+        """Triton moves a `dot` to where it is added, and its operands stay in registers until
+        then. So each product is added as soon as it is made."""
+        return self._tiles.apply("add", total, product) if total else product
 
     def _add_up(self, parts: BufferView, index: Index) -> Tile:
         """Each part is loaded apart, so that a thread has all the terms of its own sums."""
@@ -173,7 +186,7 @@ class Exchanges:
     def _rows(self, matmul: Matmul) -> TilePositions:
         """This program's rows. A matmul may need more lanes for them than a block has."""
         is_on_tensor_cores = uses_tensor_cores(self._machine, matmul.weights.dtype)
-        least = _TENSOR_CORE_ROWS if is_on_tensor_cores else _THREAD_SIDE
+        least = TENSOR_CORE_ROWS if is_on_tensor_cores else _THREAD_SIDE
         if self._blocks.rows >= least:
             return self._own.program.positions[ROWS]
         axis, lanes = self._lanes(least)
