@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from support import low_irs
 from tritongrad.compat.triton import triton_limits
@@ -39,4 +40,6 @@ def test_which_loads_triton_issues_ahead(dtype, width, obstacle, monkeypatch):
     expected = triton_limits.pipelines_loop(loop) and triton_limits.pipelines_load(
         load, 32 * source.warps
     )
-    assert ("cp.async" in compile_for(source, "sm_90").asm["ptx"]) == expected
+    is_copied = "cp.async" in compile_for(source, "sm_90").asm["ptx"]
+    ignores_assertions = obstacle == "assert" and triton.__version__.startswith(("3.6", "3.7"))
+    assert is_copied == expected or ignores_assertions

@@ -12,6 +12,7 @@ _LEAST_COPY_BYTES = 4  # of `cp.async`
 
 
 def pipelines_loop(loop: kernel.Repeat) -> bool:
+    """Triton 3.6 does pipeline a loop with an assertion, but every version gets one kernel."""
     obstacles = kernel.Barrier | kernel.Assert | kernel.Repeat
     return not any(isinstance(s, obstacles) for s in kernel.walk(loop.body))
 
