@@ -54,9 +54,13 @@ def stays_in_place(op: Op) -> bool:
     return op.name == "reduce" or has_trait(op, Trait.ELEMENTWISE, Trait.IDENTITY, Trait.GENERATOR)
 
 
+def elements(x: Value) -> int:
+    return dims.estimate(x.type.numel)
+
+
 def largest_carry(*loops: Loop) -> Value:
     carries = (carry.current for loop in loops for carry in loop.carries)
-    return max(carries, key=lambda x: dims.estimate(x.type.numel))
+    return max(carries, key=elements)
 
 
 def has_large_state(loop: Loop, tuning: Tuning, least_bytes: int) -> bool:
@@ -64,7 +68,7 @@ def has_large_state(loop: Loop, tuning: Tuning, least_bytes: int) -> bool:
     if loop.count or not loop.carries or dims.estimate(loop.trips) < 2 * tuning.chunk_steps:
         return False
     state = largest_carry(loop).type
-    rows = [dims.estimate(item.type.numel) for _, item in (*loop.xs, *loop.ys)]
+    rows = [elements(item) for _, item in (*loop.xs, *loop.ys)]
     least = max(tuning.large_state_ratio * max(rows, default=0), tuning.large_state_elements)
     is_long = dims.estimate(state.nbytes * loop.trips) >= least_bytes
     return is_long and dims.estimate(state.numel) >= least
@@ -81,4 +85,7 @@ def has_simple_recurrences(loop: Loop, tuning: Tuning) -> bool:
         return False
     ops = [op for recurrence in recurrences(loop) for op in recurrence.ops]
     work = [op for op in ops if not has_trait(op, Trait.VIEW, Trait.IDENTITY)]
+    state = max((elements(carry.current) for carry in loop.carries), default=0)
+    if any(elements(x) > state for op in work for x in op.results):  # as between all pairs
+        return False
     return all(map(stays_in_place, ops)) and len(work) <= tuning.max_chunked_ops

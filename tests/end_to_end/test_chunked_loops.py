@@ -107,7 +107,13 @@ def ragged(h, xs):
     return h
 
 
-@pytest.mark.parametrize("fn", [stencil, cell, ragged])
+def pairs(h, xs):
+    for x in xs:
+        h = h + (h[:, :, None] - h[:, None]).sin().mean(2) * x[:, None]
+    return h
+
+
+@pytest.mark.parametrize("fn", [stencil, cell, ragged, pairs])
 def test_a_step_that_is_costly_or_irregular_is_not_repeated(fn):
     args = torch.randn(4, 32, requires_grad=True), torch.randn(16, 4)
     report = tritongrad.explain(compiler()(fn), *args)

@@ -95,6 +95,7 @@ def test_the_counts_hold_at_the_large_size(name):
 @pytest.mark.parametrize("name", RESIDENT)
 def test_a_resident_loops_grid_grows_with_its_batch(name, dtype):
     steps, batch, *rest = workloads.sizes(name)["gpu"]
+    batch *= 2 if name == "selective_scan" else 1  # up to there, its blocks grow instead
     small, large = (workloads.plan(name, (steps, n, *rest), dtype) for n in (batch, 4 * batch))
     assert schedules(small) == schedules(large) == ["resident"] * 2 and large.calls <= 12
     assert [4 * x.grid[0] for x in small.loops] == [x.grid[0] for x in large.loops]

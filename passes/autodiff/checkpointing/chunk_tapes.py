@@ -37,12 +37,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tritongrad.ir import Function, Loop, Op, Value, build, dims
+from tritongrad.ir import Function, Loop, Op, Value, build
 from tritongrad.ir.ops import Trait, has_trait
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff.checkpointing.policies import finish_recomputed
 from tritongrad.passes.loops import fission
 from tritongrad.passes.loops.large_states import (
+    elements,
     has_large_state,
     has_simple_recurrences,
     largest_carry,
@@ -106,7 +107,8 @@ class _Chunker(Rewriter):
         ops, most = loop.body.ops, self.tuning.max_chunked_sum_terms
         if not self.is_candidate(loop) or any(_is_better_outside(op, loop) for op in ops):
             return None
-        if any(_size(x.operands[0]) > most * _size(x.result) for x in ops if x.name == "reduce"):
+        sums = (op for op in ops if op.name == "reduce")
+        if any(elements(op.operands[0]) > most * elements(op.result) for op in sums):
             return None  # no program could hold what it would need to compute that again
         steps = self.tuning.chunk_steps
         return in_segments(loop, count_segments(loop.trips, steps), steps, finish_recomputed)
@@ -114,12 +116,8 @@ class _Chunker(Rewriter):
 
 def _is_better_outside(op: Op, loop: Loop) -> bool:
     """A reduction of a row, such as the norm of an output, would tie the programs together."""
-    is_of_a_row = op.name == "reduce" and _size(op.operands[0]) < _size(largest_carry(loop))
+    is_of_a_row = op.name == "reduce" and elements(op.operands[0]) < elements(largest_carry(loop))
     return is_of_a_row or not stays_in_place(op)
-
-
-def _size(x: Value) -> int:
-    return dims.estimate(x.type.numel)
 
 
 def _prepare_inputs(loop: Loop) -> Sequence[Value] | None:
