@@ -79,7 +79,7 @@ class Tuning:
     max_chunked_ops: int = _guess(32, "Most ops in its recurrence, which a kernel unrolls.")
     max_chunked_sum_terms: int = _estimate(2048, "Most terms of a sum in such a loop.")
     gpu_chunked_bytes: int = _guess(32 << 20, "From here, all its states are too many to tape.")
-    cpu_chunked_bytes: int = _guess(256 << 20, "The same on a CPU, where recomputing costs more.")
+    cpu_chunked_bytes: int = _guess(1 << 30, "The same on a CPU, where recomputing can be slower.")
     gpu_chunk_warps: int = _guess(4, "The warps of a program, unless its rows need more.")
     gpu_min_chunk_thread_lanes: int = _estimate(4, "Elements of such a state in one thread.")
     gpu_max_chunk_thread_lanes: int = _estimate(8, "Most of them: it holds a chunk's worth.")

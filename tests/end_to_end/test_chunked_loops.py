@@ -64,8 +64,8 @@ def test_the_benchmarks_tape_only_the_boundaries_of_chunks(name, suite, most):
         ("triton", (64, 8, 64, 64), 64),  # the tape is small anyway
         ("triton", (8192, 1, 64, 64), 8192),  # so is the state
         ("triton", (512, 512, 64, 2), 512),  # the inputs are half as large as the state
-        ("cpu", (512, 8, 64, 64), 512),
-        ("cpu", (2048, 8, 64, 64), 256),
+        ("cpu", (4096, 8, 64, 64), 4096),
+        ("cpu", (8192, 8, 64, 64), 1024),
     ],
 )
 def test_only_a_large_tape_of_a_large_state_is_cut(target, sizes, states):
