@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tritongrad.ir import kernel
+from tritongrad.ir.dims import cdiv
 from tritongrad.ir.kernel import Kernel, Let, Statement
 from tritongrad.ir.kernel.ops import reduced_axis
 from tritongrad.passes.lower.machine import resources
@@ -23,6 +24,10 @@ class Traffic(NamedTuple):
     shuffles: int
 
 
+def _words(let: Let) -> int:
+    return cdiv(let.result.dtype.itemsize, 4)
+
+
 def intended_traffic(source: Kernel, warp_size: int) -> Traffic:
     """The most that the code of the kernel's loops should hold."""
     constants = {s.result: s.attrs["value"] for s in resources.lets(source.body, "constant")}
@@ -33,11 +38,14 @@ def intended_traffic(source: Kernel, warp_size: int) -> Traffic:
 
     def of_statement(s: Statement) -> Traffic:
         match s:
+            case Let(op="take") if source.warps == 1:  # Triton then shuffles each register
+                held, wanted = (cdiv(x.size, warp_size) for x in s.operands)
+                return Traffic(_BARRIERS_AROUND, held * wanted * _words(s))
             case Let(op="take" | "may_go_on") | kernel.Assert() | kernel.Barrier():
                 return Traffic(_BARRIERS_AROUND, 0)
             case Let(op="reduce") if s.operands[0].size <= source.warps * warp_size:
                 steps = reduced_axis(s).block.bit_length() - 1  # a larger tile's is in registers
-                return Traffic(0, steps * max(s.result.dtype.itemsize // 4, 1))
+                return Traffic(0, steps * _words(s))
             case kernel.Repeat():  # an inner loop may be unrolled, or have an iteration peeled
                 barriers, shuffles = of_loop(s)
                 copies = max(constants.get(s.length, 0) if s.length else 0, 2)

@@ -247,8 +247,9 @@ def test_a_layout_that_triton_does_not_keep_is_rejected(monkeypatch, tmp_path):
     """A sum across warps stands for a Triton that has put an element's neighbours there."""
     monkeypatch.setenv("TRITONGRAD_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(verdicts, "_known", {})
-    args = torch.empty(9, 8, 48), torch.empty(48, 48)
-    assert not tritongrad.explain(compiler()(rnn), *args).rejected
+    for width in (16, 48):  # one warp, and several
+        args = torch.empty(9, 8, width), torch.empty(width, width)
+        assert not tritongrad.explain(compiler()(rnn), *args).rejected
 
     def across_warps(self, kind, x, count, apart):
         groups = [*map(self._axis, (count, self.threads.count // count))]
