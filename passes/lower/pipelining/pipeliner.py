@@ -110,9 +110,9 @@ class _Pipeliner:
         return max(power_of_two(most + 1) // 2, 1)
 
     def trips(self, length: Tile) -> int:
-        """An estimate."""
+        """An estimate. Zero if the kernel computes it: unrolling takes seconds to compile."""
         if length.variable in self.source.scalars:
             return dims.estimate(self.source.scalars[length.variable])
         constants = resources.lets(self.source.body, "constant")
         known = (int(s.attrs["value"]) for s in constants if s.result == length)
-        return next(known, dims.TYPICAL_SIZE)
+        return next(known, 0)

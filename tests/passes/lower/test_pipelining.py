@@ -227,4 +227,5 @@ def test_the_adaptive_solver_has_one_reduction_and_never_waits():
 @pytest.mark.parametrize("label", ["lstm", "lstm:bf16"])
 def test_a_cell_does_not_branch_or_wait_for_memory(label):
     forward, backward = machine_code.loops(machine_code.of_benchmark(label))
-    assert forward.opcodes["BRA"] == 1 and max(forward.waits, backward.waits) < 0.25
+    assert forward.opcodes["BRA"] == backward.opcodes["BRA"] == 1
+    assert max(forward.waits, backward.waits) < 0.25
