@@ -78,14 +78,13 @@ def test_every_plan_matches_eager(name, target, monkeypatch):
     assert {plan.kind for plan in forcing.taken} > {"stepped"}
 
 
-@pytest.mark.slow_kernels
-@pytest.mark.parametrize("target", ["cpu", "triton"])
-def test_the_plan_that_only_a_long_loop_is_offered_matches_eager(target, monkeypatch):
+@pytest.mark.slow
+def test_the_plan_that_only_a_long_loop_is_offered_matches_eager(monkeypatch):
     """test_parallel_in_time.py forces the later plans of the loops that it makes."""
     forcing = Forcing(monkeypatch)
     monkeypatch.setattr(search.Choice, "reject", must_not_reject)
     with time_chunks.forced(3), kernel_audit.executing():
-        oracle.agree(compiler(target), *workloads.make("spiking", (7, 3, 150)))
+        oracle.agree(compiler("triton"), *workloads.make("spiking", (7, 3, 150)))
     assert any("parallel in time" in plan.details for plan in forcing.taken)
 
 

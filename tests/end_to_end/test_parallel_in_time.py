@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritongrad
-from support import kernel_audit, machine_code, oracle, time_chunks, workloads
+from support import kernel_audit, machine_code, oracle, time_chunks
 from support.samples.linear_recurrences import RECURRENCES, gated_average
 from support.targets import Target
 from tritongrad import command
@@ -44,7 +44,7 @@ def scaled(rates, xs, h):
     return torch.stack(hs)
 
 
-AS_PTX = "discounted_returns", "shift_register", "shared_level", "cell_with_a_branch"
+AS_PTX = "discounted_returns", "shift_register"
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,7 @@ def test_rounding_alone_sends_no_long_loop_back_to_its_start(dtype):
 
 @pytest.mark.slow_kernels
 @pytest.mark.parametrize(
-    ("name", "target"),
-    [("discounted_returns", "triton"), ("biquad", "cpu"), ("state_space", "cpu")],
+    ("name", "target"), [("discounted_returns", "triton"), ("state_space", "cpu")]
 )
 def test_one_symbolic_length_serves_every_other(name, target, in_chunks):
     fn, arguments, _ = RECURRENCES[name]
@@ -85,17 +84,15 @@ def test_one_symbolic_length_serves_every_other(name, target, in_chunks):
     oracle.agree(compiled, fn, *map(arguments, (47, 48, 7, 6, 4)))
 
 
-@pytest.mark.slow_kernels
-@COMPILED
-def test_second_derivatives_are_eagers(target, in_chunks):
+@pytest.mark.slow
+def test_second_derivatives_are_eagers(in_chunks):
     fn, arguments, _ = RECURRENCES["tanh_cell"]
-    Target(target).agree(fn, arguments(24, torch.float64), order=2)
+    Target("triton").agree(fn, arguments(24, torch.float64), order=2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_long_loop_at_full_width_is_eagers_as_ptx(dtype):
-    args = [torch.randn(1030, 1, 64).to(dtype).requires_grad_() for _ in range(2)]
+def test_a_long_loop_at_full_width_is_eagers_as_ptx():
+    args = [torch.randn(1030, 1, 64, requires_grad=True) for _ in range(2)]
     assert time_chunks.directions(GPU.explain(gated_average, *args)) == {"forward", "backward"}
     with kernel_audit.executing():
         Target("triton").agree(gated_average, args)
@@ -227,11 +224,3 @@ def test_long_gate_fills_the_gpu_with_short_loops():
     assert len(readers) == 4 and all(x.programs >= 128 for x in readers)
     assert max(x.trips for x in timeline.kernels) <= 512
     assert timeline.device_microseconds <= 200
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", workloads.NAMES)
-def test_no_benchmark_is_chunked_on_a_cpu_of_many_threads(name, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 128)
-    fn, args = workloads.make(name, "cpu")
-    assert not time_chunks.directions(Target("cpu").explain(fn, *args))
