@@ -9,9 +9,18 @@ from random import Random
 import fuzz_ptx
 import pytest
 import triton
-from fuzz import differential, gated_cells, recurrences, refusable, structure, unguarded
+from fuzz import (
+    differential,
+    gated_cells,
+    large_state_loops,
+    recurrences,
+    refusable,
+    structure,
+    unguarded,
+)
 from fuzz.programs import write_module
 
+import tritongrad
 from tritongrad.frontend.python.control import statements
 from tritongrad.frontend.trace.input_shapes import InputShapes
 from tritongrad.ir import Sequenced, build
@@ -132,6 +141,15 @@ def test_a_random_recurrence_parallel_in_time(tmp_path):
     (path := tmp_path / "recurrence.py").write_text(recurrences.write_module(Random(0)))
     launches = differential.check_kernels(path, "sm_90")
     assert sum("_scan_" in x.name for x in launches) > 4
+
+
+@pytest.mark.slow
+def test_a_random_loop_with_a_large_state_in_chunks(tmp_path):
+    (path := tmp_path / "state.py").write_text(large_state_loops.write_module(Random(5)))
+    module = differential.Module(path, "triton")
+    report = tritongrad.explain(module.compiled, *module.arguments(0))
+    assert sum("much larger than its inputs" in x.reason for x in report.schedules) == 2
+    assert differential.check_kernels(path, "sm_90")
 
 
 # The first seeds at which `make fuzz-ptx FUZZ="--without ..."` stops on Triton 3.6.
