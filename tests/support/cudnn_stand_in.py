@@ -68,7 +68,7 @@ def installed(reserve_bytes=100):
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.object(torch_cudnn, "cudnn_takes_rnn", lambda x: True),
+        mock.patch.object(torch_cudnn, "cudnn_takes_rnn", lambda x: torch.backends.cudnn.enabled),
     ):
         library.impl("_cudnn_rnn_flatten_weight", flatten, "CPU")
         library.impl("_cudnn_rnn", forward, "CPU")

@@ -48,6 +48,7 @@ class Settings(NamedTuple):
             torch_modes.default_device(),
             torch_modes.allows_tf32(),
             torch_modes.is_deterministic(),
+            torch.backends.cudnn.enabled,  # what runs a recurrent layer, and in which dtype
             any(hooks) and [*map(tuple, hooks)],
         )
         return Settings(torch_transforms.under_transform(), others)
@@ -57,7 +58,6 @@ def _autocast() -> tuple[Any, ...]:
     return (
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        torch.is_autocast_enabled("cuda") and torch.backends.cudnn.enabled,  # an RNN's dtype
     )
 
 

@@ -85,6 +85,14 @@ def test_a_frozen_layer_and_a_graph_that_is_kept(calls):
     assert calls == {"forward": 1, "backward": 2}
 
 
+def test_switching_cudnn_off_holds_for_a_layer_that_is_compiled_already(calls):
+    compiled, xs = compile(small("relu")), rand(5, 2, 3)
+    for is_enabled, count in [(True, 1), (False, 1), (True, 2)]:
+        with torch.backends.cudnn.flags(enabled=is_enabled):
+            compiled(xs)
+        assert calls["forward"] == count
+
+
 def test_backward_runs_forward_again_if_the_reserve_was_too_large():
     with cudnn_stand_in.installed(reserve_bytes=2**20 + 2**12) as calls:
         oracle.agree(compile, small("relu"), (rand(5, 2, 3),))
