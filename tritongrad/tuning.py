@@ -54,6 +54,7 @@ class Tuning:
     # Capture
     specializes_cell_widths: bool = _guess(True, "Compile a recurrent cell for each of its widths.")
     cudnn_min_weight_bytes: int = _estimate(2**19, "A layer with such weights is left to cuDNN.")
+    cudnn_min_steps: int = _guess(8, "Fewer steps cost less than copying the weights for cuDNN.")
 
     # Tiles and loops, on any machine
     fused_tile_lanes: int = _guess(8192, "The largest tile of a straight-line kernel.")

@@ -25,7 +25,7 @@ LAYERS = {
 
 def compile(layer, target="reference", **options):
     chosen = Options(target=target, fullgraph=True, **options)
-    return CompiledFunction(layer, chosen, Tuning(cudnn_min_weight_bytes=0))
+    return CompiledFunction(layer, chosen, Tuning(cudnn_min_weight_bytes=0, cudnn_min_steps=2))
 
 
 def small(name):
@@ -74,6 +74,18 @@ def test_second_derivatives_when_every_size_is_symbolic(calls):
     layer, args = nn.LSTM(3, 4).double(), (rand(5, 2, 3), (rand(1, 2, 4), rand(1, 2, 4)))
     oracle.agree(functools.partial(compile, dynamic=True), layer, args, order=2)
     assert calls["forward"]
+
+
+def test_a_layer_that_a_loop_calls_for_one_step_at_a_time_is_part_of_that_loop(calls):
+    layer = small("relu").requires_grad_(False)
+
+    def decode(xs, h):
+        for x in xs:
+            _, h = layer(x[None], h)
+        return h
+
+    oracle.agree(compile, decode, (rand(5, 2, 3), rand(1, 2, 4)))
+    assert not calls
 
 
 def test_a_frozen_layer_and_a_graph_that_is_kept(calls):
@@ -130,7 +142,7 @@ def test_forward_mode_over_a_backward_that_cudnn_would_run(calls):
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_wide_layer_on_cuda(name, order):
     """Eager has second derivatives only without cuDNN."""
-    layer, xs = LAYERS[name](400).double().cuda(), rand(6, 5, 3).detach().cuda().requires_grad_()
+    layer, xs = LAYERS[name](400).double().cuda(), rand(9, 5, 3).detach().cuda().requires_grad_()
     compiled = tritongrad.compile(layer, fullgraph=True)
     assert "left to cuDNN" in str(tritongrad.explain(compiled, xs))
 

@@ -33,6 +33,8 @@ def _is_faster_in_cudnn(xs: Tensor, state: Sequence[Tensor], weights: Sequence[T
     tracer, tensors = active(), [*state, *weights]
     if tracer.tracks_all or tracer.checkpoint != "auto" or not is_known_true(xs.numel() > 0):
         return False
+    if is_known_true(xs.shape[0] < tracer.tuning.cudnn_min_steps):
+        return False
     if any(x.dtype != xs.dtype or x.device != xs.device for x in tensors):
         return False
     with tracer.paused():
