@@ -19,6 +19,8 @@ _FRESH, _USED = 7, 9  # each byte of the reserve
 
 def _named(operator, args):
     names = [x.name for x in getattr(torch.ops.aten, operator).default._schema.arguments]
+    for x in args:
+        assert not isinstance(x, torch.Tensor) or (x.is_contiguous() and x.data_ptr() % 16 == 0)
     return dict(zip(names, args, strict=True))
 
 

@@ -88,6 +88,14 @@ def test_a_layer_that_a_loop_calls_for_one_step_at_a_time_is_part_of_that_loop(c
     assert not calls
 
 
+def test_cudnn_is_given_aligned_copies_of_slices(calls):
+    """A row of the input and of each state is 24 bytes."""
+    layer = nn.LSTM(3, 3, num_layers=2).double()
+    args = rand(6, 1, 3), rand(2, 1, 3), rand(2, 1, 3)
+    oracle.agree(compile, lambda xs, h, c: layer(xs[1:], (h, c)), args)
+    assert calls == {"forward": 2, "backward": 2}
+
+
 def test_a_frozen_layer_and_a_graph_that_is_kept(calls):
     layer, xs = small("relu").requires_grad_(False), rand(5, 2, 3)
     ours, eager = (f(xs)[0].sum() for f in (compile(layer), layer))

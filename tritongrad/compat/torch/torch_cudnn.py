@@ -35,6 +35,12 @@ def cudnn_takes_rnn(x: torch.Tensor) -> bool:
     return is_recent and cudnn.version() >= 91300
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """cuDNN is given bare addresses. Eager's are of whole tensors, but ours may be of slices."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
 class CudnnLayer:
     """One layer and direction, with no dropout or projection. Use it with no grad or autocast.
 
@@ -49,8 +55,8 @@ class CudnnLayer:
         # This copies the weights into one buffer, and makes the tensors given views of that.
         views = [x.clone(memory_format=torch.contiguous_format) for x in weights]
         buffer = aten._cudnn_rnn_flatten_weight(views, count, xs.shape[2], *sizes, False)
-        h, c = (*(x.contiguous()[None] for x in state), None)[:2]
-        self._inputs, self._sizes = (xs.contiguous(), views, count, buffer, h, c), sizes
+        h, c = (*(_aligned(x)[None] for x in state), None)[:2]
+        self._inputs, self._sizes = (_aligned(xs), views, count, buffer, h, c), sizes
         self._has_c = c is not None
 
     def _settings(self, train: bool) -> tuple[Any, ...]:
@@ -66,6 +72,7 @@ class CudnnLayer:
     ) -> list[Tensor]:
         """The gradients of `xs`, the state and perhaps the weights. It overwrites `reserve`."""
         wanted = [True, True, self._has_c, of_weights]
+        ys, d_ys, d_c = _aligned(ys), _aligned(d_ys), None if d_c is None else _aligned(d_c)
         *gradients, d_weights = torch.ops.aten._cudnn_rnn_backward(
             *self._inputs, ys, d_ys, None, d_c, *self._settings(True), reserve, wanted
         )

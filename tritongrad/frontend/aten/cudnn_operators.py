@@ -69,7 +69,7 @@ def _backward(
         size = _reserve_bytes.get(_key(kind, xs, weights))
         is_kept = size is not None and 0 < size <= len(room)
         reserve = room[:size].clone() if is_kept else layer.forward(True)[2]
-        d_c = d_states[steps:].clone() if kind == "lstm" else None  # a copy is aligned
+        d_c = d_states[steps:] if kind == "lstm" else None
         found = layer.backward(states[:steps], d_states[:steps], d_c, reserve, of_weights)
         return torch.cat([x.reshape(-1) for x in found])
 
