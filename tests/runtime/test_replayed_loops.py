@@ -267,10 +267,13 @@ def test_inside_a_graph_of_the_users(device, replays):
     compiled, (xs, w) = compile(cell), cell_inputs()
     compiled(xs, w).cpu()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
         graph.capture_begin()
         y = compiled(xs, w)
         graph.capture_end()
+    main.wait_stream(side)
     compiled(*cell_inputs())
     xs.normal_()
     graph.replay()

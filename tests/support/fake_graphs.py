@@ -28,6 +28,12 @@ from tritongrad.runtime.launch import Launcher
 class Stream:
     def __init__(self, priority=0):
         self.graph = None  # the one that is capturing it
+        self.is_in_order = False  # whether it has waited for another since its last capture
+        self.awaited = None  # the stream that has waited for it since then
+
+    def wait_stream(self, other):
+        assert self.graph is None and other.graph is None, "a capture would take in both streams"
+        self.is_in_order, other.awaited = True, self
 
 
 _DEFAULT_STREAM = Stream()
@@ -122,7 +128,10 @@ class Graph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert _thread.stream is not _DEFAULT_STREAM, "the default stream cannot be captured"
         assert _thread.stream.graph is None, "the stream is being captured already"
+        assert _thread.stream.is_in_order, "it resets the random state under a running graph"
+        _thread.stream.is_in_order, _thread.stream.awaited = False, None
         _thread.stream.graph, self._pool = self, pool or _Pool()
+        self._stream = _thread.stream
         self._recorder = _Recorder(self).__enter__()
 
     def capture_end(self):
@@ -139,6 +148,7 @@ class Graph:
         assert _thread.stream.graph is None, "torch cannot replay a graph into a capture"
         self._pool.stream = self._pool.stream or _thread.stream
         assert self._pool.stream is _thread.stream, "two streams could use one pool at once"
+        assert self._stream.awaited or self._stream.graph, "the capture's reset may come late"
         self.driver.before_replay()
         self.driver.replays += 1
         with _disable_current_modes(), torch.no_grad():

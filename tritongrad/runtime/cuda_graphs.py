@@ -195,6 +195,19 @@ _pools: dict[torch.cuda.Stream, _Pool] = {}  # by the stream that replays
 
 
 @contextlib.contextmanager
+def _forked(current: torch.cuda.Stream, side: torch.cuda.Stream) -> Iterator[None]:
+    """Run the block on `side`, in order with the work of `current`.
+
+    As a capture begins, torch 2.11 resets the random state on the device that all graphs read. A
+    graph of the user's may be running on `current` then, or be the next to run.
+    """
+    side.wait_stream(current)
+    with torch.cuda.stream(side):
+        yield
+    current.wait_stream(side)
+
+
+@contextlib.contextmanager
 def _capturing() -> Iterator[Callable[[], None]]:
     """Capture the block, without running it. Yields the function that replays it.
 
@@ -205,7 +218,7 @@ def _capturing() -> Iterator[Callable[[], None]]:
         if current not in _pools:
             _pools[current] = _Pool(torch.cuda.Stream(priority=-1))  # one that few others get
         pool, graph = _pools[current], torch.cuda.CUDAGraph()
-        with torch.cuda.stream(pool.stream):
+        with _forked(current, pool.stream):
             # In a stricter mode another thread's allocation, or a destructor, could spoil it.
             shared = pool.last_graph.pool() if pool.last_graph else None
             graph.capture_begin(pool=shared, capture_error_mode="relaxed")
