@@ -167,6 +167,7 @@ class Tuning:
     gpu_cooperative_units: tuple[int, ...] = _guess((8, 16, 32, 64), "Blocks of units to try.")
     gpu_cooperative_weight_share: float = _guess(0.75, "Of shared memory, the most for weights.")
     gpu_max_cooperative_products: int = _guess(2**19, "Of one program in an iteration, in float32.")
+    gpu_cooperative_few_rows: int = _estimate(32, "With n times as many, 1 / n of those products.")
     gpu_tensor_core_gain: int = _guess(16, "How many times more products tensor cores are given.")
     gpu_max_cooperative_depth: int = _estimate(16, "Of one dot, where there are no tensor cores.")
     gpu_exchanged_tile_lanes: int = _estimate(4096, "A matmul reads its operand in such tiles.")

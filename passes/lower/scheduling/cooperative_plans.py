@@ -63,7 +63,10 @@ def _best_blocks(cell: WideCell, gpu: Gpu) -> CellBlocks | None:
     """The smallest blocks with which all programs are on the GPU at once, with their weights."""
     tuning, dtype = gpu.tuning, cell.matmuls[0].weights.dtype
     is_on_tensor_cores = uses_tensor_cores(gpu, dtype)
-    gain, least = (tuning.gpu_tensor_core_gain, TENSOR_CORE_ROWS) if is_on_tensor_cores else (1, 1)
+    # With few rows, a library's matmul waits for its weights. With more, it is harder to beat.
+    share = min(tuning.gpu_cooperative_few_rows / cell.most_rows, 1)
+    gain = tuning.gpu_tensor_core_gain if is_on_tensor_cores else share
+    least = TENSOR_CORE_ROWS if is_on_tensor_cores else 1
     weights_per_unit = sum(x.depth * x.width for x in cell.matmuls) // cell.units
 
     def fits(blocks: CellBlocks) -> bool:

@@ -78,6 +78,13 @@ def test_a_cell_that_is_too_large_for_the_whole_gpu_is_stepped(size):
     assert schedules(explain(cells.lstm, *size)) == ["stepped"] * 2
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "expected"), [(16, 1024, "cooperative"), (64, 512, "stepped")]
+)
+def test_the_same_products_are_left_to_the_library_if_they_are_of_many_rows(rows, width, expected):
+    assert schedules(explain(cells.lstm, 2, rows, width))[0] == expected
+
+
 @pytest.mark.usefixtures("checked_kernels")
 def test_a_smaller_gpu_than_was_planned_for_rejects_it():
     forward, _ = cooperative_kernels(explain(cells.rnn, 2, 16, 768))
