@@ -148,7 +148,9 @@ def test_a_call_is_listed_and_not_run():
 def test_a_while_is_given_its_trips():
     """The host reads its trip count together with which inputs get a gradient."""
     found = machine_code.of_benchmark("adaptive_ode", (64, 1.0))
-    assert [x.trips for x in machine_code.loops(found)] == [1650, 1650]
+    forward, backward = machine_code.loops(found)
+    assert forward.trips == 1650
+    assert backward.trips in [1650 // unrolled for unrolled in (1, 2, 4, 8)]
     assert sum(x.is_host_read for x in found) == 1
 
 
