@@ -23,8 +23,6 @@ from tritongrad.compat.torch import torch_modes
 from tritongrad.compat.torch.torch_cudnn import CudnnLayer
 from tritongrad.ir import Dim
 
-FORWARD, BACKWARD = "tritongrad.cudnn_layer.default", "tritongrad.cudnn_layer_backward.default"
-
 _SPARE_BYTES = 2**20  # for cuDNN's alignment and bookkeeping
 _reserve_bytes: dict[Hashable, int] = {}  # what cuDNN has used for each shape of layer
 
@@ -77,16 +75,17 @@ def _backward(
 _library = torch.library.Library("tritongrad", "FRAGMENT")
 
 
-def _define(name: str, rest: str, function: Callable[..., object]) -> None:
-    """`rest` is the operator's schema after the arguments that both have."""
+def _define(name: str, rest: str, function: Callable[..., object]) -> str:
+    """The target of its externs. `rest` is its schema after the arguments that both have."""
     library: Any = _library
     library.define(f"{name}(str kind, Tensor xs, Tensor[] state, Tensor[] weights, {rest}")
     library.impl(name, function, "CompositeExplicitAutograd")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return f"{library.ns}.{name}.default"
 
 
-_define("cudnn_layer", "bool trains) -> (Tensor, Tensor)", _forward)
-_define(
+FORWARD = _define("cudnn_layer", "bool trains) -> (Tensor, Tensor)", _forward)
+BACKWARD = _define(
     "cudnn_layer_backward",
     "Tensor states, Tensor room, Tensor d_states, bool of_weights) -> Tensor",
     _backward,
