@@ -11,11 +11,12 @@ import torch
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from tritongrad.ir import build
-from tritongrad.ir.nodes import Function, Op, Value
+from tritongrad.ir.nodes import Function, Op, Value, walk
 from tritongrad.ir.ops import OperandRef, TorchName
 from tritongrad.ir.types import TensorType
 
 _DEVICE = TorchName("device")
+_PURE_LIBRARIES = ("aten", "prims", "tritongrad")
 _default_generator_lock = threading.Lock()
 
 
@@ -75,6 +76,12 @@ def emit(
 def is_random(op: Op) -> bool:
     """Whether `op` calls a random operator. Its last operand is then the seed."""
     return op.name == "extern" and "seed" in op.attrs
+
+
+def custom_operators(function: Function) -> list[str]:
+    """Those that `function` calls. A second call may have side effects, or give other values."""
+    targets = (str(op.attrs["target"]) for op in walk(function.ops) if op.name == "extern")
+    return [x for x in targets if x.partition(".")[0] not in _PURE_LIBRARIES]
 
 
 def operator(op: Op) -> Any:

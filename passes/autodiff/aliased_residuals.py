@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tritongrad.ir import Function, Op, Value, dims
+from tritongrad.ir import Function, Op, Value, dims, extern
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.derivatives import gradient_edges
 from tritongrad.ir.nodes import walk
@@ -56,7 +56,9 @@ def survives_the_same_writes(
     volatile: the parameters that the caller may write to.
 
     After a write to a result that is a residual, forward runs again, from all its inputs. So no
-    further result may become one while the caller is free to write to an input as well.
+    further result may become one while the caller is free to write to an input as well, or if
+    forward calls a custom operator. Nor may one that eager seems to save, since it would get no
+    protection, and `_saved_by` only approximates what eager saves.
     """
     count = len(captured.results)
 
@@ -66,15 +68,21 @@ def survives_the_same_writes(
 
     if not saved_inputs(other) <= (saved_before := saved_inputs(usual)):
         return False
+    bases = set(map(_base, other.results[count:]))
+    further = [
+        x
+        for x, old, new in zip(captured.results, usual.results, other.results, strict=False)
+        if _base(new) in bases and old not in usual.results[count:]
+    ]
+    if not further:
+        return True
     saved = _saved_by_eager(captured, wrt)
+    if extern.custom_operators(other) or not saved.isdisjoint(map(_base, further)):
+        return False
     writable = (i for i in volatile if captured.params[i] not in saved)
     # A write to a large residual was an error already.
     large = {i for i in saved_before if dims.estimate(usual.params[i].type.nbytes) > COPIED_BYTES}
-    if large.issuperset(writable):
-        return True
-    bases = set(map(_base, other.results[count:]))
-    pairs = zip(usual.results[:count], other.results, strict=False)
-    return all(old in usual.results[count:] for old, new in pairs if _base(new) in bases)
+    return large.issuperset(writable)
 
 
 def _shares_memory(op: Op) -> bool:

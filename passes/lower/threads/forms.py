@@ -155,7 +155,8 @@ class Forms:
         if isinstance(s, Let | Load):
             self._makers[s.result.variable] = s
         if isinstance(s, Let) and (s.op == "expand" or not s.result.dtype.is_floating_point):
-            if all(x.variable in self._positional or not x.axes for x in s.operands):
+            is_local = s.op != "reduce"  # a reduction gives its result only across the threads
+            if is_local and all(x.variable in self._positional or not x.axes for x in s.operands):
                 self._positional.add(s.result.variable)
         elif isinstance(s, kernel.Repeat):
             for x in s.state:

@@ -225,6 +225,37 @@ def test_a_write_to_both_the_result_and_an_input():
     agree_in(step, decayed)
 
 
+def test_a_write_to_the_result_does_not_run_a_custom_operator_again():
+    @torch.library.custom_op("shifted_tapes_test::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    noise.register_fake(torch.empty_like)
+
+    def noisy(xs, w, h):
+        return gated(xs * noise(xs.detach()), w, h)
+
+    def step(fn, *args):
+        torch.manual_seed(0)
+        return write_to_result(fn, *args)
+
+    agree_in(step, noisy)
+
+
+def test_a_write_to_a_result_that_eager_only_seems_to_save():
+    """A division saves its divisor, but `reciprocal` saves its result."""
+
+    def both(xs, w, h):
+        return (hs := gated(xs, w, h)), hs.reciprocal()
+
+    def step(fn, *args):
+        with torch.autograd.graph.save_on_cpu():
+            result, other = fn(*args)
+        return result.mul_(3).sin().sum() + other.tanh().sum()
+
+    agree_in(step, both)
+
+
 def test_a_write_to_the_first_state():
     def cloning(xs, w, h):
         return gated(xs, w, h.clone())

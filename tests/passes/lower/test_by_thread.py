@@ -134,7 +134,17 @@ def best_paths(xs, w):
     return score, states
 
 
+def growing_mask(xs, w):
+    """A count that is reduced from positions alone masks a matrix."""
+    h, i = xs[0], torch.arange(len(w))
+    for t in range(len(xs)):
+        counts = (i[:, None] + 2 * i < 9 * t + 20).sum(0)
+        h = (torch.where(i < counts[:, None], w, 0.0) * h[:, :, None]).sum(1).tanh() + xs[t]
+    return h
+
+
 CASES = {
+    growing_mask: lambda n: [(3, 2, n), (n, n)],
     bottleneck: lambda n: [(3, 2, n), (n, 6), (3, n)],
     many_gates: lambda n: [(3, 2, n), (n, 5 * n)],
     plastic: lambda n: [(4, 1, n), (n, n)],
@@ -154,6 +164,7 @@ def arguments(fn, width, dtype=torch.float32):
         pytest.param(bottleneck, 100, torch.float32, marks=slow),
         pytest.param(bottleneck, 3, torch.float64, marks=slow),
         pytest.param(plastic, 33, torch.float32, marks=slow),
+        pytest.param(growing_mask, 24, torch.float32, marks=slow),
         pytest.param(best_paths, 12, torch.float32, marks=slow),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),

@@ -26,13 +26,11 @@ from tritongrad.driver.dump import Dump
 from tritongrad.driver.graph import Graph
 from tritongrad.errors import CaptureError, FallbackWarning, OptionError
 from tritongrad.frontend.capture import Captured
-from tritongrad.ir import host
-from tritongrad.ir.nodes import walk
+from tritongrad.ir import extern, host
 from tritongrad.targets import Target
 from tritongrad.tuning import watched
 
 _VARIABLE = "TRITONGRAD_AUTOTUNE_SECONDS"
-_PURE_LIBRARIES = ("aten", "prims", "tritongrad")
 _PASSED_ON = (Warning, OSError)  # as from a warnings filter, a full disk or the user's alarm
 
 
@@ -61,9 +59,8 @@ def _obstacle(captured: Captured, target: Target) -> str | None:
         return "it runs under a transform"
     if not target.can_be_timed:
         return "it would not run as kernels on a device that is here"
-    externs = (str(op.attrs["target"]) for op in walk(captured.function.ops) if op.name == "extern")
-    if custom := next((x for x in externs if x.partition(".")[0] not in _PURE_LIBRARIES), None):
-        return f"it calls {custom}, which may have side effects"
+    if custom := extern.custom_operators(captured.function):
+        return f"it calls {custom[0]}, which may have side effects"
     return None
 
 
