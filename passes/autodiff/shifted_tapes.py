@@ -13,6 +13,9 @@ Such a carry is *shifted*. It pays in two cases:
 
 The first iteration computes its neighbour's values from its own row, and discards them. A gradient
 could meet an infinite slope there, so this form is never differentiated again.
+
+A loop that runs parallel in time starts each chunk only near where the one before it ended. So a
+carry of such a loop is not shifted if backward compares it with a tape, as it does for `amax`.
 """
 
 from __future__ import annotations
@@ -22,9 +25,11 @@ from typing import NamedTuple
 
 from tritongrad.ir import Carry, Function, Loop, Op, Value, build, dims
 from tritongrad.ir.analysis import dataflow
+from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, can_fault, has_trait
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.loops.neighbour_rows import neighbour
+from tritongrad.passes.loops.parallel_in_time.affine import may_run_in_chunks
 
 
 class Tapes(NamedTuple):
@@ -38,6 +43,7 @@ class Tapes(NamedTuple):
 def cheapest(
     loop: Loop,
     primal: Sequence[Op],
+    linear: Sequence[Op],
     needed: Sequence[Value],
     carries: Sequence[Carry],
     stacked: Collection[Value],
@@ -62,7 +68,11 @@ def cheapest(
         if not currents.isdisjoint(earlier) or not all(map(_is_harmless, repeated)):
             return None
         rows = _read_for(needed, primal, [*given, *currents])
-        return Tapes([x for x in rows if x not in currents], shifted, earlier)
+        rows = [x for x in rows if x not in currents]
+        inexact = [carry.current for carry in shifted if may_run_in_chunks(carry, primal)]
+        taped = dataflow.dependents(primal, inexact).intersection(rows)
+        backward = [*dataflow.producers(primal, needed, [*rows, *currents]), *linear]
+        return None if _compares(backward, inexact, taped) else Tapes(rows, shifted, earlier)
 
     def cost(choice: Tapes) -> tuple[int, int]:
         read = {*choice.rows, *choice.earlier}  # a row that two iterations read is loaded once
@@ -90,6 +100,13 @@ def cheapest(
         saved = cut(needed, stored={*stored, *lost, *earlier}, scanned=xs)
         choices.append(tapes([*saved, *earlier], [c for c in free + others if c.current in saved]))
     return min((x for x in choices if x), key=cost)
+
+
+def _compares(ops: Sequence[Op], these: Iterable[Value], those: Iterable[Value]) -> bool:
+    """Whether one comparison in `ops` depends both on some of `these` and on some of `those`."""
+    sides = dataflow.dependents(ops, these), dataflow.dependents(ops, those)
+    comparisons = (op for op in walk(ops) if has_trait(op, Trait.COMPARISON))
+    return any(all(op.result in side for side in sides) for op in comparisons)
 
 
 def _reads_outer_table(op: Op, loop: Loop) -> bool:

@@ -160,7 +160,7 @@ class _Unzipper(Rewriter):
         )
         shiftable = [c for c in primal_carries if shifts and c.current not in self.in_place]
         tapes = shifted_tapes.cheapest(
-            loop, primal, needed, shiftable, stacks, cut, self.least_gain
+            loop, primal, linear, needed, shiftable, stacks, cut, self.least_gain
         )
         self.has_shifted |= bool(tapes.shifted)
         scanned = {x.item: x.whole for x in loop.xs}

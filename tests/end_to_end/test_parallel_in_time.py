@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tritongrad
 from support import kernel_audit, machine_code, oracle, time_chunks
@@ -134,6 +135,28 @@ def test_a_state_is_not_thrown_off_an_unstable_point_a_little_at_a_time():
     rates = torch.full([1024, 1], 1 + 1 / 32) + torch.randint(99, [1024, 1]) / 2**16
     assert serial_trips(scaled, rates, 1 - rates, torch.ones(1)) == 1024
     assert serial_trips(scaled, rates, 0 * rates, torch.ones(1)) == 0  # honest growth
+
+
+@pytest.mark.parametrize(
+    ("advance", "is_shifted"),
+    [
+        (lambda h, x: 0.9 * h + x, False),
+        (lambda h, x: 0.9 * h.detach() + x, False),
+        (lambda h, x: checkpoint(torch.add, h, x, use_reentrant=False), False),
+        (lambda h, x: x.cumsum(0), False),
+        (lambda h, x: (h + x).tanh(), True),
+    ],
+)
+def test_a_state_that_backward_compares_is_taped_if_chunks_may_round_it(advance, is_shifted):
+    def peaks(xs, h):
+        hs, tops = [], []
+        for x in xs:
+            tops.append((h * x).amax())
+            hs.append(h := advance(h, x))
+        return torch.stack(hs), torch.stack(tops)
+
+    args = [torch.empty(shape, requires_grad=True) for shape in [(9, 4), (4,)]]
+    assert ("shift_tapes" in Target("reference").explain(peaks, *args).stages) == is_shifted
 
 
 def test_a_chunks_sum_may_not_overflow(in_chunks):

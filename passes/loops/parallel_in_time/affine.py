@@ -68,7 +68,7 @@ def affine_recurrence(loop: Loop) -> Recurrence | None:
     state = [x for x in loop.carries if x.current in read and x not in (*totals, *known)]
     dependent = _dependents(loop, state)
     readers = (op for op in walk(body.ops) if not dependent.isdisjoint(op.operands))
-    if any(_needs_the_exact_state(op, loop) for op in readers):
+    if any(map(_needs_the_exact_state, readers)):
         return None
     needed = dataflow.sources(body.ops, (x.next for x in state), dataflow.data_and_control_edges)
     linear = dependent & needed | {x.current for x in state}
@@ -80,14 +80,17 @@ def affine_recurrence(loop: Loop) -> Recurrence | None:
     return Recurrence(loop, _free_axes(state, ops, linear), totals, known)
 
 
-def _needs_the_exact_state(op: Op, loop: Loop) -> bool:
-    """An op that may raise does, and so does a branch that guards one.
+def may_run_in_chunks(carry: Carry, ops: Sequence[Op]) -> bool:
+    """Whether a loop's `ops` may be affine in this carry, once autodiff's markers are gone."""
+    edges = dataflow.data_and_control_edges
+    linear = dataflow.dependents(ops, [carry.current], edges)
+    linear &= dataflow.sources(ops, [carry.next], edges)
+    plain = (op for op in walk(ops) if not op.regions and not has_trait(op, Trait.IDENTITY))
+    return all(_is_affine(op, linear) for op in plain if not linear.isdisjoint(op.results))
 
-    So does a maximum that the loop may stack. Backward finds its position by computing the operand
-    again, perhaps from the iteration before, and a chunk starts only near where that one ended.
-    """
-    if op.name == "reduce":
-        return op.attrs["kind"] in ("max", "min") and bool(loop.ys)
+
+def _needs_the_exact_state(op: Op) -> bool:
+    """An op that may raise does, and so does a branch that guards one."""
     return can_fault(op) and not isinstance(op, Loop)
 
 

@@ -151,15 +151,27 @@ def cell_with_a_branch(xs, w):
     return total
 
 
-@case(("T", 2, 5), ("T", 2, 5), directions=["backward"])
+@case(("T", 2, 5), ("T", 2, 5))
 def states_and_peaks(gates, values):
-    """Backward takes each state from the output before it, and must find the same maximum."""
+    """Backward would not find the same maximum in the output before each state."""
     h, hs, peaks = torch.zeros_like(values[0]), [], []
     for gate, value in zip(gates, values, strict=True):
         peaks.append((h * value).amax(1))
         h = (3 + gate).sigmoid() * h + value
         hs.append(h)
     return torch.stack(hs), torch.stack(peaks)
+
+
+@case(("T", 2, 5), ("T", 2, 5))
+def states_above_floors(floors, values):
+    """The program's own test of equality is between a state and an output."""
+    h, hs, tops, wins = torch.zeros_like(values[0]), [], [], []
+    for floor, value in zip(floors, values, strict=True):
+        tops.append(top := torch.maximum(h, floor))
+        wins.append(torch.where(top == h, value * h, 0.0))
+        h = (3 + floor).sigmoid() * h + value
+        hs.append(h)
+    return torch.stack(hs), torch.stack(tops), torch.stack(wins)
 
 
 @case(("T",), ())
