@@ -1,7 +1,9 @@
 """Long recurrences that are linear in their state run in chunks, with the serial loop's results."""
 
+import dataclasses
 import functools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from support import kernel_audit, machine_code, oracle, time_chunks
 from support.samples.linear_recurrences import RECURRENCES, gated_average
 from support.targets import Target
 from tritongrad import command
+from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.ir import Function, interpret, parse
 from tritongrad.passes.lower.machine.cpu import Cpu, CpuFacts
 from tritongrad.passes.lower.scheduling import search
@@ -238,6 +241,29 @@ def test_the_option_turns_it_off(capsys):
     for flags in [], ["--no-parallel-in-time"]:
         command.main(["explain", *call, "--target", "triton", *flags])
         assert ("parallel in time" in capsys.readouterr().out) == (not flags)
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_the_option_passes_through_torch_compile(is_allowed, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Cpu, "time_chunks", lambda *args: asked.append(args) or 1)
+    torch.compiler.reset()
+    options = {"target": "cpu", "fullgraph": True, "parallel_in_time": is_allowed}
+
+    def decay(xs):
+        return tritongrad.scan(lambda h, x: (0.5 * h + x, h + 1), xs[0] * 2, xs)[1]
+
+    compile = functools.partial(torch.compile, backend="tritongrad", options=options)
+    oracle.agree(compile, decay, [torch.randn(9, 3)])
+    assert bool(asked) == is_allowed
+
+
+def test_a_pickle_from_before_the_option_allows_it():
+    released = Path(__file__).parents[1] / "released" / "function.pickle"
+    options = pickle.loads(released.read_bytes()).options
+    assert "parallel_in_time" not in vars(options)
+    compiled = CompiledFunction(gated_average, dataclasses.replace(options, target=GPU.name))
+    assert time_chunks.directions(tritongrad.explain(compiled, *torch.empty(2, 2048, 48)))
 
 
 @pytest.mark.slow
