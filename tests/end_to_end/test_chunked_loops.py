@@ -179,6 +179,19 @@ def test_second_derivatives_as_ptx():
 
 
 @pytest.mark.slow
+def test_backward_finds_the_maximum_of_a_sum_that_it_computes_again():
+    def centred(xs, bs, rates):
+        h, ys = rates.cos(), []
+        for x, b in zip(xs, bs, strict=True):
+            h = rates * h + 0.1 * (h * b).sum(1, keepdim=True) + x[:, None] * b
+            h = h - 0.3 * h.amax(1, keepdim=True)
+            ys.append(h.sum(1))
+        return torch.stack(ys)
+
+    agree_as_ptx(centred, decay_arguments(8))
+
+
+@pytest.mark.slow
 def test_a_reversed_loop():
     agree_as_ptx(decay_backwards, decay_arguments(10))
 
