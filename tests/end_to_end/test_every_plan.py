@@ -33,6 +33,8 @@ TUNING = Tuning(
     gpu_chunked_bytes=0,
     cpu_chunked_bytes=0,
     chunk_steps=2,
+    # A narrow state is computed from the row before, as a wide one is.
+    min_spared_read_bytes=0,
 )
 
 

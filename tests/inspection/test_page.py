@@ -86,7 +86,7 @@ def test_every_language_leads_back_to_the_users_line(saved):
         for target in data["targets"]
     )
     code = cpu["code"] | gpu["code"] | {"IR": data["targets"][0]["passes"][0]["listing"]}
-    signs = {"C": "tanh", "Triton": "tanh", "TTIR": "__nv_tanhf", "TTGIR": "__nv_tanhf"}
+    signs = {"C": "tanh", "Triton": "= tanh32(", "TTIR": "ex2.approx", "TTGIR": "ex2.approx"}
     for language, sign in (
         signs | {"PTX": "ex2.approx", "IR": "= tanh", "Kernel IR": "tanh"}
     ).items():

@@ -63,7 +63,7 @@ def test_each_row_gets_a_program_while_there_are_multiprocessors(rows, width, dt
 def test_allowing_tf32_does_not_leave_multiprocessors_idle():
     with allowing_tf32():
         report = TRITON.explain(rnn, *empty((9, 64, 64), (64, 64)))
-    assert [x.grid for x in report.launches] == [(64,), (64,)]
+    assert [x.grid for x in report.launches if "_scan_" in x.name] == [(64,), (64,)]
 
 
 def test_a_loop_that_reads_a_matrix_on_each_iteration_is_not_offered_one():

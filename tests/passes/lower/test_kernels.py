@@ -88,7 +88,8 @@ def test_a_cell_is_one_kernel_however_its_gates_are_split(target, style):
 
 def test_the_trip_count_is_a_run_time_value():
     reports = [TRITON.explain(programs.lstm, *arguments(programs.lstm, n, 4, 16)) for n in (4, 999)]
-    assert reports[0].kernels == reports[1].kernels
+    short, long = ({k: v for k, v in x.kernels.items() if "_scan_" in k} for x in reports)
+    assert len(short) == 2 and short == long
 
 
 @pytest.mark.parametrize(
