@@ -86,7 +86,9 @@ def test_a_memory_bound_chain_moves_few_bytes(size):
 def test_the_counts_hold_at_the_large_size(name):
     plan = workloads.plan(name)
     has_while = any(s.kind == "while" for s in plan.report.schedules)
-    assert plan.calls <= (6 if name == "gated_norm" else 12) and not plan.report.externs
+    # A loop that runs parallel in time is four kernels in the place of one.
+    further = 3 * sum("parallel in time" in s.reason for s in plan.report.schedules)
+    assert plan.calls - further <= (6 if name == "gated_norm" else 12) and not plan.report.externs
     assert plan.report.host_reads == has_while
     assert per_step(plan) == (2 if name in STEPPED else 0)
 

@@ -6,6 +6,7 @@ turn, so the link reaches down to each PTX instruction.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -60,12 +61,9 @@ def anonymous(source: Sequence[Line]) -> str:
 def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[str, list[Line]]]:
     """The kernel `source` at each stage of Triton's compiler, without debug information."""
     origins = {number: line.location for number, line in enumerate(source, 1)}
-    for name, read in {
-        "ttir": _mlir,
-        "ttgir": _mlir,
-        "ptx": _assembly,
-        "amdgcn": _assembly,
-    }.items():
+    start = max(n for n, line in enumerate(source, 1) if line.text.startswith("def "))
+    assembly = functools.partial(_assembly, kernel_start=start)
+    for name, read in {"ttir": _mlir, "ttgir": _mlir, "ptx": assembly, "amdgcn": assembly}.items():
         if name in asm:
             yield name.upper(), [Line(text, origins.get(at)) for text, at in read(asm[name])]
 
@@ -86,11 +84,21 @@ def _mlir(text: str) -> Iterator[tuple[str, int]]:
             yield _REFERENCE.sub("", line), resolve(references[-1]) if references else 0
 
 
-def _assembly(text: str) -> Iterator[tuple[str, int]]:
+def _assembly(text: str, kernel_start: int) -> Iterator[tuple[str, int]]:
+    """The lines above `kernel_start` are device functions, whose code counts as their caller's.
+
+    Where Triton names no caller, that is taken to be the kernel's line before.
+    """
     code, at = re.split(r"\n\s*\.section\s+\.(?:debug|rodata)", text)[0], 0
+    callers: dict[tuple[str, ...], int] = {}  # the kernel's line that last led to each position
     for line in code.rstrip().split("\n"):
         if line.lstrip().startswith((".loc\t", ".loc ")):
-            own = re.findall(r"(?:\.loc|inlined_at)\s+1 (\d+)", line)  # file 1 is the kernel's
-            at = int(own[-1]) if own else at
+            positions = re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+) (\d+)", line)
+            file, number, _ = positions[-1]
+            if file == "1" and not 0 < int(number) < kernel_start:  # file 1 is the kernel's
+                at = int(number)
+            elif len(positions) > 1:
+                at = callers.get(positions[-1], at)
+            callers[positions[0]] = at
         elif not re.match(r"\s*(\.file\b|(\$L__|\.L)tmp\d+:|// (begin|end) inline asm)", line):
             yield line, at
