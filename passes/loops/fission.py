@@ -77,6 +77,10 @@ def _is_deferrable_check(op: Op, loop: Loop) -> bool:
     return loop.body.defined.isdisjoint(sizes_of(op.operands))
 
 
+def _checks(loop: Loop) -> list[Op]:
+    return [op for op in loop.body.ops if op.name == "check"]
+
+
 def move_after(loop: Loop, ops: Iterable[Op], recomputed: Iterable[Op] = ()) -> Sequence[Value]:
     """Compute `movable_after(loop, ops)` after the loop, which stacks the values that they read.
 
@@ -84,7 +88,8 @@ def move_after(loop: Loop, ops: Iterable[Op], recomputed: Iterable[Op] = ()) -> 
     """
     copy = Rewriter()
     new, results = copy.draft(loop)
-    moved = movable_after(new, [copy[op.result].op or op for op in ops])
+    checks = dict(zip(_checks(loop), _checks(new), strict=True))  # they have no result to go by
+    moved = movable_after(new, [checks.get(op) or copy[op.result].op or op for op in ops])
     assert moved is not None
     stacked, repeated = {y.item for y in new.ys}, {copy[op.result].op for op in recomputed}
 
@@ -95,7 +100,7 @@ def move_after(loop: Loop, ops: Iterable[Op], recomputed: Iterable[Op] = ()) -> 
     batcher = Batcher(new, should_move)
     sums = [carry for carry in new.carries if carry.next.op in moved]
     with build.block() as epilogue:
-        for op in (op for op in new.body.ops if op in moved and op.name == "check"):
+        for op in (op for op in _checks(new) if op in moved):
             with build.at(op.location):
                 build.emit(op.name, map(batcher.stack, op.operands), [], op.attrs)
         replaced = {y.whole: batcher.stack(y.item) for y in new.ys}

@@ -202,6 +202,24 @@ def test_symbolic_sizes():
     agree_as_ptx(decay, *calls, dynamic=True)
 
 
+def test_a_check_of_an_index_leaves_a_loop_that_is_cut_into_chunks():
+    """With symbolic sizes, nothing says that `keeps` is as long as `xs`."""
+
+    def fn(xs, keeps, start):
+        state, ys = start, []
+        for t in range(len(xs)):
+            state = torch.where(keeps[t][:, None, None], 0.7 * state + xs[t][:, :, None], start)
+            ys.append(state.mean(2).softmax(1))
+        return torch.stack(ys)
+
+    xs, start = torch.randn(9, 5, 6, requires_grad=True), torch.randn(5, 6, 8, requires_grad=True)
+    keeps, compile = torch.rand(11, 5) > 0.3, compiler("reference", dynamic=True)
+    assert "chunk_tapes" in tritongrad.explain(compile(fn), xs, keeps, start).stages
+    oracle.agree(compile, fn, (xs, keeps, start))
+    with pytest.raises(IndexError):
+        compile(fn)(xs, keeps[:7], start)
+
+
 @pytest.mark.slow_kernels
 @pytest.mark.parametrize("fn", [decay, decay_backwards])
 def test_symbolic_lengths_on_a_cpu(fn):

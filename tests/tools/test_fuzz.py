@@ -65,8 +65,8 @@ def misstate_a_slope(monkeypatch):
 def read_tapes_one_trip_early(monkeypatch):
     split = unzip._Unzipper.loop
 
-    def loop(self, old):
-        new = split(self, old)
+    def loop(self, old, shifts):
+        new = split(self, old, shifts)
         early = build.apply("max", build.iota((new.trips,)) - 1, 0)
         tapes = [Sequenced(build.gather(x.whole, [early]), x.item) for x in new.xs[len(old.xs) :]]
         return new.replace(xs=[*new.xs[: len(old.xs)], *tapes])
