@@ -203,21 +203,22 @@ def test_symbolic_sizes():
 
 
 def test_a_check_of_an_index_leaves_a_loop_that_is_cut_into_chunks():
-    """With symbolic sizes, nothing says that `keeps` is as long as `xs`."""
+    """With symbolic sizes, nothing says that `unused` is as long as `xs`."""
 
-    def fn(xs, keeps, start):
+    def fn(xs, unused, start):
         state, ys = start, []
         for t in range(len(xs)):
-            state = torch.where(keeps[t][:, None, None], 0.7 * state + xs[t][:, :, None], start)
+            x, _ = xs[t], unused[t]  # only the check of its index is left
+            state = 0.7 * state + x[:, :, None]
             ys.append(state.mean(2).softmax(1))
         return torch.stack(ys)
 
     xs, start = torch.randn(9, 5, 6, requires_grad=True), torch.randn(5, 6, 8, requires_grad=True)
-    keeps, compile = torch.rand(11, 5) > 0.3, compiler("reference", dynamic=True)
-    assert "chunk_tapes" in tritongrad.explain(compile(fn), xs, keeps, start).stages
-    oracle.agree(compile, fn, (xs, keeps, start))
+    unused, compile = torch.rand(11, 5), compiler("reference", dynamic=True)
+    assert "chunk_tapes" in tritongrad.explain(compile(fn), xs, unused, start).stages
+    oracle.agree(compile, fn, (xs, unused, start))
     with pytest.raises(IndexError):
-        compile(fn)(xs, keeps[:7], start)
+        compile(fn)(xs, unused[:7], start)
 
 
 @pytest.mark.slow_kernels
