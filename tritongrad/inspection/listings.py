@@ -6,7 +6,6 @@ turn, so the link reaches down to each PTX instruction.
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections import defaultdict
@@ -62,10 +61,10 @@ def lowered(asm: Mapping[str, str], source: Sequence[Line]) -> Iterator[tuple[st
     """The kernel `source` at each stage of Triton's compiler, without debug information."""
     origins = {number: line.location for number, line in enumerate(source, 1)}
     start = max(n for n, line in enumerate(source, 1) if line.text.startswith("def "))
-    assembly = functools.partial(_assembly, kernel_start=start)
-    for name, read in {"ttir": _mlir, "ttgir": _mlir, "ptx": assembly, "amdgcn": assembly}.items():
+    for name in ("ttir", "ttgir", "ptx", "amdgcn"):
         if name in asm:
-            yield name.upper(), [Line(text, origins.get(at)) for text, at in read(asm[name])]
+            lines = _mlir(asm[name]) if name.endswith("ir") else _assembly(asm[name], start)
+            yield name.upper(), [Line(text, origins.get(at)) for text, at in lines]
 
 
 def _mlir(text: str) -> Iterator[tuple[str, int]]:
