@@ -29,6 +29,21 @@ def test_importing_and_capturing_change_nothing_in_a_fresh_process():
     assert changes == {step: [] for step in process_state.STEPS if step != "planted"}
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd has a thread for each real GPU")
+def test_a_forked_child_can_train_after_its_parent_has():
+    script = """
+import os, torch, tritongrad
+x, fn = torch.ones(3, requires_grad=True), tritongrad.compile(torch.sin, target="reference")
+fn(x).sum().backward()
+if not os.fork():
+    fn(x).sum().backward()
+    os._exit(0)
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_another_thread_notices_nothing_of_a_capture(monkeypatch, caplog):
     logger, seen = logging.getLogger("torch._subclasses.fake_tensor"), []
     monkeypatch.setattr(logger, "handlers", [caplog.handler])

@@ -1,4 +1,4 @@
-"""The two calls that capture must intercept, but that neither a mode nor the dispatcher sees.
+"""The calls that capture must intercept, but that neither a mode nor the dispatcher sees.
 
 Both `autograd.Function.apply` and `torch.utils.checkpoint.checkpoint` are bound early by users, as
 in `spike = Spike.apply`, so replacing them would not help. Instead we patch something that each
@@ -129,3 +129,18 @@ def checkpoint_diverted(
     If `handler` returns NotImplemented, the call goes to torch.
     """
     return _checkpoint.handled_by(handler)
+
+
+# Imaginary GPUs
+
+_imagine_gpus = torch._C._ensureCUDADeviceGuardSet
+_gpus = _Patch(torch._C, _imagine_gpus.__name__, lambda: (_gpus.handler() or _imagine_gpus)())
+
+
+def no_imaginary_gpus() -> contextlib.AbstractContextManager[None]:
+    """On this thread, keep a fake mode from registering eight GPUs on a machine that has none.
+
+    They would stay for the life of the process. Autograd would start a thread for each, and then
+    refuse to run in a forked child. Whoever made a fake CUDA tensor has registered them already.
+    """
+    return _gpus.handled_by(lambda: None)

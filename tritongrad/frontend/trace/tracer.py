@@ -27,6 +27,7 @@ from tritongrad.compat.cpython.python_frames import locals_of
 from tritongrad.compat.torch.torch_autograd import custom_function_of
 from tritongrad.compat.torch.torch_fakes import FakeTensor, FakeTensorMode
 from tritongrad.compat.torch.torch_modes import without_overrides
+from tritongrad.compat.torch.torch_patches import no_imaginary_gpus
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.trace.aliasing import Alias, Scope, Storage, unrecorded_write
@@ -147,7 +148,7 @@ class Tracer:
         """Make this the thread's current tracer, and make new tensors fake."""
         outer, _thread.tracer = current(), self
         try:
-            with self.fake_mode:
+            with no_imaginary_gpus(), self.fake_mode:
                 yield
         finally:
             _thread.tracer = outer
