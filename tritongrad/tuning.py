@@ -67,6 +67,7 @@ class Tuning:
 
     # The passes before lowering, which know nothing of the machine
     shifts_tapes: bool = _estimate(True, "Tape no carry that follows from the iteration before.")
+    cpu_saves_results: bool = _guess(False, "A result may be a tape: see aliased_residuals.py.")
     min_spared_read_bytes: int = _guess(2**16, "In an iteration, to be worth more arithmetic.")
     gradient_terms: int = _guess(8, "Terms of a gradient that are kept, and then summed at once.")
     small_dot_side: int = _guess(8, "A loop's matmul by a matrix this small is done elementwise.")

@@ -44,6 +44,21 @@ def aliased_residuals(
     )
 
 
+def exposes_no_more(result_count: int, usual: Function, other: Function) -> bool:
+    """Whether the forward `other` saves no input or result that the forward `usual` does not.
+
+    Only then can no write tell them apart. One through `.data` or NumPy leaves no trace, so it
+    would spoil a further residual in silence. A CPU gains too little from one to be worth that.
+    """
+
+    def exposed(forward: Function) -> set[int]:
+        bases = set(map(_base, forward.results[result_count:]))
+        visible = (*forward.params, *forward.results[:result_count])
+        return {i for i, x in enumerate(visible) if _base(x) in bases}
+
+    return exposed(other) <= exposed(usual)
+
+
 def survives_the_same_writes(
     captured: Function,
     wrt: Sequence[int],
@@ -51,7 +66,7 @@ def survives_the_same_writes(
     usual: Function,
     other: Function,
 ) -> bool:
-    """Whether any writes before backward that the forward `usual` survives, `other` survives too.
+    """Whether the forward `other` survives any writes that autograd counts, if `usual` does.
 
     volatile: the parameters that the caller may write to.
 

@@ -159,7 +159,7 @@ def test_a_state_that_backward_compares_is_taped_if_chunks_may_round_it(advance,
         return torch.stack(hs), torch.stack(tops)
 
     args = [torch.empty(shape, requires_grad=True) for shape in [(9, 4), (4,)]]
-    assert ("shift_tapes" in Target("reference").explain(peaks, *args).stages) == is_shifted
+    assert ("shift_tapes" in Target("triton").explain(peaks, *args).stages) == is_shifted
 
 
 def test_a_chunks_sum_may_not_overflow(in_chunks):

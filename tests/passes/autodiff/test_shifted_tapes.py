@@ -16,10 +16,11 @@ from tritongrad.tuning import Tuning
 
 
 class Target(targets.Target):
-    """Its small rows are treated as large ones are."""
+    """It shifts tapes as a GPU does, and its small rows are treated as large ones are."""
 
     def compile(self, fn):
-        return CompiledFunction(fn, Options(self.name, True), Tuning(min_spared_read_bytes=0))
+        tuning = Tuning(min_spared_read_bytes=0, cpu_saves_results=True)
+        return CompiledFunction(fn, Options(self.name, True), tuning)
 
 
 CPU, REFERENCE = Target("cpu"), Target("reference")
@@ -159,9 +160,9 @@ def test_spiking_loads_only_its_tape_and_its_cotangent():
 # Writes between forward and backward
 
 
-def agree_in(step, fn=gated, calls=1, **sizes):
+def agree_in(step, fn=gated, calls=1, target=CPU, **sizes):
     """`step(fn, xs, w, h)` gives the same gradients with `fn` compiled."""
-    compiled = CPU.compile(fn)
+    compiled = target.compile(fn)
     for _ in range(calls):
         args = arguments(**sizes)
         actual, expected = (torch.autograd.grad(step(f, *args), args) for f in (compiled, fn))
@@ -256,10 +257,32 @@ def test_a_write_to_a_result_that_eager_only_seems_to_save():
     agree_in(step, both)
 
 
-def test_a_write_to_the_first_state():
-    def cloning(xs, w, h):
-        return gated(xs, w, h.clone())
+@pytest.mark.parametrize("fn", [gated, batch_first])
+@pytest.mark.parametrize("unseen", [lambda x: x.data, lambda x: x.detach().numpy()])
+def test_on_a_cpu_a_write_that_autograd_cannot_see_does_no_harm(fn, unseen):
+    def step(fn, *args):
+        result = fn(*args)
+        unseen(result)[1] = 7
+        return result.sum()
 
+    agree_in(step, fn, target=targets.Target("cpu"))
+
+
+def cloning(xs, w, h):
+    return gated(xs, w, h.clone())
+
+
+def test_on_a_cpu_a_first_state_that_eager_does_not_save_may_be_stepped():
+    def step(fn, xs, w, h):
+        result = fn(xs, w, h)
+        with torch.no_grad():
+            h += 0  # both runs share it, so only its version may change
+        return result.sum()
+
+    agree_in(step, cloning, target=targets.Target("cpu"))
+
+
+def test_a_write_to_the_first_state():
     def step(fn, xs, w, h):
         result = fn(xs, w, state := h + 1)
         state.zero_()

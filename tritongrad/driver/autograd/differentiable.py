@@ -28,7 +28,11 @@ from tritongrad.ir.analysis.derivatives import (
 )
 from tritongrad.ir.types import dtype_kind
 from tritongrad.passes.autodiff import nan_masking
-from tritongrad.passes.autodiff.aliased_residuals import aliased_residuals, survives_the_same_writes
+from tritongrad.passes.autodiff.aliased_residuals import (
+    aliased_residuals,
+    exposes_no_more,
+    survives_the_same_writes,
+)
 from tritongrad.passes.autodiff.connectivity.connections import Connections
 from tritongrad.passes.autodiff.connectivity.reachable_inputs import members
 from tritongrad.passes.autodiff.connectivity.result_dependences import result_dependences
@@ -79,7 +83,9 @@ class Differentiable:
         self.tracked = [*map(bool, masks), *[False] * (len(prepared.results) - self.result_count)]
         self.linearized = None
         if self.reached:
-            is_safe = functools.partial(survives_the_same_writes, function, wrt, volatile)
+            is_safe = functools.partial(exposes_no_more, len(function.results))
+            if compiler.target.is_asynchronous or compiler.target.tuning.cpu_saves_results:
+                is_safe = functools.partial(survives_the_same_writes, function, wrt, volatile)
             self.linearized = compiler.passes.differentiate(prepared, self.reached, is_safe)
         forward = self.linearized.forward if self.linearized else prepared
         self.forward = Executable(

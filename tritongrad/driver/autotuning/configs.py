@@ -16,7 +16,7 @@ from tritongrad.tuning import Tuning, other_values
 
 # These bound the time of compiling, a call's memory or its errors, or stand for a user's option.
 _NOT_VARIED = (
-    "runs_parallel_in_time",
+    *("runs_parallel_in_time", "cpu_saves_results"),
     *("chunk_mismatch_ulps", "max_chunk_mismatch", "max_chunk_amplification"),
     *("autotune_", "compile_seconds", "lines_per_time_limit", "max_timeouts", "max_kernel_ops"),
     *("max_view_chain", "max_stacked_bytes", "gpu_max_graph_bytes", "gpu_kept_graph_shapes"),
