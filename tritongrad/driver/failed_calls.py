@@ -2,14 +2,16 @@
 
 The program is pure, and the call's writes come after it. So a call that fails has had no effect,
 and eager code can take over where it would not have failed: where an `except` inside the function
-catches the error, or where a Python int outgrows 64 bits.
+catches the error, where a Python int outgrows 64 bits, or where a branch was left out.
 """
 
 from __future__ import annotations
 
+import copy
+
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
-from tritongrad.ir.errors import NumberLimitError, TapeLimitError
+from tritongrad.ir.errors import NumberLimitError, RefusedLineError, TapeLimitError
 from tritongrad.options import Options
 
 
@@ -19,6 +21,13 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
     Under `fullgraph=True`, an error that one of the function's handlers may catch becomes a
     `CaptureError`.
     """
+    # A program may run on past a failed check, so any error may come of a branch that it left out.
+    if captured.deferred and (isinstance(error, RefusedLineError) or not options.fullgraph):
+        reached = (x for x in captured.deferred if str(error).endswith(f" at {x.location}"))
+        refusal = copy.copy(next(reached, captured.deferred[0]))
+        if options.fullgraph:
+            raise refusal from None
+        return refusal
     if isinstance(error, NumberLimitError) and not options.fullgraph:
         return CaptureError(str(error), "Compute it outside the function.")
     if not captured.handlers or isinstance(error, TapeLimitError):

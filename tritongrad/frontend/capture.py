@@ -70,6 +70,7 @@ class Captured:
     sizes: SizeDecision
     handlers: Sequence[pruning.Handler]  # of the errors that `function` may raise
     backward_reads: BackwardReads | None  # of its custom backwards, if it has any
+    deferred: Sequence[CaptureError] = ()  # the refusals of the branches that it leaves out
 
 
 def capture(
@@ -192,6 +193,7 @@ def _attempt(
         tracer.decisions.sizes,
         handlers,
         late_reads,
+        deferred=list(tracer.checks.deferred.values()),
     )
 
 

@@ -1,8 +1,8 @@
 """The one loop that starts capture over.
 
 When an attempt fails in a way that may be our choice and not the program's fault, the next one
-gives something up: it unrolls a loop, or makes some sizes constant. Each attempt has strictly more
-such decisions than the one before, so the loop ends.
+gives something up: it unrolls a loop, makes some sizes constant, or leaves out a branch. Each
+attempt has strictly more such decisions than the one before, so the loop ends.
 """
 
 from __future__ import annotations
@@ -63,7 +63,8 @@ def until_captured(
         except (StartOver, Reconsider):
             decisions = tracer.next_decisions or decisions
         except Exception as error:
-            if not (lesser := tracer.next_decisions or _after_failure(tracer, error)):
+            lesser = tracer.next_decisions or _after_failure(tracer, error)
+            if not (lesser := lesser or _deferring(tracer, error, varying.decision)):
                 raise
             if lesser.sizes is not decisions.sizes:
                 shapes = varying.shapes(lesser.sizes.symbols)
@@ -88,6 +89,16 @@ def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
         return None
     location = error.location if isinstance(error, CaptureError) else source.location_in(error)
     return decisions.with_fewer_symbols(location, blame.cause_of(error))
+
+
+def _deferring(tracer: Tracer, error: Exception, sizes: SizeDecision) -> Decisions | None:
+    """If a branch's arm raised `error`, leave that arm out, and take back all that was given up."""
+    deferred = tracer.decisions.deferred
+    if not isinstance(error, CaptureError) or error not in tracer.checks.refused_in_arms:
+        return None
+    if error.location in deferred:
+        return None
+    return Decisions(sizes, deferred=deferred | {error.location})
 
 
 def _suspects(tracer: Tracer, error: Exception) -> set[LoopSite]:

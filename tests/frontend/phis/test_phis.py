@@ -478,7 +478,7 @@ def attribute_of_an_outer_tensor_counts(xs, w):
 @among(REFUSED)
 def a_tensor_decides_whether_an_attribute_is_set(xs, w):
     h = xs[0] * w
-    if xs.sum() > 0:
+    if xs.abs().sum() > 0:
         h.gain = 0.7
     return h * getattr(h, "gain", 0.25)
 
@@ -533,7 +533,7 @@ def default_dtype_is_switched_late(xs, w):
 @among(REFUSED)
 def tensor_switches_grad_mode(xs, w):
     with torch.enable_grad():
-        if xs.sum() > 0:
+        if xs.abs().sum() > 0:
             torch.set_grad_enabled(False)
         return xs * w
 
@@ -541,7 +541,7 @@ def tensor_switches_grad_mode(xs, w):
 @among(REFUSED)
 def tensor_switches_autocast(xs, w):
     with torch.autocast("cpu", enabled=False):
-        if xs.sum() > 0:
+        if xs.abs().sum() > 0:
             torch.set_autocast_enabled("cpu", True)
         return xs @ w
 

@@ -174,12 +174,6 @@ def reads_the_clock(x):
     return x * time.time()
 
 
-def raises(x):
-    if x.sum() < 0:
-        raise ValueError("negative")
-    return x
-
-
 def asserts(x):
     assert x.sum() > 0
     return x
@@ -194,7 +188,7 @@ def advances_an_iterator(x):
 
 def adds_to_a_set(x):
     seen = set()
-    if x.sum() < 0:
+    if x.sum() > 0:
         seen.add("negative")
     return x * len(seen)
 
@@ -227,7 +221,6 @@ def swallows_the_refusal(x):
         (writes_a_file, "LOG.write"),
         (logs, ".error("),
         (reads_the_clock, "time.time()"),
-        (raises, "raise ValueError"),
         (asserts, "assert x"),
         (advances_an_iterator, "while x"),
         (adds_to_a_set, "if x"),

@@ -158,7 +158,7 @@ def a_loop_gives_a_dict_another_order(x):
 @refused("in a way that cannot be compiled")
 def a_branch_reorders_a_dict(x):
     entries = collections.OrderedDict(a=x[0], b=x[1])
-    if x[0] < 0:
+    if x[0].abs() >= 0:
         entries.move_to_end("a")
     return [*entries.values()]
 

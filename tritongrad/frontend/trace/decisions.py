@@ -60,12 +60,13 @@ class Decisions:
     # For each loop: how many of its first iterations are traced before it, and why.
     peeled: Mapping[LoopSite, tuple[int, str]] = field(default_factory=dict)
     tracked: frozenset[str] = frozenset()  # the questions that phis answer at run time
+    deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
 
     @property
     def rank(self) -> tuple[int, ...]:
         """A measure of progress. Each new decision raises it, and it is bounded, so retries end."""
         peeled = sum(map(self.peeled_iterations, self.peeled))
-        return self.sizes.symbols, len(self.unrolled), len(self.tracked), peeled
+        return len(self.deferred), self.sizes.symbols, len(self.unrolled), len(self.tracked), peeled
 
     def unrolling(self, sites: set[LoopSite], cause: str) -> Decisions:
         return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, cause)})

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.decisions import LoopSite
@@ -99,6 +100,10 @@ class CheckRecord:
     managers: list[Any] = field(default_factory=list)  # of the open `with` blocks (handlers.py)
     # The results of Python's integer arithmetic, which must not wrap, with the loops they are from.
     python_integers: dict[Value, frozenset[LoopSite]] = field(default_factory=dict)
+    # For untaken_branches.py: the refusals that arms have raised, and those that are now checks.
+    refused_in_arms: set[Exception] = field(default_factory=set)
+    deferred: dict[Location | None, CaptureError] = field(default_factory=dict)
+    is_in_backward: bool = False
 
 
 @dataclass

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.checks import untaken_branches
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
     Lvalue,
@@ -64,8 +65,16 @@ class _StagedBranch:
     def run(self, arms: Sequence[Arm], is_dead: IsDead | None) -> Any:
         results, changes = [], self.changes
         for branch, arm, holds in zip(self.branches, arms, (True, False), strict=True):
-            with branch.open(), optionals.assuming(self.condition, holds):
-                result, changed = self.tracker.trace(arm)
+            try:
+                with branch.open(), optionals.assuming(self.condition, holds):
+                    result, changed = self.tracker.trace(arm)
+            except CaptureError as error:
+                if not untaken_branches.is_deferred(error):
+                    raise
+                value = self.condition.value
+                untaken_branches.require_untaken(~value if holds else value, error)
+                with optionals.assuming(self.condition, not holds):
+                    return arms[holds]()
             results.append(result)
             changes.append(changed)
         if not self.merge(results):
