@@ -24,7 +24,8 @@ def in_the_first_arm(xs, limit):
     h = xs[0]
     for x in xs:
         if x.max() > limit:
-            h = h + distinct(x.detach())
+            x = x.detach()
+            h = h + distinct(x)
         else:
             h = torch.tanh(h + x)
     return h
