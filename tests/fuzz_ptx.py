@@ -23,6 +23,7 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -39,6 +40,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongrad
 from support import kernel_audit
+from tritongrad.targets.rejections import are_checks_on
 
 ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
@@ -72,6 +74,13 @@ def check(path):
         launches = run(path, arch)
     except differential.Unsuitable:
         return {"outcome": "unsuitable"}
+    except RuntimeError as error:
+        if "PassManager::run failed" not in str(error) or are_checks_on():
+            raise
+        # Triton has raised. A user's call finds that out first, and takes the loop's next plan.
+        with mock.patch.dict(os.environ, TRITONGRAD_CHECK_KERNELS="1"):
+            outcome = check(path)["outcome"]
+        return {"outcome": f"{outcome}, once a plan that Triton fails on is rejected"}
     has_loop = any("_scan_" in x.name or "_while_" in x.name for x in launches)
     return {"outcome": "agree" if launches else "no kernel", "loop": has_loop}
 
