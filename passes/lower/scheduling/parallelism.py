@@ -7,7 +7,7 @@ never meet. So the kernel's grid can have the batch axis, and each program holds
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tritongrad.ir import Dim, Loop, Op, Value, dims
 from tritongrad.ir.analysis import dataflow
@@ -95,12 +95,17 @@ class Parallelism:
 
     def _only_in_outputs(self) -> set[AxisClass]:
         """The classes of a cell's outputs that its recurrence lacks. If the grid had an axis just
-        for one of them, each program would repeat the matmuls."""
+        for one of them, each program would repeat the recurrence. That is too dear if it has a
+        matmul, or a coupled state that is as large as any output."""
         op, classes, dots = self.op, self.classes, self.dots
-        if not isinstance(op, Loop) or not any(x.operands[0] in classes.computed for x in dots):
+        if not isinstance(op, Loop):
             return set()
         recurrent = {c for x in (*_carried(op), *(x.result for x in dots)) for c in classes.of(x)}
-        return {c for y in op.ys for c in classes.of(y.item)} - recurrent
+        coupled = [x.current for x in op.carries if classes.coupled & {*classes.of(x.current)}]
+        is_dear = any(x.operands[0] in classes.computed for x in dots) or (
+            _most_elements(coupled) >= _most_elements(y.item for y in op.ys)
+        )
+        return {c for y in op.ys for c in classes.of(y.item)} - recurrent if is_dear else set()
 
     def _independent_axes(self) -> tuple[dict[AxisClass, int], dict[int, Dim]]:
         """The grid has the axes of the value with the most independent elements."""
@@ -185,6 +190,10 @@ def _check_ops(op: Op, machine: Machine) -> None:
 def _carried(op: Op) -> list[Value]:
     """The carries of `op` and of the loops inside it."""
     return [x.current for loop in walk([op]) if isinstance(loop, Loop) for x in loop.carries]
+
+
+def _most_elements(values: Iterable[Value]) -> int:
+    return max((dims.estimate(dims.product(x.shape)) for x in values), default=0)
 
 
 def _sizes_off_grid(

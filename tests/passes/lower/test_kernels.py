@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritongrad
-from support import kernel_audit, workloads
+from support import kernel_audit, oracle, workloads
 from support.samples import programs
 from support.samples.programs import arguments
 from support.targets import NOT_BY_THREAD, TRITON, leaf, rand
@@ -274,3 +274,22 @@ def test_an_inner_loops_tape_is_written_between_two_barriers():
     (outer,) = (s for s in backward.body if isinstance(s, kernel.Repeat))
     order = [type(s) for s in outer.body if isinstance(s, kernel.Barrier | kernel.Repeat)]
     assert order == [kernel.Barrier, kernel.Repeat, kernel.Barrier, kernel.Repeat]
+
+
+def mixed_both_ways(xs, bs, h):
+    ys = []
+    for x, b in zip(xs, bs, strict=True):
+        columns, rows = h.sum(1, keepdim=True), h.sum(2, keepdim=True)
+        h = 0.9 * h + x[:, :, None] * (b[:, None] - 0.01 * columns) - 0.01 * rows * b[:, None]
+        ys.append((h * b[:, None]).sum(2))
+    return torch.stack(ys)
+
+
+@pytest.mark.slow
+def test_outputs_that_are_computed_from_tapes_alone_do_not_multiply_the_grid(target):
+    """Each further program would repeat the whole recurrence."""
+    args = rand(5, 3, 12), rand(5, 3, 12), rand(3, 12, 12)
+    oracle.agree(lambda fn: target.compile(fn, checkpoint="state"), mixed_both_ways, args)
+    compiled = tritongrad.compile(mixed_both_ways, target="triton", checkpoint="state")
+    report = tritongrad.explain(compiled, rand(5, 64, 64), rand(5, 64, 64), rand(64, 64, 64))
+    assert [x.grid for x in report.launches if "_scan_" in x.name] == [(64,), (64,)]
