@@ -7,7 +7,7 @@ PYTHONS ?= 3.11 3.12 3.15
 UV := build/uv/bin/uv
 
 .PHONY: demo test test-slow test-models test-versions test-oldest test-newest test-gpu coverage
-.PHONY: test-pythons fuzz fuzz-python fuzz-ptx
+.PHONY: test-libraries bench-libraries test-pythons fuzz fuzz-python fuzz-ptx
 .PHONY: generated-code
 .PHONY: bench bench-kernels gpu-check gpu-check-page gpu-tune bench-memory bench-compile lint format
 
@@ -23,6 +23,23 @@ test-slow: $(READY)  ## What `make test` leaves out. HALF=0 or 1 halves its case
 test-models: $(READY)  ## Pretrained models, which it downloads.
 	$(BIN)/python -m pip install -e ".[models]"
 	$(BIN)/python -m pytest -q -m models tests/end_to_end/test_transformers.py tests/end_to_end/test_examples.py
+
+# The libraries get an environment of their own, since some install top-level folders of any name.
+WILD := PYTHONPATH=benchmarks build/libraries/bin/python -m wild
+
+test-libraries: build/libraries/.libraries  ## Other people's loops: against eager, and as kernels.
+	$(WILD).outcomes libraries --kernels 19 --loops 25
+	$(WILD).outcomes habits --kernels 16 --loops 18
+	$(WILD).outcomes blockers --kernels 25 --loops 29
+
+bench-libraries: build/libraries/.libraries  ## The table in docs/libraries.md.
+	$(WILD).speed
+
+build/libraries/.libraries: benchmarks/wild/requirements.txt pyproject.toml
+	$(PYTHON) -m venv build/libraries
+	build/libraries/bin/python -m pip install -e ".[models]" scipy pandas tqdm ninja $(PINS)
+	build/libraries/bin/python -m pip install --no-deps -r $<
+	touch $@
 
 test-versions: test-oldest test-newest
 
