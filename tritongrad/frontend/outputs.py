@@ -138,7 +138,7 @@ class Outputs:
             leaf = SymbolicScalar.lift(leaf)
             return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
         if isinstance(leaf, abstract_values.OrNone):
-            abstract = abstract_values.generalize(leaf, constants=True)
+            abstract = optionals.returned(leaf)
             parts = [*map(self.laid_out, abstract_values.flatten(leaf, abstract))]
             return Unwrapped(parts, partial(optionals.chosen, abstract))
         if not lists.has_segments(leaf):

@@ -201,7 +201,7 @@ def keeps_a_history(x):
 
 
 def differs_by_branch(x):
-    name = "a" if x.sum() > 0 else "b"
+    name = "a" if x.sum() > 0 else x
     return x * len(name)
 
 

@@ -11,7 +11,8 @@ from torch.distributions import Transform
 from torch.distributions.utils import lazy_property
 
 # The parts of an nn.Module's private state that decide what a call does.
-MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+SUBMODULES = "_modules"
+MODULE_MEMBERS = ("_parameters", "_buffers", SUBMODULES)
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # The method by which `DataParallel` makes a shallow copy of a module.
 REPLICATE_METHOD = "_replicate_for_data_parallel"

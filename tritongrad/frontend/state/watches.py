@@ -136,10 +136,21 @@ def _context_variable(label: str, value: contextvars.ContextVar[Any]) -> Watched
 
 
 def contents_of(value: Any) -> WatchedObject:
-    """Watch the items of a collection, or the attributes of any other object."""
+    """Watch a collection's items, a variable, or an object's attributes, never to restore them."""
     if kinds.collection_class(value):
         return _collection("", value)
-    return slots("", value, [*getattr(value, "__dict__", ()), *slots_of(type(value))])
+    if type(value) is types.CellType:
+        return variable("", value)
+    fixed, found = slots("", value), kinds.namespace_of(value)
+    members = {} if found is None else found
+
+    def contents() -> dict[str, Any]:
+        added = members.keys() - before
+        kept = members.keys() - {name for name in added if is_filled_on_first_use(value, name)}
+        return fixed.contents() | {name: members[name] for name in kept}
+
+    before = set(members)
+    return _watch("", None, contents, lambda _: None, instance=value)
 
 
 def variable(label: str, cell: types.CellType) -> WatchedObject:

@@ -76,10 +76,12 @@ class Staging:
     blamed: dict[Exception, frozenset[LoopSite]] = field(default_factory=dict)
     # By the id of a tuple that `split` or `unbind` returned: how to loop over it (iterables.py).
     split_pieces: dict[int, Any] = field(default_factory=dict)
-    # By id: the lists, dicts and dataclasses that left a region as copies (copies.py).
+    # By id: the containers and objects that left a region as copies (copies.py).
     copies: dict[int, WatchedCopy] = field(default_factory=dict)
     # By id: the dicts whose order of keys depends on the path taken (abstract_values.py).
     dict_orders: dict[int, Any] = field(default_factory=dict)
+    # What the body that was traced last has read of older objects (instances.py).
+    last_snapshot: Snapshot | None = None
     has_segments: bool = False  # whether any list holds a `ListSegment`
 
 

@@ -23,7 +23,7 @@ from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
 from tritongrad.frontend.python.calls import known_calls, natives, operators
 from tritongrad.frontend.python.objects import attributes, side_effects
-from tritongrad.frontend.python.values import iterables
+from tritongrad.frontend.python.values import choices, iterables
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read, will_run
@@ -39,6 +39,8 @@ _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, type
 def callee(function: Any) -> Any:
     if not current() or any(function is other for other in _INSPECT_THE_CALLING_FRAME):
         return function  # a generator may be closed after the capture
+    if type(function) is choices.Choice:
+        return function
     if function is warnings.warn:
         side_effects.refuse_in_region("warn")
         return function

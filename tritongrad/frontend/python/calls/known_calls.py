@@ -29,6 +29,7 @@ import threading
 import types
 import typing
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,12 +44,15 @@ from tritongrad.frontend.python.calls import (
 )
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects import attributes, side_effects
+from tritongrad.frontend.python.values import choices
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.value_kinds import is_a
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` by its rule. A method must be passed unbound, with its object first."""
+    if choices.among(*args, *kwargs.values()) and not _only_stores(function, args):
+        return choices.distribute(call, function, *args, **kwargs)
     is_hashable = is_a(function, (type, types.FunctionType, *kinds.NATIVE_FUNCTIONS))
     if rule := (is_hashable and _RULES.get(function)) or _rule_by_class(function):
         return rule(function, *args, **kwargs)
@@ -56,6 +60,12 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_a(function, (type, types.FunctionType)) or side_effects.is_pure(function):
         return default_rules.opaque(function, *args, **kwargs)
     return repeated_calls.unknown(function, *args, **kwargs)
+
+
+def _only_stores(function: Any, args: Sequence[Any]) -> bool:
+    """Whether the call sets an attribute of one known object, and so needs no branch."""
+    is_setter = function is setattr or function is object.__setattr__
+    return is_setter and not choices.among(*args[:2])
 
 
 def _rule_by_class(function: Any) -> Rule | None:

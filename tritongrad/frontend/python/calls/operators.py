@@ -27,7 +27,7 @@ from tritongrad.frontend.checks import handlers
 from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
-from tritongrad.frontend.python.values import abstract_values, leaks
+from tritongrad.frontend.python.values import abstract_values, choices, copies, leaks
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.reads import Reads
@@ -41,6 +41,8 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "
 
 
 def unary(name: str, x: Any) -> Any:
+    if choices.among(x):
+        return choices.distribute(unary, name, x)
     if method := special(x, f"__{name}__"):
         return method()
     return opaque_calls.call(getattr(operator, name), x)
@@ -49,8 +51,12 @@ def unary(name: str, x: Any) -> Any:
 def binary(name: str, a: Any, b: Any) -> Any:
     """Apply a binary operator. `name` is that of its special method, such as "add" or "iadd"."""
     native = getattr(operator, f"__{name}__")
+    if choices.among(a, b):
+        return choices.distribute(binary, name, a, b)
     if is_data(a) and is_data(b):
         return native(a, b)
+    if name in ("eq", "ne") and a is not b and type(a).__eq__ is object.__eq__:
+        copies.require_identity(a, b)
     plain = name.removeprefix("i")
     first, second = (a, f"__{plain}__", b), (b, f"__{_MIRRORED.get(plain, f'r{plain}')}__", a)
     if type(a) is type(b) and plain not in _MIRRORED:
@@ -93,10 +99,16 @@ def hashed(key: Any) -> Any:
         hashed(part)
     if special(key, "__hash__"):
         opaque_calls.call(lambda: (hash(key), key == key), given=key)
+    elif type(key).__hash__ is object.__hash__:
+        copies.require_identity(key)
     return key
 
 
 def contains(item: Any, collection: Any) -> Any:
+    if choices.among(item, collection):
+        return choices.distribute(contains, item, collection)
+    if type(item).__eq__ is object.__eq__:
+        copies.require_identity(item)
     if method := special(collection, "__contains__"):
         return truth(method(item))
     return contains_plainly(operator.contains, collection, item)
@@ -148,6 +160,8 @@ class _Items:
 
     def __getitem__(self, key: Any) -> Any:
         x = self.x
+        if choices.among(x, key):
+            return choices.distribute(lambda x, key: _Items(x)[key], x, key)
         if method := special(x, "__getitem__"):
             return method(key)
         if kinds.collection_class(x) in kinds.MAPPINGS or (

@@ -17,6 +17,7 @@ from tritongrad.frontend.python.calls import default_rules, natives, operators
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called
+from tritongrad.frontend.python.values import copies
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.reads import Reads
@@ -54,6 +55,7 @@ def getter(getter: Any, x: Any, /) -> Any:
 
 
 def identity(function: Any, x: Any, /) -> Any:
+    copies.require_identity(x)
     read(Reads.identity, x)
     return natives.call(function, x)
 

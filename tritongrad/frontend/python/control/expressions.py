@@ -8,12 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.phis import identity
 from tritongrad.frontend.python.control.staged_if import stage_branch
 from tritongrad.frontend.python.objects import attributes
-from tritongrad.frontend.python.values import abstract_values, iterables, lists, optionals
+from tritongrad.frontend.python.values import (
+    abstract_values,
+    choices,
+    copies,
+    instances,
+    iterables,
+    lists,
+    optionals,
+)
 from tritongrad.frontend.regions import structure_checks
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -25,6 +32,8 @@ def truth(x: Any) -> Any:
     """`bool(x)`, or a symbolic scalar if that is known only at run time."""
     if type(x) is abstract_values.OrNone:
         return both(x.is_set, lambda: truth(x.value))
+    if type(x) is choices.Choice:
+        return choices.distribute(truth, x)
     x = attributes.tested(x)
     if isinstance(x, Tensor):
         structure_checks.check_predicate(x, "an `if`, a `while` or a `bool`")
@@ -65,6 +74,10 @@ def identical(a: Any, b: Any) -> Any:
         return symbolic_scalars.negate(a.is_set)
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return identity.identical(active(), a, b)
+    if choices.among(a, b):
+        return choices.distribute(identical, a, b)
+    if a is not b:
+        copies.require_identity(a, b)
     return (
         a == b if symbolic_scalars.class_of(a) is symbolic_scalars.class_of(b) is bool else a is b
     )
@@ -129,11 +142,7 @@ def _assigned(x: Any, name: str) -> Any:
         return x
     if x.is_assigned is False:
         raise UnboundLocalError(f"cannot access local variable {name!r}, which has no value")
-    leaves = [] if type(x.value) is abstract_values.OrNone else pytree.tree_leaves(x.value)
-    if not all(isinstance(leaf, Tensor) or symbolic_scalars.class_of(leaf) for leaf in leaves):
-        cause = f"`{name}` is set only on some paths, and a tensor decides which is taken"
-        emit.refuse(cause, "Set it before the loop or branch too.", x.is_assigned.sites)
     with active().at_user_line():
         message = f"`{name}` is read before it is set"
         emit.require(x.is_assigned.value, UnsetVariableError, message, x.is_assigned.sites)
-    return x.value
+    return instances.note_part(x, "value")

@@ -124,6 +124,10 @@ class LvalueTracker:
         for root in roots:
             if isinstance(root, dict):
                 self.snapshot.watch(root)
+            elif isinstance(root, types.FunctionType):  # `lambda: x` calls no hook to report `x`
+                self.snapshot.reads.function(root)
+                for cell in root.__closure__ or ():
+                    self.snapshot.reads.variable(cell)
 
     def trace(self, body: Callable[[], Any]) -> tuple[Any, Changes]:
         """Run `body`, and return its result and its changes, which are then undone."""
@@ -146,7 +150,7 @@ class LvalueTracker:
             raise self._conditional(error, location_in(error)) from error
         finally:
             tracer.staging.depth -= 1
-            tracer.refusal = outer
+            tracer.refusal, tracer.staging.last_snapshot = outer, self.snapshot
             self.snapshot.undo_changes()
 
     def _conditional(self, error: Exception, location: Location | None) -> CaptureError:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.checks import untaken_branches
+from tritongrad.frontend.checks import emit, untaken_branches
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
     Lvalue,
@@ -46,9 +46,22 @@ def stage_branch(
     `ends_iteration` says that the branch is the last statement of a loop's body. A variable that
     one arm leaves None is then likely to be read by the next iteration, so it is kept readable.
     """
+    if (holds := _decided(condition)) is not None:
+        return arms[not holds]()
     with active().at_user_line():
         tracker = LvalueTracker("a branch on a tensor", [*arms, *roots])
         return _StagedBranch(condition, tracker, ends_iteration).run(arms, is_dead)
+
+
+def _decided(condition: SymbolicScalar) -> bool | None:
+    """The value of `condition`, if the bounds of the enclosing loops' indices decide it.
+
+    That is so for `t == 0`, once the first iteration has been peeled.
+    """
+    if not active().scope.indices:
+        return None
+    found = emit.known_ranges().of(condition.value)
+    return bool(found.low) if found.is_point else None
 
 
 class _StagedBranch:
@@ -89,12 +102,14 @@ class _StagedBranch:
     def merge(self, values: Sequence[Any], lvalue: Lvalue | None = None) -> bool:
         """Plan the `cond`'s results for one value from each arm. Returns whether that worked."""
         try:
-            abstract = abstract_values.join(*values)
+            abstract = abstract_values.join(values[0], values[1], may_choose=True)
             abstract_values.check(
                 abstract, self.tracer.scope, strict=bool(lvalue and not lvalue.is_variable)
             )
         except Conflict:
             return False
+        if self.condition.sites and abstract_values.may_lack_an_object(abstract):
+            return False  # as under `if t == 0`, where it is better to peel an iteration
         for branch, changes, value in zip(self.branches, self.changes, values, strict=True):
             tensors = abstract_values.flatten(value, abstract) if branch.scope.invalidated else ()
             if any(self.tracer.storage(x) in branch.scope.invalidated for x in tensors):
@@ -177,6 +192,8 @@ class _StagedBranch:
 
 def _differs(what: str, values: Sequence[Any]) -> str:
     first, second = map(abstract_values.describe, values)
+    if obstacle := abstract_values.obstacle(values):
+        return f"{what} {obstacle}"
     if first == second or any(x is ANY for x in values):
         return f"{what} shares its contents with something that a branch changes in place"
     return f"{what} is {first} if a condition holds, but {second} if not"

@@ -122,6 +122,9 @@ class StagedLoop:
         finder, scope = inner_loop_state.LvalueFinder(self.tracker), self.tracer.scope
         self.is_scan, self.discoveries = self.is_scan and old.is_scan, 1
         for known in dict.fromkeys([*old.carried, *old.unreadable]):
+            # The alternatives of a choice may be objects that the earlier trace made.
+            if abstract_values.has_choice(old.carried.get(known)):
+                continue
             if not (lvalue := finder.lvalue(known)):
                 continue
             if known not in old.carried:
@@ -372,7 +375,9 @@ class StagedLoop:
             return replace(value, sites=value.sites | self.sites)
         first, second = abstract_values.describe(lvalue.before), abstract_values.describe(value)
         cause = f"`{lvalue.label}` is {first} before a loop, but {second} after an iteration"
-        if first == second or lvalue.before is EMPTY:
+        if obstacle := abstract_values.obstacle([lvalue.before, value]):
+            cause = f"`{lvalue.label}` {obstacle}"
+        elif first == second or lvalue.before is EMPTY:
             cause = (
                 f"`{lvalue.label}` holds {second}, which cannot outlive the iteration that set it"
             )

@@ -17,13 +17,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritongrad import source
 from tritongrad.compat.cpython import python_library
 from tritongrad.compat.torch import torch_patches
 from tritongrad.compat.torch.torch_fakes import FakeTensor
+from tritongrad.compat.torch.torch_nn import SUBMODULES
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
+from tritongrad.frontend.python.values import choices
+from tritongrad.frontend.python.values.choices import Choice
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.reads import Reads
@@ -103,6 +107,8 @@ def class_attribute(x: Any) -> Any:
 
 def get(x: Any, name: str) -> Any:
     """`getattr(x, name)`."""
+    if type(x) is Choice:
+        return choices.distribute(get, x, name)
     if _has_no_state(x, name):
         _note_tensor_member(x, name)
         return getattr(x, name)
@@ -167,13 +173,27 @@ def _native(cls: type, name: str) -> Any:
 def put(x: Any, name: str, value: Any = EMPTY) -> None:
     """Assign to an attribute, or with no `value` delete it."""
     x, given = _referent(x), () if value is EMPTY else (value,)
-    if _has_no_state(x, name):
+    if type(x) is Choice:
+        choices.distribute(put, x, name, value)
+    elif type(value) is Choice and is_a(x, torch.nn.Module):
+        _put_in_module(x, name, value)
+    elif _has_no_state(x, name):
         _refuse_uncarried(x, name, value)
         (setattr if given else delattr)(x, name, *given)
     elif custom := special(x, "__setattr__" if given else "__delattr__"):
         custom(name, *given)
     else:
         put_plainly(x, name, value)
+
+
+def _put_in_module(module: Any, name: str, value: Choice) -> None:
+    """A module files an attribute by its class. A choice counts as a submodule if it may be one."""
+    layers = [x for x in value.alternatives if is_a(x, torch.nn.Module)]
+    assign = called(bind(lookup(type(module), "__setattr__"), module, type(module)))
+    assign(name, layers[0] if layers else value)
+    if layers:
+        will_change(submodules := get(module, SUBMODULES))
+        submodules[name] = value
 
 
 def _refuse_uncarried(x: Any, name: str, value: Any) -> None:
@@ -237,7 +257,7 @@ def attributes(x: Any, name: str) -> Any:
 
 def assigned_to(x: Any) -> Any:
     """A proxy for `x` in `x.name = value`."""
-    if is_data(x) and not is_a(x, Tensor):
+    if is_data(x) and not is_a(x, (Tensor, Choice)):
         return x
     _set_target(proxy := _Attributes(), x)
     return proxy

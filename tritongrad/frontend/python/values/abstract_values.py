@@ -21,12 +21,14 @@ from torch import Tensor
 from tritongrad.compat.cpython.python_features import FROZEN_MAPPINGS
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.python.values import copies
+from tritongrad.frontend.python.values import choices, copies, instances
+from tritongrad.frontend.python.values.choices import Choice
 from tritongrad.frontend.regions.structure_checks import outline
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, class_of
 from tritongrad.frontend.state.contents import EMPTY, PLAIN, same_value
-from tritongrad.frontend.state.snapshot import read_parts
+from tritongrad.frontend.state.reads import Reads
+from tritongrad.frontend.state.snapshot import read, read_parts
 from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.phi_record import Broadcasted
@@ -53,7 +55,7 @@ class Leaf:
 
 
 @dataclass(frozen=True, eq=False)
-class MaybeUndefined:
+class MaybeUndefined(instances.Holder):
     """What a variable holds if only some paths assign to it."""
 
     value: Any
@@ -61,7 +63,7 @@ class MaybeUndefined:
 
 
 @dataclass(frozen=True, eq=False)
-class OrNone:
+class OrNone(instances.Holder):
     """What a variable holds if it is None on some paths. See optionals.py."""
 
     value: Any
@@ -88,6 +90,7 @@ class _Node:
     children: Sequence[Any]
     unflatten: Callable[[Sequence[Any]], Any]
     orders: frozenset[tuple[Any, ...]] = frozenset()  # those that a dict's keys may be in
+    is_object: bool = False  # whether instances.py has taken it apart
 
 
 class _Orders(NamedTuple):
@@ -110,11 +113,15 @@ def require_order(x: Any) -> None:
 
 def _open(x: Any) -> _Node | None:
     """`x` as a container with its children, or None if it is no container."""
-    if isinstance(
-        x, (_Node, Leaf, Poison, RegionLocal, Tensor, SymbolicScalar, torch.nn.Module, type)
-    ):
+    if isinstance(x, (_Node, Leaf, Poison, RegionLocal, Tensor, SymbolicScalar, type)):
         return x if isinstance(x, _Node) else None
-    read_parts(x)
+    if isinstance(x, instances.Holder):
+        instances.note_part(x, *x.HELD)
+    if type(x) is Choice:
+        return _choice([*x.flags, *x.alternatives])
+    if isinstance(x, torch.nn.Module):
+        return _open_object(x)
+    read_parts(x, instances.readers())
     if type(x) in (dict, *FROZEN_MAPPINGS):  # in any order
         keys = sorted(x, key=repr)
         return _Node(
@@ -127,7 +134,7 @@ def _open(x: Any) -> _Node | None:
     if not spec.is_leaf():
         return _Node(spec, parts, spec.unflatten)
     if not dataclasses.is_dataclass(x):
-        return None
+        return _open_object(x)
     names = [field.name for field in dataclasses.fields(x)]
     names += sorted(getattr(x, "__dict__", {}).keys() - names)
 
@@ -142,6 +149,87 @@ def _open(x: Any) -> _Node | None:
         [getattr(x, name) for name in names],
         unflatten,
     )
+
+
+def _open_object(x: Any) -> _Node | None:
+    parts = instances.parts_of(x)
+    return parts and _Node(*parts, is_object=True)
+
+
+def _choice(children: Sequence[Any]) -> _Node:
+    """The node of a `Choice`. Its children are the flags, and then as many alternatives."""
+    count = len(children) // 2
+    return _Node(Choice, children, lambda new: Choice(new[:count], new[count:]))
+
+
+def _is_choice(x: Any) -> bool:
+    return type(x) is Choice or (isinstance(x, _Node) and x.kind is Choice)
+
+
+def _options(x: Any) -> list[tuple[Any, Any]]:
+    """The flag and the alternative of each option of `x`. Any one object has a single option."""
+    if _is_choice(x) and (node := _open(x)):
+        count = len(node.children) // 2
+        return list(zip(node.children[:count], node.children[count:], strict=True))
+    if not (x.is_object if isinstance(x, _Node) else choices.can_pick(x)) or x is EMPTY:
+        raise Conflict
+    return [(True, x)]
+
+
+def _lined_up(x: Any, alternatives: Sequence[Any]) -> _Node:
+    """`x` as a choice that has each alternative at the position of its like in `alternatives`.
+
+    Those that have no like come after them.
+    """
+    options = [(False, ANY)] * len(alternatives)
+    for flag, value in _options(x):
+        same = (i for i, other in enumerate(alternatives) if other is value)
+        like = (i for i, other in enumerate(alternatives) if _can_join(other, value))
+        if (i := next(same, None)) is None and (i := next(like, None)) is None:
+            options.append((flag, value))
+        elif options[i][1] is ANY:
+            options[i] = flag, value
+        else:
+            raise Conflict
+    return _choice([part for parts in zip(*options, strict=True) for part in parts])
+
+
+def _can_join(a: Any, b: Any) -> bool:
+    try:
+        join(a, b)
+    except Conflict:
+        return False
+    return True
+
+
+def _join_as_choice(a: Any, b: Any) -> Any:
+    own = _options(a)
+    right = _lined_up(b, [value for _, value in own])
+    padded = own + [(False, ANY)] * (len(right.children) // 2 - len(own))
+    left = _choice([part for parts in zip(*padded, strict=True) for part in parts])
+    children = [*map(join, left.children, right.children)]
+    return _with_children(a if isinstance(a, _Node) and _is_choice(a) else left, left, children)
+
+
+def has_choice(abstract: Any) -> bool:
+    children = abstract.children if isinstance(abstract, _Node) else ()
+    return _is_choice(abstract) or any(map(has_choice, children))
+
+
+def may_lack_an_object(abstract: Any) -> bool:
+    """Whether `abstract` is None or undefined on some paths, and on others more than mere data."""
+    if not isinstance(abstract, _Node) or abstract.kind not in (MaybeUndefined, OrNone):
+        return False
+    return not _is_data(abstract.children[0])
+
+
+def _is_data(x: Any) -> bool:
+    """Whether `x` is a tensor, a number or a pytree of those, or the abstract value of one."""
+    if isinstance(x, _Node):
+        is_tree = isinstance(x.kind, list | pytree.TreeSpec) or x.kind is OrNone
+        return is_tree and all(map(_is_data, x.children))
+    leaves = pytree.tree_leaves(x)
+    return all(isinstance(y, Tensor | Leaf) or y is ANY or class_of(y) for y in leaves)
 
 
 def _is_maybe_undefined(x: Any) -> bool:
@@ -167,17 +255,21 @@ def as_or_none(x: Any) -> Any:
 
 
 def _is_fixed(x: Any) -> bool:
-    """Whether `x` is a tensor, a number or a tuple of those, or the abstract value of one."""
-    if isinstance(x, _Node):
-        return not copies.is_mutable(x.unflatten(x.children)) and all(map(_is_fixed, x.children))
+    """Whether `x` is a tensor, a number, an object or a tuple of those, or its abstract value."""
+    if isinstance(x, _Node) and (x.is_object or x.kind is Choice):
+        return True
+    x = x.unflatten(x.children) if isinstance(x, _Node) else x
     if isinstance(x, tuple):
         return all(map(_is_fixed, x))
-    return isinstance(x, Tensor | Leaf) or class_of(x) is not None
+    is_object = type(x) is Choice or (choices.can_pick(x) and x is not EMPTY)
+    return is_object or isinstance(x, Tensor | Leaf) or class_of(x) is not None
 
 
 def _as_node_of(abstract: _Node, value: Any) -> Any:
     if abstract.kind is MaybeUndefined:
         return _as_maybe_undefined(value)
+    if abstract.kind is Choice:
+        return _lined_up(value, [alternative for _, alternative in _options(abstract)])
     return as_or_none(value) if abstract.kind is OrNone else value
 
 
@@ -191,8 +283,11 @@ def leaf_of(x: Any) -> Leaf | None:
     return x if isinstance(x, Leaf) else None
 
 
-def join(a: Any, b: Any) -> Any:
-    """The abstract value that covers both. It is `a` itself if that already covers `b`."""
+def join(a: Any, b: Any, may_choose: bool = False) -> Any:
+    """The abstract value that covers both. It is `a` itself if that already covers `b`.
+
+    With `may_choose`, two objects that have no common form make a `Choice`.
+    """
     if isinstance(a, Poison | RegionLocal) or isinstance(b, Poison | RegionLocal):
         raise Conflict
     if a is b or (isinstance(a, PLAIN) and same_value(a, b)) or same_size(a, b):
@@ -206,10 +301,24 @@ def join(a: Any, b: Any) -> Any:
     if (first := leaf_of(a)) and (second := leaf_of(b)):
         common = _common_leaf(first, second)
         return a if isinstance(a, Leaf) and a == common else common
+    if _is_choice(a) or _is_choice(b):
+        return _join_as_choice(a, b)
+    try:
+        return _join_parts(a, b, may_choose)
+    except Conflict:
+        if not may_choose or any(map(dataclasses.is_dataclass, (a, b))):
+            raise
+    return _join_as_choice(a, b)
+
+
+def _join_parts(a: Any, b: Any, may_choose: bool) -> Any:
     left, right = _open(a), _open(b)
     if not left or not right or left.kind != right.kind:
         raise Conflict
-    children = [*map(join, left.children, right.children)]
+    if left.is_object and instances.existed(a) and instances.existed(b):
+        raise Conflict  # each must keep its identity
+    pairs = zip(left.children, right.children, strict=True)
+    children = [join(x, y, may_choose and not left.is_object) for x, y in pairs]
     if not right.orders <= left.orders:  # after a loop, the order is that of its body
         return dataclasses.replace(right, children=children, orders=left.orders | right.orders)
     return _with_children(left if copies.is_mutable(a) else a, left, children)
@@ -222,12 +331,19 @@ def generalize(x: Any, constants: bool = False) -> Any:
     """
     if isinstance(x, Tensor | SymbolicScalar | torch.SymInt) or (constants and class_of(x)):
         return leaf_of(x)
-    if not constants and copies.is_mutable(x) and copies.has_a_name(x):
+    if x is ANY or isinstance(x, (*PLAIN, Leaf)) or instances.is_permanent(x):
         return x
-    if node := _open(x):
+    if isinstance(x, list | dict) or dataclasses.is_dataclass(x):
+        if not constants and copies.is_mutable(x) and copies.has_a_name(x):
+            return x
+    elif not isinstance(x, tuple | instances.Holder | RegionLocal) and instances.existed(x):
+        if not constants:
+            return x
+        if isinstance(x, torch.nn.Module):
+            read(Reads.pin, x)  # a later call must not have another in its place
+            return x
+    if (node := _open(x)) and not (constants and node.kind is Choice):
         return _with_children(x, node, [generalize(child, constants) for child in node.children])
-    if x is ANY or isinstance(x, (*PLAIN, Leaf, torch.nn.Module, type)):
-        return x
     raise Conflict  # each trace makes a new one, which may hold the region's tensors
 
 
@@ -335,8 +451,32 @@ def copied(value: Any, abstract: Any) -> Iterator[Any]:
 def describe(x: Any) -> str:
     if isinstance(x, MaybeUndefined | OrNone):
         return f"None or {describe(x.value)}" if isinstance(x, OrNone) else describe(x.value)
+    if type(x) is Choice:
+        return " or ".join(map(choices.describe, x.alternatives))
     if x is EMPTY or x is ANY or isinstance(x, Poison):
         return "of no one type" if isinstance(x, Poison) else "not set"
+    if choices.can_pick(x):
+        return choices.describe(x)
     return outline(
         pytree.tree_map_only(SymbolicScalar, lambda n: symbolic_scalars.widest_class(n)(), x)
     )
+
+
+def obstacle(values: Sequence[Any]) -> str | None:
+    """Why no abstract value covers `values`, if that lies inside an object among them."""
+    for x in values:
+        if x is not EMPTY and x is not ANY and choices.can_pick(x) and not _can_join(ANY, x):
+            node = _open(x)
+            if node and (inner := obstacle(node.children)):
+                return inner
+            return f"holds {describe(x)}, which cannot be built again outside the loop or branch"
+        if not choices.can_pick(x) and (node := _open(x)) and (inner := obstacle(node.children)):
+            return inner
+    if len(values) == 2 and type(values[0]) is type(values[1]) and choices.can_pick(values[0]):
+        first, second = (instances.attributes_of(x) for x in values)
+        for name in first | second:
+            pair = first.get(name, EMPTY), second.get(name, EMPTY)
+            if any(x is EMPTY for x in pair) or not _can_join(*pair):
+                one, other = map(describe, pair)
+                return f"has a `{name}` that is {one} on one path, but {other} on another"
+    return None

@@ -1,4 +1,4 @@
-"""Makes sure that copying a list, dict or dataclass out of a region goes unnoticed.
+"""Makes sure that copying a container or an object out of a region goes unnoticed.
 
     old = state = {"h": h}
     if x.sum() > 0:
@@ -8,49 +8,45 @@
 Unless it is the same object on every path, a container comes out of a compiled loop or branch as a
 copy. If the program then changes the copy or the original, eager code could see that change through
 both names. So where the original has another name, both are watched, and a change to either is
-refused.
+refused. So is asking whether they are the same object.
 """
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import types
-from collections import ChainMap, UserDict, UserList
 from collections.abc import Iterable
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from tritongrad import source
 from tritongrad.compat.cpython.python_frames import locals_of
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.checks import emit
+from tritongrad.frontend.python.values import instances
+from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state import watches
-from tritongrad.frontend.state.contents import PLAIN, cell_contents
 from tritongrad.frontend.trace.decisions import LoopSite
-from tritongrad.frontend.trace.tracer import active
-
-_BAGS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap
+from tritongrad.frontend.trace.tracer import active, current
 
 
 def is_opaque(x: Any) -> bool:
     """Whether `x` is a library's object that holds more than its attributes."""
-    is_bag = isinstance(x, _BAGS) or type(x) in pytree.SUPPORTED_NODES
+    is_bag = isinstance(x, instances.BAGS) or type(x) in pytree.SUPPORTED_NODES
     return source.is_library(type(x).__module__) and not is_bag
 
 
 def is_mutable(x: Any) -> bool:
-    """Whether `x` is a container that a region would copy, and that can be changed."""
+    """Whether `x` is something that a region would copy, and that can be changed."""
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         return not (is_opaque(x) or x.__dataclass_params__.frozen)  # type: ignore[attr-defined]
-    return isinstance(x, list | dict)
+    return isinstance(x, list | dict | set | types.CellType) or instances.is_plain(x)
 
 
 def has_a_name(x: Any) -> bool:
     """Whether `x` can be reached from the call's arguments, or from a running function's locals."""
     tracer = active()
+    if type(x) is types.CellType and instances.existed(x):  # a running function may have it
+        return True
     if id(x) in tracer.staging.copies or (
         tracer.call.snapshot and tracer.call.snapshot.label_of(x) is not None
     ):
@@ -58,24 +54,19 @@ def has_a_name(x: Any) -> bool:
     pending = [
         v for frame in source.user_frames(tracer.call.caller) for v in locals_of(frame).values()
     ]
-    seen = set()
+    seen = {}
     while pending:
         if (value := pending.pop()) is x:
             return True
         if id(value) not in seen:
-            seen.add(id(value))
+            seen[id(value)] = value
             pending += _members(value)
     return False
 
 
 def _members(x: Any) -> Iterable[Any]:
-    if isinstance(x, (*PLAIN, Tensor, type)):
-        return ()
-    if isinstance(x, list | tuple | dict):
-        return x.values() if isinstance(x, dict) else x
-    if isinstance(x, types.FunctionType):
-        return map(cell_contents, x.__closure__ or ())
-    return () if is_opaque(x) else getattr(x, "__dict__", {}).values()
+    is_closed = kinds.is_data(x) or kinds.is_a(x, type) or is_opaque(x) or instances.is_plain(x)
+    return [*instances.members(x), *({} if is_closed else kinds.namespace_of(x) or {}).values()]
 
 
 def watch(objects: Iterable[Any], sites: frozenset[LoopSite]) -> None:
@@ -88,9 +79,28 @@ def refuse_changes() -> None:
     for watched, sites, location in active().staging.copies.values():
         if watched.changes()[1]:
             emit.refuse(
-                "a list, dict or dataclass that is passed on or collected here changes later, "
+                f"{_kind(watched)} that is passed on or collected here changes later, "
                 "and may have another name",
                 "Build a new one instead of changing it.",
                 sites,
                 location,
             )
+
+
+def _kind(watched: watches.WatchedObject) -> str:
+    if instances.is_plain(watched.instance) and not dataclasses.is_dataclass(watched.instance):
+        return f"a `{type(watched.instance).__name__}`"
+    is_variable = type(watched.owner) is types.CellType
+    return "a variable of a closure" if is_variable else "a list, dict or dataclass"
+
+
+def require_identity(*objects: Any) -> None:
+    """The program asks for the identity of one object, or whether two are the same one."""
+    watched = tracer.staging.copies if (tracer := current()) else {}
+    if all(id(x) in watched and type(x) is type(objects[0]) for x in objects):
+        emit.refuse(
+            f"the identity of this `{type(objects[0]).__name__}` depends on the path taken, as a "
+            "loop or branch has either passed it on or replaced it",
+            "Keep a flag beside it, and test that.",
+            {site for x in objects for site in watched[id(x)][1]},
+        )

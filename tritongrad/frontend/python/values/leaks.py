@@ -15,7 +15,7 @@ from typing import Any
 
 from tritongrad.compat.cpython.python_bytecode import type_tests
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.python.values import lists
+from tritongrad.frontend.python.values import choices, lists
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, class_of
 from tritongrad.frontend.trace.sizes import SYMBOLIC
@@ -25,7 +25,7 @@ from tritongrad.ir import Location
 
 def may_leak(x: Any) -> bool:
     """Whether `x` is a placeholder that code could tell from the real thing."""
-    return issubclass(type(x), (SymbolicScalar, *SYMBOLIC)) or bool(
+    return issubclass(type(x), (SymbolicScalar, choices.Choice, *SYMBOLIC)) or bool(
         current() and lists.has_segments(x)
     )
 
@@ -34,6 +34,8 @@ def prevent(code: CodeType, reachable: Iterable[Any]) -> None:
     """Call this before `code` runs. `reachable` are the placeholders that it could read."""
     asks_for_types, comparisons = type_tests(code)
     for x in reachable:
+        if type(x) is choices.Choice:
+            x.refuse()
         if asks_for_types:
             x.concretize() if type(x) is SymbolicScalar else sizes_as_ints.constant(x)
         lists.whole(x)
@@ -47,6 +49,8 @@ def prevent(code: CodeType, reachable: Iterable[Any]) -> None:
 
 def prevent_in_match(x: Any, is_opened: bool, has_bools: bool) -> None:
     """Python runs a `match` natively too. `x` is its subject, or a part of the subject."""
+    if type(x) is choices.Choice:
+        x.refuse()
     if has_bools and may_leak(x) and class_of(x) is bool:
         cause = "a `match` on True or False needs a value that is known only at run time"
         emit.refuse(cause, "Use an `if`.", x.sites if type(x) is SymbolicScalar else ())

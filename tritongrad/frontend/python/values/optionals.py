@@ -1,4 +1,4 @@
-"""A variable that is None on some paths, and holds tensors or numbers on the others.
+"""A variable that is None on some paths, and holds tensors, numbers or an object on the others.
 
     place = None
     for i, x in enumerate(xs):            place_is_set, place_0, place_1 are carried
@@ -25,7 +25,7 @@ from torch import Tensor
 from tritongrad.compat.cpython.python_frames import frame_at, locals_of
 from tritongrad.compat.torch.torch_nn import is_call_wrapper
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.python.values import abstract_values
+from tritongrad.frontend.python.values import abstract_values, instances
 from tritongrad.frontend.python.values.abstract_values import OrNone
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.tracer import active
@@ -52,7 +52,7 @@ def resolved(x: OrNone) -> Any:
     implied = functools.cache(lambda value, holds: _implied(value, holds, implied))
     known = {flag for assumed in active().staging.conditions for flag in implied(*assumed)}
     if _is_impossible(known | implied(x.is_set.value, False)):
-        return x.value
+        return instances.note_part(x, "value")
     return None if _is_impossible(known | implied(x.is_set.value, True)) else x
 
 
@@ -88,7 +88,7 @@ def value_of(x: OrNone, name: str, error: str | None) -> Any:
         emit.refuse(cause, remedy, x.is_set.sites)
     with active().at_user_line():
         emit.require(x.is_set.value, _ERRORS[error], f"`{name}` is None", x.is_set.sites)
-    return x.value
+    return instances.note_part(x, "value")
 
 
 def is_result_of_the_call(flow: Any) -> bool:
@@ -103,6 +103,18 @@ def is_result_of_the_call(flow: Any) -> bool:
             is_handed_on &= is_call_wrapper(frame)
         frame = frame.f_back
     return is_handed_on and bool(frame and frame.f_globals["__name__"].endswith(".capture"))
+
+
+def returned(x: OrNone) -> Any:
+    """The abstract value from which `chosen` rebuilds `x`, which the compiled function returns."""
+    abstract, state = None, active().call.snapshot
+    with contextlib.suppress(abstract_values.Conflict):
+        abstract = abstract_values.generalize(x, constants=True)
+    copied = abstract_values.copied(x, abstract)
+    if abstract is None or any(state and state.label_of(part) for part in copied):
+        cause = f"the result is None or {abstract_values.describe(x.value)}, as a tensor decides"
+        emit.refuse(cause, "Return a flag, and pick the object outside.", x.is_set.sites)
+    return abstract
 
 
 def chosen(abstract: Any, *tensors: Tensor) -> Any:

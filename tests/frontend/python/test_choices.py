@@ -1,0 +1,216 @@
+"""A function or another object that a tensor picks."""
+
+import enum
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuzz.captures import watching
+from torch import nn
+
+import tritongrad
+from support.oracle import agree
+
+
+def compiled(fn):
+    return tritongrad.compile(fn, target="reference", fullgraph=True)
+
+
+def calls():
+    """`xs[0, 0]` is large, negative and small in turn."""
+    w = nn.Parameter(torch.rand(3) + 0.5)
+    made = [(torch.randn(12, 3, requires_grad=True), w) for _ in range(3)]
+    for (xs, _), first in zip(made, (2, -2, 0.5), strict=True):
+        xs.data[0] = first
+    return made
+
+
+def scan(step, xs, h):
+    for x in xs:
+        h = step(h + x)
+    return h
+
+
+class Gain:
+    def __init__(self, gain):
+        self.gain, self.calls = gain, 0
+
+    def up(self, x):
+        self.calls += 1
+        return torch.tanh(x * self.gain)
+
+    def down(self, x):
+        return torch.sin(x / self.gain)
+
+
+class Mode(enum.Enum):
+    SLOW = 1
+    FAST = 2
+
+
+def operators(xs, w):
+    return scan(torch.tanh if xs[0, 0] > 0 else torch.sin, xs, w)
+
+
+def three_ways(xs, w):
+    if xs[0, 0] > 1:
+        step = F.softsign
+    elif xs[0, 0] > 0:
+        step = torch.Tensor.cos
+    else:
+        step = functools.partial(F.leaky_relu, negative_slope=0.3)
+    return scan(step, xs, w)
+
+
+def closures(xs, w):
+    if xs[0, 0] > 0:
+        scale = w.sin()
+        step = lambda h, shift=w * 2: torch.tanh(h * scale + shift)  # noqa: E731
+    else:
+        scale = w.cos()
+
+        def step(h):
+            return h * scale * 0.5
+
+    scale = scale + 0.1  # both closures see this
+    return scan(step, xs, w)
+
+
+def bound_methods(xs, w):
+    gain = Gain(w)
+    return scan(gain.up if xs[0, 0] > 0 else gain.down, xs, w), gain.calls
+
+
+def objects_keep_their_identity(xs, w):
+    a, b = Gain(w), Gain(2 * w)
+    picked = a if xs[0, 0] > 0 else b
+    picked.gain = picked.gain + 1
+    return scan(picked.up, xs, w) + a.gain, a.calls, b.calls, picked is a, picked == b
+
+
+def picked_on_each_iteration(xs, w):
+    h = w
+    for t, x in enumerate(xs):
+        step, gain = (torch.tanh, 1.0) if x[0] > 0 else (torch.sin, 0.5)
+        h = (F.softsign if t % 2 else torch.cos)(step(gain * h + x))
+    return h
+
+
+def carried(xs, w):
+    h, step = w, torch.tanh
+    for x in xs:
+        h = step(h + x)
+        if x[0] > 1:
+            step = torch.sin
+        elif x[0] < -1:
+            step = Gain(h.detach().abs() + 1).down
+    return h
+
+
+def carried_by_an_inner_loop(xs, w):
+    h = w
+    for x in xs:
+        step = Gain(x.abs() + 1).down
+        for y in xs:
+            h = step(h + y)
+            if y[0] > 0.5:
+                step = torch.tanh
+    return h
+
+
+def names_and_members(xs, w):
+    name, mode = ("tanh", Mode.SLOW) if xs[0, 0] > 0 else ("sin", Mode.FAST)
+    h = w
+    for x in xs:
+        h = getattr(torch, name)(h + x) * {"tanh": 1.0, "sin": 0.5}[name]
+        if mode is Mode.FAST and name in ("sin", "cos"):
+            h = h * mode.value
+    return h, isinstance(mode, Mode), name == "tanh", len(name), callable(name)
+
+
+def none_or_a_function(xs, w):
+    step = None
+    if xs[0, 0] > 0:
+        step = torch.tanh
+    return scan(torch.sin if step is None else step, xs, w)
+
+
+LOOPS = [
+    *(operators, three_ways, closures, bound_methods, objects_keep_their_identity, carried),
+    *(picked_on_each_iteration, carried_by_an_inner_loop, names_and_members, none_or_a_function),
+]
+
+
+@pytest.mark.parametrize("fn", LOOPS)
+def test_each_use_is_a_branch_in_the_loop(fn):
+    with watching() as seen:
+        agree(compiled, fn, *calls())
+    assert len(seen.made) == 1 and all(seen.loops) and not seen.unrolled
+
+
+class Reversed(nn.Module):
+    def __init__(self, field, sign):
+        super().__init__()
+        self.field, self.sign = field, sign
+
+    def forward(self, h):
+        return self.sign * self.field(-h)
+
+
+class Picking(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.a, self.b, self.way = nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 3), nn.Tanh()), way
+
+    def forward(self, xs, w):
+        field = self.a if self.way != "function" else lambda h: self.a(h) * w
+        if xs[0, 0] > 0:
+            field = self.b if self.way == "submodule" else Reversed(field, w.sin())
+        return scan(Reversed(field, 0.5), xs, w)
+
+
+@pytest.mark.parametrize("way", ["submodule", "wrapped", "function"])
+def test_modules_are_picked_and_wrapped(way):
+    """The oracle also checks that a layer which was not picked gets no gradient."""
+    with watching() as seen:
+        agree(compiled, Picking(way), *calls(), order=2)
+    assert all(seen.loops)
+
+
+@pytest.mark.slow
+def test_the_loop_is_one_kernel_each_way(target):
+    agree(target.compile, Picking("wrapped"), *calls())
+    planned = tritongrad.compile(Picking("wrapped"), target="triton:sm_90")
+    assert "stepped" not in {x.schedule for x in tritongrad.explain(planned, *calls()[0]).schedules}
+
+
+def test_a_later_call_picks_among_its_own_objects():
+    def fn(xs, a, b):
+        return (a if xs[0, 0] > 0 else b).down(xs)
+
+    pick = compiled(fn)
+    for xs, w in calls():
+        a, b = Gain(w + xs[1].abs()), Gain(w * 3)
+        torch.testing.assert_close(pick(xs, a, b), fn(xs, a, b))
+
+
+def returned(xs, w):
+    return torch.tanh if xs[0, 0] > 0 else torch.sin
+
+
+def as_a_key(xs, w):
+    return {returned(xs, w): w}[torch.sin]
+
+
+def matched(xs, w):
+    match returned(xs, w):
+        case torch.sin:
+            return w
+    return -w
+
+
+@pytest.mark.parametrize("fn", [returned, as_a_key, matched])
+def test_where_python_needs_the_object_it_is_refused(fn):
+    with pytest.raises(tritongrad.CaptureError, match="decides whether this is `tanh` or `sin`"):
+        compiled(fn)(*calls()[0])
