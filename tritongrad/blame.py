@@ -61,11 +61,20 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.python.control.expressions",
     "tritongrad.frontend.python.control.statements",
     "tritongrad.frontend.python.calls.assertions",
+    "tritongrad.frontend.python.calls.formatting",
+    "tritongrad.frontend.events.stacks",
     *CALL_AND_ATTRIBUTE_HOOKS,
     "tritongrad.frontend.python.comprehensions",
 )
 # So do these functions of other modules.
-_CALL_THE_PROGRAM = "call_body", "call_program", "LvalueTracker.trace", "PhiTensor.__getattr__"
+_CALL_THE_PROGRAM = (
+    "call_arm",
+    "_StagedBranch.run",
+    "call_body",
+    "call_program",
+    "LvalueTracker.trace",
+    "PhiTensor.__getattr__",
+)
 # These modules act only by calling torch or rewritten code, and these functions of theirs never.
 _ONLY_PASS_CALLS_ON = (
     "tritongrad.frontend.aten.dispatch",

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tritongrad.ir import check_errors
 from tritongrad.ir.nodes import Op
-from tritongrad.ir.ops.attributes import DIMENSION, STRING, Attribute, one_of, optional
+from tritongrad.ir.ops.attributes import DIMENSION, INTEGER, STRING, Attribute, one_of, optional
 from tritongrad.ir.ops.axis_maps import SAME_AXES
 from tritongrad.ir.ops.schema import Evaluator, OpDef, Trait
+from tritongrad.ir.ops.stages import Stage
 from tritongrad.ir.ops.type_checks import operand_type, require
 from tritongrad.ir.types import TensorType
 
@@ -64,5 +65,16 @@ OPS = (
         evaluate=_check_index,
         traits={Trait.ELEMENTWISE, Trait.CHEAP, Trait.MAY_FAULT},
         axes=SAME_AXES,
+    ),
+    OpDef(
+        "event",
+        "Has no result. Here Python raises an error or prints a line, which shows its operands. "
+        "Capture ends by replacing it with results of the function",
+        operands=None,
+        attributes={"number": Attribute(INTEGER, "Which of the call's events it is")},
+        type_rule=lambda op: [],
+        evaluate=None,
+        traits={Trait.MAY_FAULT, Trait.EFFECT},
+        stages={Stage.CAPTURED},
     ),
 )

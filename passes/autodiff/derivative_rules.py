@@ -111,7 +111,7 @@ def _product_of_others(x: Value, axes: Sequence[int]) -> Value:
 DERIVATIVE_RULES: dict[str, Rule | None] = {
     **{name: None for name, op in ARITHMETIC.items() if "f" not in op.dtypes},
     **dict.fromkeys(names_with(Trait.COMPARISON, Trait.PIECEWISE_CONSTANT)),
-    **dict.fromkeys(names_with(Trait.GENERATOR, Trait.EFFECT)),
+    **dict.fromkeys(names_with(Trait.GENERATOR, Trait.EFFECT) - {"event"}),
     "check_index": None,
     "stop_gradient": None,
     **dict.fromkeys(names_with(Trait.LINEAR), _same_op),

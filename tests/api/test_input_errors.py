@@ -206,16 +206,6 @@ def test_every_error_class_is_exported():
     assert {name for name in names if not name.startswith("_")} <= set(tritongrad.__all__)
 
 
-def test_a_distribution_that_validates_is_told_not_to():
-    def fn(x, validate):
-        return torch.distributions.Normal(x, 1.0, validate_args=validate).log_prob(x * 2)
-
-    compiled, x = tritongrad.compile(fn, target="reference", fullgraph=True), torch.ones(3)
-    with pytest.raises(tritongrad.CaptureError, match="validate_args=False"):
-        compiled(x, True)
-    torch.testing.assert_close(compiled(x, False), fn(x, False))
-
-
 def test_a_carry_that_may_be_a_tensor_that_the_loop_writes_is_refused():
     def fn(xs, total):
         def step(h, x):

@@ -87,6 +87,7 @@ def test_the_interpreter_runs_every_op_that_reaches_it():
     missing = {name for name, op in DEFINITIONS.items() if op.evaluate is None}
     assert missing.isdisjoint(ops.legal_at(Stage.EXPANDED) | ops.legal_at(Stage.LOWERED))
     assert missing & (ops.legal_at(Stage.CAPTURED) | ops.legal_at(Stage.LINEARIZED)) == {
+        "event",
         "gradients",
         "linear_call",
     }
@@ -195,6 +196,7 @@ def test_the_catalogue_uses_every_op_that_capture_can_emit():
         used |= {op.name for op in parse(report.stages["capture"]).ops}
     integer_only = {"shl", "shr", "hash"}  # in test_dtypes, and in every random draw
     not_from_operators = {"extern", "size", "copy", "fence", "gradients", "recompute", "checkpoint"}
+    not_from_operators.add("event")  # capture has replaced it by its end
     others = integer_only | not_from_operators | ops.names_with(Trait.CONTROL_FLOW)
     assert ops.legal_at(Stage.CAPTURED) - used == others
 

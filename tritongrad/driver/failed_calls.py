@@ -11,8 +11,22 @@ import copy
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
+from tritongrad.ir import Location
 from tritongrad.ir.errors import NumberLimitError, RefusedLineError, TapeLimitError
 from tritongrad.options import Options
+
+
+class NeedsEagerCall(Exception):
+    """The compiled program has run, and has found that it cannot finish this call."""
+
+    def __init__(self, reason: CaptureError) -> None:
+        self.reason = reason
+
+
+def handler_may_catch(error: BaseException, handler: Location) -> CaptureError:
+    cause = f"this handler may catch an error that the compiled program has raised: {error}"
+    remedy = "Test for it with an `if`, or put the handler around the compiled call."
+    return CaptureError(cause, remedy, handler)
 
 
 def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> CaptureError | None:
@@ -21,6 +35,10 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
     Under `fullgraph=True`, an error that one of the function's handlers may catch becomes a
     `CaptureError`.
     """
+    if isinstance(error, NeedsEagerCall):
+        if options.fullgraph:
+            raise copy.copy(error.reason) from error.__cause__
+        return error.reason
     # A program may run on past a failed check, so any error may come of a branch that it left out.
     if captured.deferred and (isinstance(error, RefusedLineError) or not options.fullgraph):
         reached = (x for x in captured.deferred if str(error).endswith(f" at {x.location}"))
@@ -39,9 +57,7 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
     ]
     # Kernels do not keep the order of checks. So even if no handler catches this error, eager code
     # might first have met another error that one does catch.
-    location = (catching or captured.handlers)[0].location
-    cause = f"this handler may catch an error that the compiled program has raised: {error}"
-    remedy = "Test for it with an `if`, or put the handler around the compiled call."
+    reason = handler_may_catch(error, (catching or captured.handlers)[0].location)
     if options.fullgraph and catching:
-        raise CaptureError(cause, remedy, location) from error
-    return None if options.fullgraph else CaptureError(cause, remedy, location)
+        raise reason from error
+    return None if options.fullgraph else reason

@@ -19,6 +19,7 @@ from tritongrad.driver.autograd import nodes
 from tritongrad.driver.autograd.composable import Composable
 from tritongrad.driver.autograd.differentiable import Differentiable
 from tritongrad.driver.autograd.revisions import ReadMonitor, Revisions
+from tritongrad.driver.event_runner import EventRunner
 from tritongrad.driver.guards import overlap
 from tritongrad.driver.results import Results, picker
 from tritongrad.errors import CaptureError
@@ -57,6 +58,7 @@ class Graph:
             and any(map(extern.is_random, walk(captured.function.ops)))
         )
         self.revisions = captured.backward_reads and Revisions(captured, captured.backward_reads)
+        self._events = captured.events and EventRunner(captured, compiled.compiler)
         self._pick = picker(captured)
         has_gradient = isinstance(self.compiled, Differentiable) and any(self.compiled.tracked)
         self._turns_grad_on = has_gradient and not torch.is_grad_enabled()
@@ -135,7 +137,8 @@ class Graph:
             draw = transfers.seed_on_host if self.seeds_on_host else transfers.seed_on_device
             args.append(draw(captured.device))
         monitor = ReadMonitor(self.revisions, fetched) if self.revisions else None
-        results = monitor.run(self.compiled, args) if monitor else self._run(args)
+        run = functools.partial(monitor.run, self.compiled) if monitor else self._run
+        results = self._events.run(run, args) if self._events else run(args)
         if captured.written:
             self._write(inputs, results)
         if monitor and monitor.kept:

@@ -12,6 +12,7 @@ result and repeat the call's writes.
 from __future__ import annotations
 
 import contextvars
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ from tritongrad.compat.torch import torch_errors, torch_modes, torch_symbols
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import pruning
 from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, Recorder
+from tritongrad.frontend.events import recording as events
+from tritongrad.frontend.events.completion import Events, without_events
 from tritongrad.frontend.intercept import missing_gpu
 from tritongrad.frontend.intercept.interception import recording
 from tritongrad.frontend.outputs import Outputs, Returned
@@ -49,7 +52,7 @@ class Captured:
     """One captured call."""
 
     # It takes the symbolic sizes, the inputs and, if it is random, a seed. It returns the result's
-    # tensors, and then the new value of each input in `written`.
+    # tensors, then those that tell of its `events`, and the new value of each input in `written`.
     function: Function
     inputs: Sequence[Tensor]
     is_random: bool
@@ -70,6 +73,7 @@ class Captured:
     sizes: SizeDecision
     handlers: Sequence[pruning.Handler]  # of the errors that `function` may raise
     backward_reads: BackwardReads | None  # of its custom backwards, if it has any
+    events: Events | None  # the errors that it may raise and the lines that it may print
     deferred: Sequence[CaptureError] = ()  # the refusals of the branches that it leaves out
 
 
@@ -126,7 +130,7 @@ def _attempt(
                 if isinstance(argument, Tensor):
                     tracer.fake(argument)
             with state.recording(), modes.preserved(tracer, "the function"):
-                result = call_program(tracer, fn, args, kwargs)
+                result = _call_with_events(tracer, fn, args, kwargs)
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
@@ -171,6 +175,8 @@ def _attempt(
     function = Function(params, body.ops, body.results, _identifier(name))
     if symbolic:
         size_equations.reconcile(tracer.sizes, function)
+    position = len(function.results) - len(outputs.written)
+    function, found_events = without_events(tracer, ops, function, position, renamed)
     late_reads = backward_reads.summary(tracer, outputs.objects, renamed)
     return Captured(
         function,
@@ -193,8 +199,25 @@ def _attempt(
         tracer.decisions.sizes,
         handlers,
         late_reads,
+        found_events,
         deferred=list(tracer.checks.deferred.values()),
     )
+
+
+def _call_with_events(
+    tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """An error that the function is sure to raise must wait for the events that come before it."""
+    handled = sys.exception()
+    with events.allowed(tracer, True):
+        try:
+            return call_program(tracer, fn, args, kwargs)
+        except Exception as error:
+            has_events = tracer.events.found or tracer.events.has_texts
+            if not has_events or not events.is_deliberate(error, handled):
+                raise
+            events.raise_later(error)
+            return None
 
 
 def call_program(

@@ -26,6 +26,8 @@ CHECKS: dict[Any, type[Exception]] = {
 }
 check_tensor_all: Callable[..., None] = torch._check_tensor_all  # raises RuntimeError
 assert_true: Callable[..., None] = torch._assert  # raises AssertionError
+# `torch.all` of a bool tensor, which under `vmap` covers the whole batch. Distributions test by it.
+is_all_true: Callable[[torch.Tensor], torch.Tensor] = torch._is_all_true
 
 
 def schema(op: OpOverload) -> Any:

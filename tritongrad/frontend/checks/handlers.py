@@ -38,13 +38,16 @@ Error = type[BaseException]
 _UNKNOWN: Any = object()  # the value of an expression that only running it would show
 
 
-def catcher(error: Error) -> Location | None:
-    """The line of an enclosing `try` or `with` that may swallow or replace `error`, if any."""
+def catcher(error: Error, is_exact: bool = False) -> Location | None:
+    """The line of an enclosing `try` or `with` that may swallow or replace `error`, if any.
+
+    `is_exact` also counts a handler that ends by raising such an error, perhaps with other words.
+    """
     if active().global_state is None:  # none of the user's code is being traced
         return None
     tracer = active()
     for frame in source.user_frames(tracer.call.caller):
-        if line := _catching_line(frame, error):
+        if line := _catching_line(frame, error, is_exact):
             return Location(frame.f_code.co_filename, line)
     return next((x.location for x in tracer.checks.managers if _swallows(x.manager, error)), None)
 
@@ -112,7 +115,7 @@ def _overrules(node: ast.AST) -> bool:
     return isinstance(node, ast.Raise) or (isinstance(node, ast.Return) and node.value is not None)
 
 
-def _catching_line(frame: FrameType, error: Error) -> int | None:
+def _catching_line(frame: FrameType, error: Error, is_exact: bool = False) -> int | None:
     """The line of a `try`, or of a `with suppress(...)`, that may catch `error` in `frame`."""
     if not python_bytecode.has_handlers(frame.f_code):
         return None
@@ -131,7 +134,9 @@ def _catching_line(frame: FrameType, error: Error) -> int | None:
         if any(isinstance(x, ast.Return | ast.Break | ast.Continue) for x in walk(node.finalbody)):
             return node.lineno
         for handler in node.handlers:
-            if _matches(handler.type, error, names) and not _passes_on(handler, error, names):
+            is_bare = ast.unparse(handler.body[0]) == "raise"
+            passes_on = is_bare if is_exact else _passes_on(handler, error, names)
+            if _matches(handler.type, error, names) and not passes_on:
                 return node.lineno
             if handler.type is None or _is_subclass(error, _value(handler.type, names)):
                 break

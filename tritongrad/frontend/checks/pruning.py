@@ -54,10 +54,7 @@ def finalize(
     found = {op for op in everything if op.name in ("check", "check_index")}
     if not (found or tracer.checks.python_integers or tracer.checks.handled):
         return body, [], Rewriter()
-    ranges, live = emit.known_ranges(), dataflow.live(ops, results)
-    for loop in (op for op in everything if isinstance(op, Loop)):
-        ranges.enter(loop)
-    failing = {op for op in found if not _passes(op, ranges)}
+    failing, live = may_fail(ops), dataflow.live(ops, results)
     raising = failing | {op for op in everything if op.name == "extern"}
     handlers = _handlers(ops, [x for x in tracer.checks.handled if x.op in raising], device)
     passed = {op for op in found - failing if op.name == "check"}
@@ -67,6 +64,15 @@ def finalize(
     if passed or unread or may_overflow:
         body = rewriter.region(body)
     return body, handlers, rewriter
+
+
+def may_fail(ops: Sequence[Op]) -> set[Op]:
+    """The checks, at any depth in `ops`, that range analysis cannot show to pass."""
+    ranges, everything = emit.known_ranges(), list(walk(ops))
+    for loop in (op for op in everything if isinstance(op, Loop)):
+        ranges.enter(loop)
+    checks = (op for op in everything if op.name in ("check", "check_index"))
+    return {op for op in checks if not _passes(op, ranges)}
 
 
 def _passes(check: Op, ranges: Ranges) -> bool:

@@ -25,6 +25,7 @@ from tritongrad.frontend.custom_gradients.custom_backward import (
     call_program,
     nesting,
 )
+from tritongrad.frontend.events import recording as events
 from tritongrad.frontend.python.objects import attributes
 from tritongrad.frontend.trace.tracer import Tracer, current
 from tritongrad.ir import Value, build
@@ -86,10 +87,11 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
     values += [build.zeros(PROBE) for _ in range(applied.probe_count)]
     # A nested `apply` is recorded as part of the outer one.
     recorder: Recorder | None = None if nesting() else tracer.backward_reads
-    with recorder.recording(applied, cls) if recorder else contextlib.nullcontext() as site:
-        regions = [applied.backward()]
-    if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
-        regions.append(applied.jvp(cls.jvp, args))
+    with events.allowed(tracer, False):
+        with recorder.recording(applied, cls) if recorder else contextlib.nullcontext() as site:
+            regions = [applied.backward()]
+        if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
+            regions.append(applied.jvp(cls.jvp, args))
     operands = [*values, *inputs.values()]
     results = build.emit("custom_gradient", operands, applied.result_types, applied.attrs, regions)
     if recorder and site:

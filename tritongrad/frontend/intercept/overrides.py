@@ -6,7 +6,6 @@ returns NotImplemented to leave the call to torch after all.
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritongrad.compat.torch import torch_operators
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
@@ -27,13 +27,9 @@ def _truth(x: Tensor) -> Any:
     if x.numel() != 1:
         return NotImplemented
     if isinstance(truth := SymbolicScalar.of(x, bool), SymbolicScalar):
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        if "torch.distributions.distribution" in callers:
-            cause = "a distribution checks its arguments' values, and compiled code cannot raise"
-            raise CaptureError(cause, "Give it validate_args=False.")
         raise CaptureError(
             "Python needs a tensor's truth value in a place that cannot be compiled: "
-            "an `assert`, a generator, or a function with no source",
+            "a generator, a library's own code, or a function with no source",
             "Use an `if` in a function from a file or notebook, or tritongrad.cond.",
         )
     return bool(truth)
@@ -125,6 +121,7 @@ _FUNCTIONS_AND_METHODS: dict[str, Callable[..., Any]] = {
 OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _truth,
     Tensor.item: _item,
+    torch_operators.is_all_true: torch.all,
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,
     torch.where: _where,

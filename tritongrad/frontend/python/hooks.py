@@ -2,6 +2,7 @@
 
 from tritongrad.frontend.checks.handlers import managed
 from tritongrad.frontend.python.calls.callees import callee, header
+from tritongrad.frontend.python.calls.formatting import field, joined
 from tritongrad.frontend.python.calls.operators import (
     binary,
     class_body,
@@ -9,7 +10,6 @@ from tritongrad.frontend.python.calls.operators import (
     each_unpacked,
     entered,
     escaped,
-    formatted,
     hashed,
     imported,
     items,
@@ -64,13 +64,14 @@ __all__ = [
     "either",
     "entered",
     "escaped",
-    "formatted",
+    "field",
     "hashed",
     "header",
     "identical",
     "imported",
     "items",
     "iterated",
+    "joined",
     "managed",
     "mapping",
     "matched",

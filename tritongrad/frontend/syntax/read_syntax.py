@@ -279,8 +279,10 @@ class _ReadRewriter(ast.NodeTransformer):
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         self.generic_visit(node)
-        node.value = _hook("formatted", node.value, node.value, node.conversion)
-        return node
+        return _hook("field", node, node.value, node.conversion, node.format_spec or "")
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        return _hook("joined", node, *map(self.visit, node.values))
 
     # Statements
 

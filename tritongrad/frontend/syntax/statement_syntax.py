@@ -49,6 +49,8 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     `calls_only` is for library code: its calls go through hooks, but its control flow stays
     Python's.
     """
+    if __debug__ and not calls_only and not _obstacle(function):
+        _AssertRewriter().generic_visit(function)
     given = [*function.args.posonlyargs, *function.args.args]
     expressions = ExpressionRewriter(given[0].arg if given else None)
     expressions.merged = set() if calls_only else {*code.co_cellvars, *code.co_freevars}
@@ -72,6 +74,18 @@ def rewrite(function: ast.FunctionDef, code: CodeType, calls_only: bool) -> None
     for node in protected:
         node.body = [_noting_errors(node)]
     ast.fix_missing_locations(function)
+
+
+class _AssertRewriter(ast.NodeTransformer):
+    """Makes `assert test, message` a branch: `if not test: assert False, message`."""
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, (*SCOPES, ast.expr)) else super().visit(node)
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        test = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
+        node.test = ast.copy_location(ast.Constant(False), node.test)
+        return ast.copy_location(ast.If(test, [node], []), node)
 
 
 def _noting_errors(node: ast.Try | ast.TryStar | ast.With) -> ast.stmt:

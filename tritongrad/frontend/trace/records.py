@@ -7,6 +7,7 @@ comment names the module that uses it.
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
@@ -67,6 +68,8 @@ class Staging:
     depth: int = 0  # how many staged statements enclose this point
     # The conditions of the enclosing branches, each with its value in the arm being traced.
     conditions: list[tuple[Value, bool]] = field(default_factory=list)
+    # The conditions that checks have established, each for the rest of some `Scope`.
+    checked: list[tuple[Any, Value, bool]] = field(default_factory=list)
     body_trace: Any = None  # the `BodyTrace` of the innermost loop (nested_loops.py)
     # The trip count of each loop, by its index, where Python or the host knows it.
     trip_counts: dict[Value | None, Any] = field(default_factory=dict)
@@ -106,6 +109,17 @@ class CheckRecord:
     refused_in_arms: set[Exception] = field(default_factory=set)
     deferred: dict[Location | None, CaptureError] = field(default_factory=dict)
     is_in_backward: bool = False
+
+
+@dataclass
+class EventRecord:
+    """The errors and the lines that the host is to raise and print. See frontend/events."""
+
+    are_allowed: bool = False  # in the code that is being traced
+    found: list[Any] = field(default_factory=list)  # each `Event`, also those of discarded traces
+    counts: Counter[Any] = field(default_factory=Counter)  # of errors, by region and line
+    rows: set[int] = field(default_factory=set)  # the ids of a tensor's items (grad_labels.py)
+    has_texts: bool = False  # whether any `Text` has been made
 
 
 @dataclass

@@ -38,6 +38,7 @@ from tritongrad.frontend.trace.records import (
     CallContext,
     CheckRecord,
     Downgrades,
+    EventRecord,
     ScalarRecord,
     Staging,
 )
@@ -142,6 +143,7 @@ class Tracer:
         self.staging, self.downgrades = Staging(), Downgrades()
         self.checks, self.scalars = CheckRecord(), ScalarRecord()
         self.phis, self.saved = Phis(), SavedValues()
+        self.events = EventRecord()
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -442,6 +444,11 @@ def _with_history(tensor: Tensor) -> Tensor:
     link = torch.empty((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)
     linked: Tensor = _Link.apply(tensor, link)
     return linked
+
+
+def has_made_up_history(tensor: Tensor) -> bool:
+    """Whether the `grad_fn` of `tensor` is from `_with_history`, and not the one of eager mode."""
+    return custom_function_of(tensor) is _Link
 
 
 class _Link(torch.autograd.Function):

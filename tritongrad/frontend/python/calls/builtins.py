@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch.torch_fakes import FakeTensor
+from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.phis import broadcasts, identity, tensor_attributes
 from tritongrad.frontend.python.calls import assertions
 from tritongrad.frontend.python.control.expressions import both, choose, either, identical, truth
@@ -100,6 +101,8 @@ def eager_type(x: Any) -> type:
         )
     if isinstance(x, FakeTensor) and active().is_traced(x):
         return cast(type, tensor_attributes.by_class(active(), x, _own_type))
+    if type(x) is Text:
+        return str
     return range if type(x) is iterables.SymbolicRange else type(x)
 
 
@@ -117,6 +120,8 @@ def _isinstance(x: Any, cls: Any, /) -> Any:
         return tensor_attributes.by_class(active(), x, lambda y: isinstance(y, cls))
     if isinstance(x, SYMBOLIC):
         return isinstance(x, cls) or isinstance(symbolic_scalars.widest_class(x)(), cls)
+    if type(x) is Text:
+        return isinstance("", cls)
     return isinstance(range(0) if type(x) is iterables.SymbolicRange else x, cls)
 
 

@@ -92,7 +92,7 @@ def _converted(function: types.FunctionType) -> Any:
     if is_seen or module.startswith("tritongrad."):
         will_run(function)
     if is_seen and not known_calls.has_rule(function) and (hooks := active().hooks):
-        rewritten = conversion.converted(function, hooks, calls_only=is_library)
+        rewritten = conversion.converted(function, hooks, side_effects.keeps_control_flow(module))
         if rewritten is not function:
             return rewritten
         if conversion.has_file(function):

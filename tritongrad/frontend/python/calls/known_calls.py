@@ -39,6 +39,7 @@ from tritongrad.compat.torch import torch_modes
 from tritongrad.frontend.python.calls import (
     collection_rules,
     default_rules,
+    formatting,
     reflection_rules,
     repeated_calls,
 )
@@ -173,6 +174,13 @@ _RULES: dict[Any, Rule] = {
         (contextvars.ContextVar.get, contextvars.ContextVar.set, contextvars.ContextVar.reset),
         reflection_rules.context_variable,
     ),
+}
+_RULES |= {
+    **{
+        f: formatting.deferring(_RULES.get(f, default_rules.opaque))
+        for f in (str, repr, ascii, format, str.format, str.format_map)
+    },
+    str.join: formatting.joining(_RULES[str.join]),
 }
 
 

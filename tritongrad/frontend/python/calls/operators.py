@@ -24,6 +24,8 @@ import numpy as np
 
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.frontend.checks import handlers
+from tritongrad.frontend.events import texts
+from tritongrad.frontend.python.calls import formatting
 from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
@@ -53,6 +55,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
     native = getattr(operator, f"__{name}__")
     if choices.among(a, b):
         return choices.distribute(binary, name, a, b)
+    if name in ("mod", "imod") and formatting.is_late_percent(a, b):
+        return texts.later(operator.mod, a, b)
     if is_data(a) and is_data(b):
         return native(a, b)
     if name in ("eq", "ne") and a is not b and type(a).__eq__ is object.__eq__:
@@ -282,22 +286,6 @@ def mapping(x: Any) -> Any:
     elif not is_data(x) and hasattr(type(x), "keys"):
         return {key: _Items(x)[key] for key in iterated(called(attributes.get(x, "keys"))())}
     return x
-
-
-def formatted(x: Any, conversion: int) -> Any:
-    """Like `iterated`, for a field of an f-string. The f-string still applies `conversion`."""
-    return x if is_data(x) else _Formatted(x, conversion)
-
-
-class _Formatted:
-    def __init__(self, x: Any, conversion: int) -> None:
-        self.x, self.convert = x, {ord("r"): repr, ord("a"): ascii}.get(conversion, str)
-
-    def __format__(self, specification: str) -> str:
-        return called(format)(self.x, specification)  # type: ignore[no-any-return]
-
-    def __repr__(self) -> str:
-        return called(self.convert)(self.x)  # type: ignore[no-any-return]
 
 
 class _Entered:

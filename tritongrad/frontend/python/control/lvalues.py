@@ -155,7 +155,9 @@ class LvalueTracker:
 
     def _conditional(self, error: Exception, location: Location | None) -> CaptureError:
         cause = f"{self.what} raises {type(error).__name__}({str(error)!r}) if it runs"
-        return CaptureError(cause, "Compiled code cannot raise it: check outside.", location)
+        return CaptureError(
+            cause, "Only a `raise` or an `assert` under a condition can be compiled.", location
+        )
 
     def _changes(self) -> Changes:
         changes = Changes({}, {})

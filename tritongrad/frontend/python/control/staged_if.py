@@ -16,6 +16,7 @@ from typing import Any
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit, untaken_branches
+from tritongrad.frontend.python.control import raising_arms
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
     Lvalue,
@@ -80,7 +81,9 @@ class _StagedBranch:
         for branch, arm, holds in zip(self.branches, arms, (True, False), strict=True):
             try:
                 with branch.open(), optionals.assuming(self.condition, holds):
-                    result, changed = self.tracker.trace(arm)
+                    result, changed = self.tracker.trace(
+                        functools.partial(raising_arms.call_arm, arm)
+                    )
             except CaptureError as error:
                 if not untaken_branches.is_deferred(error):
                     raise
@@ -88,6 +91,9 @@ class _StagedBranch:
                 untaken_branches.require_untaken(~value if holds else value, error)
                 with optionals.assuming(self.condition, not holds):
                     return arms[holds]()
+            if result is raising_arms.RAISED:
+                raising_arms.emit_check(self.condition, branch, holds)
+                return arms[holds]()
             results.append(result)
             changes.append(changed)
         if not self.merge(results):

@@ -317,7 +317,8 @@ class Flow:
 def _note_unrolled(cause: str, calls_before: int) -> None:
     """List the loop in `explain` as unrolled, unless it has made no torch call."""
     tracer = active()
-    if tracer.torch_calls > calls_before and (location := source.caller()):
+    is_users = not source.is_library(source.acting_frame().f_globals.get("__name__"))
+    if is_users and tracer.torch_calls > calls_before and (location := source.caller()):
         tracer.downgrades.unrolled.setdefault(location, cause)
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.events import grad_labels
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -177,7 +178,9 @@ def _unbind(x: Tensor, dim: int = 0) -> SymbolicIterable:
     # Eager Python makes all the rows now, so the current grad mode decides their history.
     mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
     return SymbolicIterable(
-        _known(x.shape[dim]), mode(lambda t: x[(*before, t)]), mode(lambda: x.unbind(dim))
+        _known(x.shape[dim]),
+        mode(lambda t: grad_labels.as_row(active(), x[(*before, t)])),
+        mode(lambda: x.unbind(dim)),
     )
 
 

@@ -50,7 +50,9 @@ def assuming(condition: SymbolicScalar, holds: bool) -> Iterator[None]:
 def resolved(x: OrNone) -> Any:
     """None or the value of `x`, if the enclosing branches imply which. Otherwise `x` itself."""
     implied = functools.cache(lambda value, holds: _implied(value, holds, implied))
-    known = {flag for assumed in active().staging.conditions for flag in implied(*assumed)}
+    staging = active().staging
+    checked = ((value, holds) for scope, value, holds in staging.checked if scope.is_open)
+    known = {flag for assumed in (*staging.conditions, *checked) for flag in implied(*assumed)}
     if _is_impossible(known | implied(x.is_set.value, False)):
         return instances.note_part(x, "value")
     return None if _is_impossible(known | implied(x.is_set.value, True)) else x

@@ -1,0 +1,73 @@
+"""Rules for the ways to format a string. With a run-time value in it, the result is a `Text`.
+
+f"{t}: {loss:.3f}"          "step %d" % t          "{:5d}".format(t)          str(h), repr(h)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tritongrad.frontend.events import recipes, recording, texts
+from tritongrad.frontend.events.texts import Text
+from tritongrad.frontend.python.calls.default_rules import Rule
+from tritongrad.frontend.python.objects.attributes import called
+from tritongrad.frontend.state.value_kinds import is_a
+from tritongrad.frontend.trace.tracer import active
+
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def is_late(*values: Any) -> bool:
+    """Whether only the host can format these.
+
+    A size alone does not count, as Python can have it under a guard. In a branch it does, or the
+    message of a check that never fails would make the size a constant.
+    """
+    if not recording.is_possible() or all(type(x) in (str, int, float) for x in values):
+        return False
+    return recipes.is_late(values, counts_sizes=bool(active().staging.conditions))
+
+
+def field(x: Any, conversion: int, specification: Any) -> Any:
+    """One field of an f-string."""
+    if conversion in _CONVERSIONS:
+        x = called(_CONVERSIONS[conversion])(x)
+    if type(x) in (str, int, float) and type(specification) is str:
+        return format(x, specification)
+    return called(format)(x, specification)
+
+
+def joined(*parts: Any) -> Any:
+    """An f-string, given its fields and the text between them."""
+    if not any(is_a(x, Text) for x in parts):
+        return "".join(parts)
+    return texts.later(str.join, "", parts) if parts[1:] else parts[0]
+
+
+def is_late_percent(template: Any, values: Any) -> bool:
+    """Whether `template % values` is formatting that only the host can do."""
+    return is_a(template, Text) or (type(template) is str and is_late(values))
+
+
+def deferring(otherwise: Rule) -> Rule:
+    """The rule for a function that returns a string. `otherwise` is for values that are known."""
+
+    def rule(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_late(*args, *kwargs.values()):
+            return texts.later(function, *args, **kwargs)
+        return otherwise(function, *args, **kwargs)
+
+    return rule
+
+
+def joining(otherwise: Rule) -> Rule:
+    """The rule for `str.join`, whose items may come from an iterator."""
+
+    def rule(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs and recording.is_possible():
+            args = args[0], called(list)(args[1])
+            if any(is_a(x, Text) for x in args[1]):
+                return texts.later(function, *args)
+        return otherwise(function, *args, **kwargs)
+
+    return rule

@@ -1,0 +1,45 @@
+"""An arm of a branch that raises an error is no path to merge, but a check.
+
+    if h.isnan().any():                     cond %has_nan { event %t <number = 0> } { }
+        raise ValueError(f"step {t}")       %y = tanh %h
+    else:
+        y = h.tanh()
+
+What follows runs only if the other arm was taken, so that arm runs as plain code, outside any
+region. An `assert` is rewritten to such a branch.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tritongrad.frontend.events import conditions, recording
+from tritongrad.frontend.regions.branches import TracedBranch
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir import Region, build
+
+RAISED = object()  # the result of an arm that raises
+
+
+def call_arm(arm: Callable[[], Any]) -> Any:
+    """Trace `arm`. If the user's code raises an error in it, that becomes an event."""
+    handled = sys.exception()
+    try:
+        return arm()
+    except BaseException as error:
+        if not recording.is_possible() or not recording.is_deliberate(error, handled):
+            raise
+        recording.raise_later(error)
+        return RAISED
+
+
+def emit_check(condition: SymbolicScalar, raising: TracedBranch, when: bool) -> None:
+    """Emit the branch of which only the arm `raising` is left. It runs if `condition` is `when`."""
+    tracer = active()
+    if not conditions.is_never(condition.value, when):
+        regions = [Region((), raising.ops, ()), Region((), (), ())]
+        build.cond(condition.value, *(regions if when else regions[::-1]))
+    tracer.staging.checked.append((tracer.scope, condition.value, not when))
