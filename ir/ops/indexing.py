@@ -35,11 +35,14 @@ def _gather_links(op: Op, position: int) -> Links:
         return same_axes(op, position)
     table, *indices = op.operands
     links = {axis: axis + op.result.rank - table.rank for axis in range(len(indices), table.rank)}
-    for axis, index in enumerate(indices):  # an index that counts 0, 1, 2, ... links its axis too
-        along = counted_axis(index)
-        if along is not None and index.shape[along] == table.shape[axis]:
-            links[axis] = along
-    return links
+    return links | _counted_axes(table, indices)
+
+
+def _counted_axes(table: Value, indices: Sequence[Value]) -> Links:
+    """From each axis of `table` whose index counts 0, 1, 2, ... to the axis it counts along."""
+    found = ((axis, counted_axis(index)) for axis, index in enumerate(indices))
+    shape = indices[0].shape
+    return {a: along for a, along in found if along is not None and shape[along] == table.shape[a]}
 
 
 def _scatter_type(op: Op) -> TensorType:
@@ -53,11 +56,14 @@ def _scatter(run: Evaluator, op: Op, table: Tensor, rows: Tensor, *indices: Tens
 
 
 def _scatter_links(op: Op, position: int) -> Links:
-    """The axes that are not indexed link the table and the rows to the result."""
-    if position >= 2:
-        return {}
-    shift = op.operands[position].rank - op.result.rank
-    return {axis + shift: axis for axis in range(len(op.operands) - 2, op.result.rank)}
+    """The axes that are not indexed link the table and the rows to the result. So does one whose
+    index counts 0, 1, 2, ..."""
+    table, rows, *indices = op.operands
+    counted = {along: axis for axis, along in _counted_axes(table, indices).items()}
+    whole = range(len(indices), table.rank)
+    if position == 0:
+        return {axis: axis for axis in (*counted.values(), *whole)}
+    return counted | {axis + rows.rank - table.rank: axis for axis in whole if position == 1}
 
 
 OPS = (

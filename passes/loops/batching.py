@@ -22,8 +22,16 @@ def is_batchable(op: Op, loop: Loop) -> bool:
         return False
     if op.name == "gather" and _may_be_updated_in_place(op.operands[0], loop):
         return False  # its stack would hold a copy of the whole table for each iteration
+    if op.name == "scatter" and _may_be_updated_in_place(_first_version(op.result), loop):
+        return False
     sizes_vary = not loop.body.defined.isdisjoint([*op.sizes, *sizes_of(op.operands)])
     return not sizes_vary
+
+
+def _first_version(table: Value) -> Value:
+    while scatter := table.made_by("scatter"):
+        table = scatter.operands[0]
+    return table
 
 
 def _may_be_updated_in_place(table: Value, loop: Loop) -> bool:
@@ -99,6 +107,11 @@ def _gather(batcher: Batcher, op: Op) -> Value:
     return build.gather(batcher.stack(table), [build.iota(stacks[0].shape), *stacks])
 
 
+def _scatter(batcher: Batcher, op: Op) -> Value:
+    tables, rows, *indices = map(batcher.stack, op.operands)
+    return build.scatter(op.attrs["mode"], tables, rows, [build.iota(indices[0].shape), *indices])
+
+
 def _dot(batcher: Batcher, op: Op) -> Value:
     a, b = op.operands
     if batcher.is_invariant(b):
@@ -131,11 +144,12 @@ BATCHING_RULES: dict[str, Callable[[Batcher, Op], Value] | None] = {
     **{name: _same_op for name, op in DEFINITIONS.items() if op.axes and op.axes.attributes},
     "dot": _dot,
     "gather": _gather,
+    "scatter": _scatter,
     # These mark a place in the program, and would lose their meaning in another place.
     **dict.fromkeys(names_with(Trait.IDENTITY) - names_with(Trait.VIEW)),
     # These have no operand to stack, or no result.
     **dict.fromkeys(names_with(Trait.GENERATOR, Trait.EFFECT)),
     # No rule has been written for these.
     **{name: None for name, op in DEFINITIONS.items() if any(op.regions)},
-    **dict.fromkeys(("scatter", "extern", "gradients", "parts", "partial", "join")),
+    **dict.fromkeys(("extern", "gradients", "parts", "partial", "join")),
 }

@@ -36,10 +36,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tritongrad.ir import Carry, Dim, Function, Loop, Op, Sequenced, Value, build
+from tritongrad.ir import Dim, Function, Loop, Op, Sequenced, Value, build
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.rewrite import Rewriter
+from tritongrad.passes.loops.table_cells import index_cells
 from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.simplify import simplify
 
@@ -51,31 +52,8 @@ def scan_indexed(function: Function) -> Function:
     loops = [op for op in walk(function.ops) if isinstance(op, Loop)]
     if not any(op.name in ("gather", "scatter") and not op.operands[-1].rank for op in walk(loops)):
         return function
-    function = simplify(_TransposeCarries().function(function))
+    function = index_cells(function)
     return hoist_invariants(simplify(_IndexingToScans().function(function)))
-
-
-class _TransposeCarries(Rewriter):
-    """Carries a tensor with its written axis first, so that the write is a plain scatter.
-
-    `out[:, t] = y` is captured as `out = transpose(scatter(transpose(out), y, t))`.
-    """
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op, Loop):
-            return self.copy(op)
-        loop, results = self.draft(op)
-        carries, ops, finals = list(loop.carries), list(loop.body.ops), {}
-        for i, carry in enumerate(carries):
-            back = carry.next.made_by("transpose")
-            if back and back.operands[0].made_by("scatter") and carry.next in loop.body.defined:
-                order, written = back.attrs["order"], back.operands[0]
-                current, final = Value(written.type), Value(written.type)
-                carries[i] = Carry(build.untranspose(carry.init, order), current, written, final)
-                ops.insert(0, Op("transpose", [current], [carry.current], back.attrs))
-                finals[carry.final] = final, order
-        build.insert(loop.replace(carries=carries, ops=ops))
-        return [build.transpose(*finals[x]) if x in finals else x for x in results]
 
 
 class _Affine(NamedTuple):

@@ -218,8 +218,24 @@ def _reduce(op: Op) -> Value | None:
 
 def _check_index(op: Op) -> Value | None:
     index, size = op.operands[0], op.attrs["size"]
-    known = index.constant
-    return index if known is not None and isinstance(size, int) and 0 <= known < size else None
+    if (known := index.constant) is not None:
+        return index if isinstance(size, int) and 0 <= known < size else None
+    iota = _iota_behind(index)
+    spare = size - iota.shape[0] if iota else None
+    return index if isinstance(spare, int) and spare >= 0 else None
+
+
+def _lt(op: Op) -> Value | None:
+    """iota < 0 -> false, so that `x[arange(n), i]` is seen to count along an axis."""
+    x, y = op.operands
+    return build.zeros(op.result.type) if y.constant == 0 and _iota_behind(x) else None
+
+
+def _iota_behind(x: Value) -> Value | None:
+    """The `iota` whose elements `x` repeats or reshapes, if there is one."""
+    while view := x.made_by("broadcast", "reshape"):
+        x = view.operands[0]
+    return x if x.made_by("iota") else None
 
 
 # An op needs no entry here: one that has none is only simplified less.
@@ -231,6 +247,7 @@ _RULES: dict[str, Callable[[Op], Value | None]] = {
     "dot": lambda op: build.zeros(op.result.type) if 0 in op.operands[0].shape else None,
     "scatter": lambda op: op.operands[0] if 0 in op.operands[1].shape else None,
     "identity": lambda op: op.operands[0],
+    "lt": _lt,
     "select": _select,
     "cast": _cast,
     "broadcast": _broadcast,

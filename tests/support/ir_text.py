@@ -57,7 +57,7 @@ def rewrite_loops(function, change):
         def visit(self, op):
             if not isinstance(op, ir.Loop):
                 return self.copy(op)
-            loop, results = self.draft(op)
+            loop, results = Rewriter(self.mapping).draft(op)
             changed = dict(zip(loop.results, change(loop), strict=True))
             return [changed[x] for x in results]
 

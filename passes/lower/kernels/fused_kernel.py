@@ -15,15 +15,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from tritongrad.ir import Op, kernel
-from tritongrad.ir.kernel import Kernel, Tile
+from tritongrad.ir.kernel import Kernel
 from tritongrad.ir.ops import Trait, producer_with
-from tritongrad.passes.lower.analysis.axes import AxisClasses, GridMap
+from tritongrad.passes.lower.analysis.axes import AxisClasses
 from tritongrad.passes.lower.fuse.fusion import Group
 from tritongrad.passes.lower.fuse.grids import geometry
 from tritongrad.passes.lower.kernels.context import KernelContext
 from tritongrad.passes.lower.kernels.grid_program import GridProgram, PartialTile
-from tritongrad.passes.lower.kernels.indexing import Coordinate, Index, axes_of, masks_of
+from tritongrad.passes.lower.kernels.indexing import Coordinate
 from tritongrad.passes.lower.kernels.rotations import wrap_rotations
+from tritongrad.passes.lower.kernels.scatters import write_rows
 from tritongrad.passes.lower.machine.model import Grid
 
 
@@ -87,7 +88,7 @@ def _emit_effects(
         assert op
         with program.elements.tiles.emitting(op.location):
             if op.name == "scatter":
-                _scatter(program, op, axes)
+                write_rows(program, op, axes, layouts[value])
             elif op.name == "partial":
                 program.partial(op, axes, layouts[value], (), consume_partial)
             else:
@@ -118,19 +119,3 @@ def _loop_over_blocks(program: GridProgram, group: Group, axis: int, per_program
         tiles.emit_loop(kernel.Repeat(state, body.statements, location, number, length), body)
         for part, total in zip(partials, state, strict=True):
             program.store_partial(part._replace(tile=total.final))
-
-
-def _scatter(program: GridProgram, op: Op, axes: GridMap) -> None:
-    """Write only the scattered rows: the result's buffer holds the table already."""
-    elements, tiles = program.elements, program.elements.tiles
-    table, rows, *positions = op.operands
-
-    def write(index: Index, masks: list[Tile]) -> None:
-        target = elements.table_index(table, positions, index)
-        layout = elements.context.layouts[op.result]
-        address = elements.address(layout, target, [*masks, *masks_of(index)])
-        # Lanes that repeat both the address and the value must still add once each.
-        value = tiles.expand(elements.at(rows, index), axes_of([*index, *target]))
-        tiles.store(address, value, is_atomic_add=op.attrs["mode"] == "add")
-
-    program.cover_own_block(rows, axes, write)

@@ -39,14 +39,6 @@ from tritongrad.passes.lower.kernels.scratch import BufferView, Scratch
 from tritongrad.passes.lower.machine.model import DoesNotFit
 
 
-def in_place_carries(op: Op) -> dict[Value, Carry]:
-    """The carries of `op` that are updated in place in memory, by each of their versions."""
-    carries = op.carries if isinstance(op, Loop) else ()
-    return {
-        version: carry for version, carry in find_in_place_buffers([op]).items() if carry in carries
-    }
-
-
 def loop_kernel(
     name: str,
     op: Op,
@@ -63,8 +55,8 @@ def loop_kernel(
     """
     fused, spilled = {producer.result for producer in producers}, set[Value]()
     while True:
-        builder = _LoopBuilder(op, tiling, context, fused, capacity, spilled)
-        builder.build(stored)
+        builder = _LoopBuilder(op, tiling, context, fused, capacity, spilled, stored)
+        builder.build()
         if builder.held.worth_spilling <= spilled:
             return builder.program.finish(name, builder.scratch.buffers, builder.stop_flag)
         spilled = spilled | builder.held.worth_spilling
@@ -99,6 +91,7 @@ class _LoopBuilder:
         fused: Collection[Value],
         capacity: Value | None,
         spilled: Collection[Value],
+        stored: Collection[Value],
     ) -> None:
         self.outermost, self.tiling, self.context, self.capacity = op, tiling, context, capacity
         limit = context.machine.loop_tile_limit
@@ -109,19 +102,19 @@ class _LoopBuilder:
         self.scratch = Scratch(self.program, op, tiling)
         self.held = HeldValues(self.elements, self.scratch, spilled)
         self.stop_flag: Value | None = None
-        self.in_place = in_place_carries(op)
+        self.in_place = find_in_place_buffers([op])
         self.in_place_storage: dict[Carry, BufferView] = {}
+        stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []
+        self.stored_last = [x for x in op.results if x in stored and x not in stacks]
         # The ys of inner loops that go straight to their rows in the ys of an outer loop.
         self.passed_on: dict[Value, BufferView] = {}
 
-    def build(self, stored: Collection[Value]) -> None:
+    def build(self) -> None:
         op = self.outermost
-        stacks = [y.whole for y in op.ys] if isinstance(op, Loop) else []
         with self.tiles.emitting(op.location):
             self.control_flow(op)
-            for result in op.results:
-                if result in stored and result not in stacks:
-                    self.program.store(result, self.tiling.of(result), self.context.layouts[result])
+            for result in self.stored_last:
+                self.program.store(result, self.tiling.of(result), self.context.layouts[result])
 
     def control_flow(self, op: Op) -> None:
         if isinstance(op, Loop):
@@ -140,8 +133,8 @@ class _LoopBuilder:
                     self.program.check(op, self.tiling.of(op.operands[0]))
                 elif op.name == "gather" and op.operands[0] in self.in_place:
                     self.gather_in_place(op)
-                elif op.name == "scatter" and op.operands[0] in self.in_place:
-                    self.scatter_in_place(op)
+                elif op.name == "scatter":
+                    self.scatter(op)
                 elif op.name == "dot" and self.tiling.streamed:
                     self.stream(op, self.tiling.streamed)
 
@@ -155,12 +148,24 @@ class _LoopBuilder:
         pairs = zip(shapes, values, strict=True)
         return [tile for shape, value in pairs for tile in shape.compute(value)]
 
-    # Carries that are updated in place
+    # Tables in memory
+
+    def copy_to_memory(self, value: Value, like: Value) -> BufferView:
+        """Memory for `like`, which starts as `value`. A result stays in its own buffer, unless
+        several programs need a copy of the same block."""
+        if like in self.stored_last and self.tiling.grid.keys() <= {*self.tiling.of(like).values()}:
+            self.stored_last.remove(like)
+            storage = BufferView(self.context.layouts[like], is_shared=False)
+        else:
+            storage = self.scratch.allocate(like)
+        if self.tiles.scope is not self.tiles.root:  # an earlier iteration may have read it
+            self.tiles.barrier()
+        self.scratch.write(value, storage, (), self.tiling.of(like))
+        self.tiles.barrier()
+        return storage
 
     def start_in_place(self, carry: Carry) -> None:
-        self.in_place_storage[carry] = storage = self.scratch.allocate(carry.current)
-        self.scratch.write(carry.init, storage, (), self.tiling.of(carry.current))
-        self.tiles.barrier()
+        self.in_place_storage[carry] = storage = self.copy_to_memory(carry.init, carry.final)
         for version in (carry.final, *(x for x, owner in self.in_place.items() if owner is carry)):
             self.elements.define(version, self.scratch.volatile_reader(storage, version))
 
@@ -169,12 +174,16 @@ class _LoopBuilder:
         shape = self.tiles_for(op.result)
         self.elements.define(op.result, functools.partial(shape.read, shape.compute(op.result)))
 
-    def scatter_in_place(self, op: Op) -> None:
-        table, rows, *positions = op.operands
-        storage = self.in_place_storage[self.in_place[table]]
-        row = self.elements.table_index(table, positions, ())
+    def scatter(self, op: Op) -> None:
+        """A table that is not updated in place is copied first."""
+        table = op.operands[0]
+        if table in self.in_place:
+            storage = self.in_place_storage[self.in_place[table]]
+        else:
+            storage = self.copy_to_memory(table, op.result)
+            self.elements.define(op.result, self.scratch.reader(storage, op.result))
         self.tiles.barrier()
-        self.scratch.write(rows, storage, row, self.tiling.of(op.result))
+        self.scratch.scatter(op, storage)
         self.tiles.barrier()
 
     # Matmuls whose weights do not stay on chip
@@ -187,11 +196,7 @@ class _LoopBuilder:
     def in_memory(self, value: Value) -> Reader:
         if value not in self.tiling.classes.computed:
             return functools.partial(self.elements.at, value)
-        storage = self.scratch.allocate(value)
-        self.tiles.barrier()
-        self.scratch.write(value, storage, (), self.tiling.of(value))
-        self.tiles.barrier()
-        return self.scratch.reader(storage, value)
+        return self.scratch.reader(self.copy_to_memory(value, value), value)
 
     # Branches and loops
 

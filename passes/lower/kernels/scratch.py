@@ -1,7 +1,7 @@
 """The memory of a loop's kernel: its outputs, and scratch buffers for what registers cannot hold.
 
-Scratch holds the tapes of inner loops, the carries that are updated in place, spilled state, and
-the operands of streamed matmuls. Its users put a barrier between each write and the reads.
+Scratch holds the tapes of inner loops, the tables that are scattered to, spilled state, and the
+operands of streamed matmuls. Its users put a barrier between each write and the reads.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from tritongrad.ir import Dim, Op, Size, Value, dims
 from tritongrad.ir.host import Layout
 from tritongrad.ir.kernel import Address, Tile
 from tritongrad.ir.nodes import defined_in
+from tritongrad.ir.ops import axis_links
+from tritongrad.passes.loops.inner_lengths import at_most
 from tritongrad.passes.lower.analysis import layouts
 from tritongrad.passes.lower.analysis.axes import GridMap
 from tritongrad.passes.lower.analysis.tiling import Tiling
@@ -20,6 +22,7 @@ from tritongrad.passes.lower.kernels.builder import KernelScope
 from tritongrad.passes.lower.kernels.elements import Reader
 from tritongrad.passes.lower.kernels.grid_program import GridProgram
 from tritongrad.passes.lower.kernels.indexing import Index
+from tritongrad.passes.lower.kernels.scatters import write_rows
 from tritongrad.passes.lower.machine.model import DoesNotFit
 
 
@@ -43,13 +46,16 @@ class Scratch:
     def allocate(self, value: Value) -> BufferView:
         """Memory for `value`. Programs that compute the same block each get their own copy."""
         program = self._program
-        if not self._defined_inside.isdisjoint(value.type.symbols):
-            raise DoesNotFit("an inner loop's tape has a length that only the device knows")
         lacking = [axis for axis in program.grid if axis not in self._tiling.of(value).values()]
-        shape = (*map(self._count_copies, lacking), *value.shape)
+        shape = (*map(self._count_copies, lacking), *map(self._room_for, value.shape))
         self.buffers.append(buffer := Value(value.type.with_shape(shape), value.name or "scratch"))
         prefix = tuple(program.block_numbers[axis] for axis in lacking)
         return BufferView(layouts.dense(buffer), prefix, is_shared=False)
+
+    def _room_for(self, size: Dim) -> Dim:
+        if (most := at_most(size, self._defined_inside)) is None:
+            raise DoesNotFit("an inner loop's tape has a length that only the device knows")
+        return most
 
     def _count_copies(self, axis: int) -> Dim:
         """The blocks of a grid axis, or more: a symbolic size cannot be divided."""
@@ -72,6 +78,12 @@ class Scratch:
     ) -> Tile:
         tiles = self._program.elements.tiles
         return tiles.load(self.address(storage, index), scope or tiles.scope, version=value)
+
+    def scatter(self, op: Op, storage: BufferView) -> None:
+        """Write the rows of a scatter to its table, which is in `storage`."""
+        on_grid = self._tiling.of(op.result)
+        axes = {axis: on_grid[to] for axis, to in axis_links(op, 1).items() if to in on_grid}
+        write_rows(self._program, op, axes, *storage)
 
     def write(self, value: Value, storage: BufferView, row: Index, axes: GridMap) -> None:
         """Store `value` in `storage[*row]`. `axes` are those of the whole tensor in `storage`."""

@@ -13,7 +13,7 @@ from tritongrad.passes.lower.scheduling.variants import Variant
 
 def kernel_plans(original: Variant) -> Iterator[Plan]:
     """Best first: the later ones move more work out of the loop, and so use more memory."""
-    usual = original.then(
+    usual = original.then(rewrites.bound_inner_tapes, rewrites.move_scatters).then(
         *rewrites.BATCH_WHERE_FASTER, rewrites.move_shifted_copies, rewrites.carry_rows
     )
     # A limit on a size costs a compilation for each power of two that the size reaches. So plans

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 from tritongrad.ir import Dim, Loop, Op, Value, dims
 from tritongrad.ir.analysis import dataflow
+from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.ops import axis_links
 from tritongrad.ir.types import TensorType
 from tritongrad.passes.lower.analysis.axes import INLINED, AxisClass, AxisClasses, loop_state
 from tritongrad.passes.lower.analysis.tiling import Tiling
-from tritongrad.passes.lower.kernels.loop_kernel import in_place_carries
 from tritongrad.passes.lower.machine.model import DoesNotFit, Machine, power_of_two
 from tritongrad.passes.lower.scheduling.plan import Tiles
 
@@ -139,7 +139,7 @@ class Parallelism:
         op, classes = self.op, self.classes
         stacks = {y.whole for inner in walk([op]) if isinstance(inner, Loop) for y in inner.ys}
         views = {x for x in dataflow.dependents([op], stacks) if x.made_by(*INLINED)}
-        in_place = in_place_carries(op)
+        in_place = find_in_place_buffers([op])
         partials = (inner.result for inner in walk([op]) if inner.name == "partial")
         in_memory = {*stacks, *views, *partials, *in_place, *(x.final for x in in_place.values())}
 
@@ -158,7 +158,7 @@ class Parallelism:
         """
         branches = (inner for inner in walk([self.op]) if inner.name == "cond")
         state = [*_carried(self.op), *(x for branch in branches for x in branch.results)]
-        in_place = in_place_carries(self.op)
+        in_place = find_in_place_buffers([self.op])
         held = (x for x in state if x not in in_place)
         sizes = (size for x in held for size in _sizes_off_grid(x, self.classes, self.axes))
         return {x: power_of_two(x.example) for x in dims.symbols(*sizes) if x.example}
@@ -174,15 +174,16 @@ class Parallelism:
 
 
 def _check_ops(op: Op, machine: Machine) -> None:
-    in_place = in_place_carries(op)
+    in_place = find_in_place_buffers([op])
     for count, inner in enumerate(walk([op])):
         if count > machine.tuning.max_kernel_ops:  # compilers take more than linear time
             raise DoesNotFit(TOO_LONG)
         where = f" at {inner.location}" if inner.location else ""
         if inner.name == "extern":
             raise DoesNotFit(f"torch runs its {inner.attrs['target']}{where}")
-        if inner.name == "scatter" and (inner.result not in in_place or inner.operands[2].rank):
-            raise DoesNotFit(f"it writes to computed positions{where}")
+        if inner.name == "scatter" and inner.result not in in_place and not isinstance(op, Loop):
+            # A kernel would copy the table, which a host loop around it may update in place.
+            raise DoesNotFit(f"it updates a table, or the gradient of one that it reads{where}")
         if any(x.dtype.is_complex for x in inner.results):
             raise DoesNotFit(f"it holds complex numbers{where}")
 

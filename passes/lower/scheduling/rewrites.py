@@ -16,7 +16,7 @@ from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.in_place import find_in_place_buffers
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, has_trait
-from tritongrad.passes.loops import fission, neighbour_rows
+from tritongrad.passes.loops import fission, inner_lengths, neighbour_rows
 from tritongrad.passes.loops.rotate import rotate
 from tritongrad.passes.loops.sink_sums import added_terms
 from tritongrad.passes.lower.fuse import split_reductions
@@ -117,6 +117,23 @@ def move_reductions(loop: Loop, machine: Machine) -> _Results:
     reductions = [op for op in loop.body.ops if op.name == "reduce"]
     movable = [op for op in reductions if fission.movable_after(loop, [op])]
     return fission.move_after(loop, movable) if movable else None
+
+
+@_rewrite("scatters after the loop")
+def move_scatters(loop: Loop, machine: Machine) -> _Results:
+    """The gradient of a lookup in the loop's inputs is no part of its recurrence. A stack of its
+    rows is smaller than one of its tables, and the loop then has no need of barriers."""
+    carried = dataflow.producers(loop.body.ops, [carry.next for carry in loop.carries])
+    scatters = [op for op in loop.body.ops if op.name == "scatter" and op not in carried]
+    if not (fitting := [op for op in scatters if machine.can_stack(op, loop.trips)]):
+        return None
+    cheap = [op for op in fission.movable_before(loop) if has_trait(op, Trait.CHEAP)]
+    return _move_after(loop, fitting, cheap)
+
+
+@_rewrite("one tape for the longest inner loop")
+def bound_inner_tapes(loop: Loop, machine: Machine) -> _Results:
+    return inner_lengths.bound_inner_lengths(loop)
 
 
 @_rewrite("states shifted after the loop")

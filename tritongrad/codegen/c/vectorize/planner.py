@@ -50,7 +50,8 @@ _MAX_WORK = 2**40  # so that sums of it fit 64 bits
 def vectorize(source: Kernel, cpu: Cpu) -> VectorKernel:
     grouping = Grouping(with_assignments(source.body), cpu)
     body, work = _Planner(source, grouping, cpu).block(grouping.body, {})
-    if any(isinstance(s, Store) and s.is_atomic_add for s in kernel.walk(source.body)):
+    adds = (s for s in kernel.walk(source.body) if isinstance(s, Store) and s.is_atomic_add)
+    if any(s.address.buffer not in source.scratch for s in adds):
         work = 0  # two programs may add to the same row, and in C that is not atomic
     definitions, vector_axes = grouping.definitions, grouping.vector_axes
     return VectorKernel(

@@ -1,0 +1,133 @@
+"""Read and write the cells of a loop's table directly, and not through copies of their rows.
+
+Python indexes one axis at a time. So `d[i, j] = d[i, k]` is captured as a gather of row `i`, a
+gather and a scatter in that row, and a scatter of the row. A dynamic program over n by n cells
+would then take n³ steps.
+
+Before:
+
+    func @f(%d0: f32[9, 9], %i: i64, %k: i64) {
+      %result = scan %j in 9 carries(%d = %d0) {
+        %row = gather %d, %i : f32[9]
+        %cell = gather %row, %k : f32
+        %row1 = scatter %row, %cell, %j <mode = "set"> : f32[9]
+        %d1 = scatter %d, %row1, %i <mode = "set"> : f32[9, 9]
+        yield carries(%d1)
+      } : f32[9, 9]
+      return %result
+    }
+
+After `index_cells(before)`:
+
+    func @f(%d0: f32[9, 9], %i: i64, %k: i64) {
+      %result = scan %j in 9 carries(%d = %d0) {
+        %cell = gather %d, %i, %k : f32
+        %d1 = scatter %d, %cell, %i, %j <mode = "set"> : f32[9, 9]
+        yield carries(%d1)
+      } : f32[9, 9]
+      return %result
+    }
+
+There may be transposes between those ops, as there are in `d[:, i, j]`. The writes are merged
+first, since they decide in which order the loop carries the table's axes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tritongrad.ir import Function, Op, Value, build
+from tritongrad.ir.rewrite import Rewriter
+from tritongrad.passes.loops.table_layouts import put_written_axes_first, written_tables
+from tritongrad.passes.optimize.simplify import simplify
+
+
+def index_cells(function: Function) -> Function:
+    """`function` must be simplified. The result is too."""
+    if not written_tables(function):
+        return function
+    function = simplify(put_written_axes_first(_WriteMerger().function(function)))
+    return simplify(_DirectAccess(written_tables(function)).function(function))
+
+
+class _Part(NamedTuple):
+    """A part of a table, with one position along each of some axes."""
+
+    table: Value
+    positions: Mapping[int, Value]  # by the table's axis
+    axes: Sequence[int]  # the table's axis for each of the part's
+
+    def at(self, indices: Sequence[Value]) -> _Part:
+        positions = {**self.positions, **dict(zip(self.axes, indices, strict=False))}
+        return _Part(self.table, positions, self.axes[len(indices) :])
+
+    def transposed(self, order: Sequence[int]) -> _Part:
+        return self._replace(axes=[self.axes[axis] for axis in order])
+
+
+def _is_at_one_position(op: Op) -> bool:
+    is_plain = op.name == "scatter" or (op.name == "gather" and not op.attrs)
+    return is_plain and not op.operands[-1].rank
+
+
+def _as_part(value: Value) -> _Part:
+    """`value` as a part of the table from which transposes and gathers have taken it."""
+    if transpose := value.made_by("transpose"):
+        return _as_part(transpose.operands[0]).transposed(transpose.attrs["order"])
+    if (gather := value.made_by("gather")) and _is_at_one_position(gather):
+        return _as_part(gather.operands[0]).at(gather.operands[1:])
+    return _Part(value, {}, [*range(value.rank)])
+
+
+def _before_transposes(value: Value) -> tuple[Value, Sequence[int]]:
+    """The value that `value` is a transpose of, and that transpose's order."""
+    order = [*range(value.rank)]
+    while op := value.made_by("transpose"):
+        value, order = op.operands[0], [op.attrs["order"][axis] for axis in order]
+    return value, order
+
+
+class _WriteMerger(Rewriter):
+    """Merges a write to a row with the write that puts the row back where it was taken from."""
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "scatter" or not _is_at_one_position(op) or op.attrs["mode"] != "set":
+            return self.copy(op)
+        table, row, *indices = self.values(op.operands)
+        written, order = _before_transposes(row)
+        if not (inner := written.made_by("scatter")) or not _is_at_one_position(inner):
+            return self.copy(op)
+        old_row, cell, *more = inner.operands
+        whole, source = _as_part(table), _as_part(old_row)
+        if source.transposed(order) != whole.at(indices):
+            return self.copy(op)
+        order = [*range(len(indices)), *map(whole.axes.index, source.axes)]
+        cells = build.transpose(table, order)
+        updated = build.scatter(inner.attrs["mode"], cells, cell, [*indices, *more])
+        return [build.untranspose(updated, order)]
+
+
+class _DirectAccess(Rewriter):
+    """Has each access to the leading axes of one of the `tables` take that table itself."""
+
+    def __init__(self, tables: Collection[Value]) -> None:
+        super().__init__()
+        self.tables = {x for x in tables if not x.made_by("transpose", "gather")}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not _is_at_one_position(op):
+            return self.copy(op)
+        is_write = op.name == "scatter"
+        whole = _as_part(op.operands[0])
+        part = whole.at(op.operands[1 + is_write :])
+        leading = range(len(part.positions))
+        is_direct = part.table in self.tables and part.positions.keys() == {*leading}
+        if not is_direct or (is_write and whole.positions):
+            return self.copy(op)
+        table, indices = self[part.table], [self[part.positions[axis]] for axis in leading]
+        order = [axis - len(leading) for axis in part.axes]
+        if not is_write:
+            return [build.transpose(build.gather(table, indices), order)]
+        rows = build.untranspose(self[op.operands[1]], order)
+        return [build.transpose(build.scatter(op.attrs["mode"], table, rows, indices), whole.axes)]
