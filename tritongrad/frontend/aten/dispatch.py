@@ -27,7 +27,7 @@ from tritongrad.compat.torch.torch_operators import OpOverload, schema
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.compat.torch.torch_tensors import storage_id
 from tritongrad.errors import CaptureError, InputError
-from tritongrad.frontend.aten import argument_errors, preconditions
+from tritongrad.frontend.aten import argument_errors, empty_operands, preconditions
 from tritongrad.frontend.aten.rules import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.aten.rules.table import Rule, takes
 from tritongrad.frontend.checks import emit, handlers, size_arithmetic
@@ -114,6 +114,10 @@ class DispatchCapture(TorchDispatchMode):
                 return composite(*args, **kwargs)
         if schema(func).is_mutable and not decomposition_for(func):
             return self.mutation(func, args, kwargs)
+        if (empty := empty_operands.result_of(func, args, kwargs)) is not None:
+            for tensor in extern.tensors(empty):
+                self.tracer.bind(tensor, build.zeros(type_of(tensor)))
+            return empty
         result = self.run_fake(func, args, kwargs)
         if func is aten.detach.default:
             self.tracer.bind_detached(result, args[0])

@@ -25,6 +25,7 @@ from tritongrad.compat.torch import (
     torch_transforms,
 )
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten import empty_operands
 from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.custom_gradients import custom_function
 from tritongrad.frontend.intercept import dynamic_indexing, phi_queries, tensor_facts, torchscript
@@ -112,6 +113,8 @@ class _FunctionCapture(TorchFunctionMode):
 
     def record(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self.tracer.at_user_line():
+            if func is Tensor.tolist and empty_operands.is_empty(args[0]):
+                return empty_operands.listed(args[0])
             _refuse_unsupported(func)
             if args and tensor_facts.is_asked(func):
                 fact = tensor_facts.answer(self.tracer, func, args[0])

@@ -26,6 +26,7 @@ from tritongrad.frontend.aten.rules.table import (
     pointwise,
     rule_for,
 )
+from tritongrad.frontend.trace.aliasing import unrecorded_write
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Size, TensorType, Value, build
 from tritongrad.ir.build import apply, equal, select
@@ -249,6 +250,33 @@ def _hypot(x: Value, y: Value) -> Value:
     x, y = x / scale, y / scale
     is_infinite = equal(sizes[0], math.inf) | equal(sizes[1], math.inf)
     return select(is_infinite, math.inf, apply("sqrt", x * x + y * y) * scale)
+
+
+@rule_for("nextafter")
+def _nextafter(out: TensorType, x: Value, towards: Value) -> Any:
+    """By Rump and others, "Computing predecessor and successor in rounding to nearest" (2009).
+
+    Adding a little more than half a unit in the last place rounds to the neighbour. Near the
+    subnormal numbers that amount would itself be rounded, so small numbers are scaled up first.
+    """
+    if out.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    x, towards = conform(x, out), conform(towards, out)
+    info, start, goal = torch.finfo(x.dtype), build.stop_gradient(x), build.stop_gradient(towards)
+    unit, size = info.eps / 2, apply("abs", start)
+    sign = build.sign(goal - start)
+
+    def neighbour(y: Value) -> Value:
+        return y + sign * (apply("abs", y) * (unit * (1 + 2 * unit)))
+
+    found = select(size < info.tiny / unit, neighbour(start / unit) * unit, neighbour(start))
+    found = select(size < 2 * info.tiny, start + sign * (info.tiny * info.eps), found)
+    found = select(equal(size, math.inf), -sign * info.max, found)
+    found = select(equal(found, 0), start * 0, found)  # it keeps the sign
+    found = select(equal(start, goal) | build.is_nan(goal), goal, found)
+    # The slope is 1 for `x` unless it stays, and 0 for `towards`.
+    moving = select(equal(start, goal), start, select(size < 0, towards, x))
+    return unrecorded_write(moving, found)
 
 
 @rule_for("_to_copy", "clone", "prims.clone", "prims.convert_element_type", "alias", "lift_fresh")

@@ -37,6 +37,16 @@ def _expand(out: TensorType, x: Value, *_: Any, **__: Any) -> Value:
     return build.expand(x, out.shape)
 
 
+@rule_for("as_strided")
+def _as_strided(out: TensorType, x: Value, _: Any, __: Any, offset: Any = None) -> Any:
+    """Only a view of the first element is the same whatever the layout of `x`."""
+    if out.numel != 1 or offset is not None or 0 in x.shape:
+        return NotImplemented
+    for axis in range(x.rank):
+        x = build.narrow(x, axis, 0, 1)
+    return build.reshape(x, out.shape)
+
+
 @rule_for("prims.broadcast_in_dim")
 def _broadcast_in_dim(out: TensorType, x: Value, _: Any, axes: Sequence[int]) -> Value:
     sizes = dict(zip(axes, x.shape, strict=True))

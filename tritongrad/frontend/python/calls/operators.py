@@ -59,7 +59,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return texts.later(operator.mod, a, b)
     if is_data(a) and is_data(b):
         return native(a, b)
-    if name in ("eq", "ne") and a is not b and type(a).__eq__ is object.__eq__:
+    if name in ("eq", "ne") and a is not b and _is_inherited(a, "__eq__"):
         copies.require_identity(a, b)
     plain = name.removeprefix("i")
     first, second = (a, f"__{plain}__", b), (b, f"__{_MIRRORED.get(plain, f'r{plain}')}__", a)
@@ -91,6 +91,11 @@ def binary(name: str, a: Any, b: Any) -> Any:
     raise TypeError(f"unsupported operand type(s) for {name}: {classes}")
 
 
+def _is_inherited(x: Any, name: str) -> bool:
+    """Whether `x` has the method `name` from `object`, where it goes by identity."""
+    return getattr(type(x), name) is getattr(object, name)
+
+
 def escaped(x: Any) -> Any:
     """Return `x`, and count all of it as read, since Python is about to compare it natively."""
     opaque_calls.reads(x)
@@ -103,7 +108,7 @@ def hashed(key: Any) -> Any:
         hashed(part)
     if special(key, "__hash__"):
         opaque_calls.call(lambda: (hash(key), key == key), given=key)
-    elif type(key).__hash__ is object.__hash__:
+    elif _is_inherited(key, "__hash__"):
         copies.require_identity(key)
     return key
 
@@ -111,7 +116,7 @@ def hashed(key: Any) -> Any:
 def contains(item: Any, collection: Any) -> Any:
     if choices.among(item, collection):
         return choices.distribute(contains, item, collection)
-    if type(item).__eq__ is object.__eq__:
+    if _is_inherited(item, "__eq__"):
         copies.require_identity(item)
     if method := special(collection, "__contains__"):
         return truth(method(item))
