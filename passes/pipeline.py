@@ -39,6 +39,7 @@ from tritongrad.passes.lower.legalize import legalize
 from tritongrad.passes.lower.scheduling.search import restructure
 from tritongrad.passes.optimize.dead_code import eliminate_dead_code
 from tritongrad.passes.optimize.hoist import hoist_invariants
+from tritongrad.passes.optimize.meld import has_branches_to_meld, meld_branches
 from tritongrad.passes.optimize.repeated_checks import drop_repeated_checks
 from tritongrad.passes.optimize.simplify import simplify
 from tritongrad.passes.optimize.sparse_gradients import scatter_into_sums
@@ -96,6 +97,7 @@ PREPARE: Pipeline = (
     Stage.EXPANDED,
     Pass("expand_gradients", expand_gradients, needs=["extern_rule"], when=has_gradient_requests),
     *_CLEAN_UP,
+    Group("meld", [Pass("meld", meld_branches), *_CLEAN_UP[:2]], when=has_branches_to_meld),
     Group(
         "reshape_dots",
         [
