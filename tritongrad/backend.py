@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from tritongrad.compat.torch.torch_autograd import SET_GRAD_ENABLED
+from tritongrad.compat.torch.torch_dynamo import math_function
 from tritongrad.compat.torch.torch_operators import HigherOrderOperator
 from tritongrad.control_flow import cond, recompute, scan, while_loop
 from tritongrad.driver.compiled import CompiledFunction
+from tritongrad.frontend.python.calls import number_rules
 from tritongrad.frontend.trace.sizes import same_size
 from tritongrad.frontend.trace.tracer import current
 from tritongrad.ir import Location
@@ -51,6 +53,9 @@ def backend(
     compiled = CompiledFunction(_SizedGraph(module, origins), chosen)
     for i, shape in shapes.items():
         compiled.shapes.expect(f"args[{i}]", [n if isinstance(n, int) else None for n in shape])
+    for i, x in enumerate(examples):
+        if is_number[i] or isinstance(x, torch.SymInt | torch.SymFloat):
+            compiled.shapes.numbers.expect(f"args[{i}]")
 
     def run(*args: Any) -> Any:
         kinds = zip(args, is_number, origins, strict=True)
@@ -110,7 +115,8 @@ class _Interpreter(fx.Interpreter):
             if target.name() in _OPERATORS:
                 return _OPERATORS[target.name()](*args, **kwargs)
             args = tuple(x.module if isinstance(x, _Graph) else x for x in args)
-        return super().call_function(target, args, kwargs)
+        number = number_rules.call(math_function(target) or target, args, kwargs)
+        return super().call_function(target, args, kwargs) if number is NotImplemented else number
 
 
 def _while_loop(

@@ -1,5 +1,6 @@
 """Probes of torch's operators, of its Python library, and of Dynamo."""
 
+import math
 import re
 import sys
 from pathlib import Path
@@ -157,6 +158,18 @@ def test_the_attributes_that_distributions_fill_on_first_use():
 
 
 # Dynamo
+
+
+@pytest.mark.slow
+def test_the_math_functions_in_dynamos_graphs_are_recognised():
+    targets = []
+
+    def backend(module, _):
+        targets.extend(node.target for node in module.graph.nodes)
+        return module
+
+    torch.compile(lambda x: x * math.sqrt(len(x)), backend=backend, dynamic=True)(torch.ones(3))
+    assert [*filter(None, map(torch_dynamo.math_function, targets))] == [math.sqrt]
 
 
 def test_dynamo_stays_out_unless_it_exports():

@@ -239,8 +239,8 @@ def test_threads_share_a_compiled_function():
 
 
 def test_many_recompiles_warn_and_name_the_cause():
-    fn = compile(lambda x, rate: x * rate)
-    with pytest.warns(tritongrad.RecompileWarning, match="`rate`"):
+    fn = compile(lambda x, count: x.repeat(count))
+    with pytest.warns(tritongrad.RecompileWarning, match="`count`"):
         for step in range(16):
             fn(torch.ones(1), step)
 

@@ -98,7 +98,7 @@ def capture_call(
     shapes: ShapeHistory,
     is_transformed: bool = False,
 ) -> Captured:
-    """Step 2. A size is symbolic if `shapes` has seen it change."""
+    """Step 2. A size or a number is symbolic if `shapes` has seen it change."""
     # The inputs of a `torch.func` transform are all tensors, so it has no place for sizes.
     varying = None if is_transformed else shapes.varying(state)
     captured = capture(
@@ -117,7 +117,7 @@ def build_graph(captured: Captured, target: Target, dump: Dump | None) -> Graph:
     wrt, volatile = [], []
     # The call owns its literals, and clones what it writes. A custom backward must see a write.
     kept = captured.backward_reads.kept if captured.backward_reads else ()
-    never_copied = {*captured.literals, *captured.written, *kept}
+    never_copied = {*captured.literals, *captured.host_made, *captured.written, *kept}
     for i, x in enumerate(captured.inputs):
         if x.requires_grad or i in captured.new_leaves:
             wrt.append(captured.size_count + i)

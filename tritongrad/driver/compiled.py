@@ -206,7 +206,7 @@ class CompiledFunction:
             cause = (
                 f"{self._compiles} compilations so far, the last as the guard on `{changed}` failed"
             )
-            remedy = "Pass numbers that vary as tensors, and pad such sizes to a few lengths."
+            remedy = "`explain` says why that is constant. Give it fewer values, as by padding."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
 

@@ -110,7 +110,7 @@ class GuardSource:
             self._scope[expected := f"c{len(self._scope)}"] = value
             differs = f"{name} is not {expected} and not same_value({name}, {expected})"
             self._fail_if(differs, path.label)
-        elif test is GuardTest.TYPE:
+        elif test in (GuardTest.TYPE, GuardTest.CLASS):
             self._fail_if(f"type({name}) is not {self._constant(type(value))}", path.label)
         elif test is GuardTest.ALIAS and path.same_as:
             self._fail_if(f"{name} is not {self._names[path.same_as]}", path.label)
@@ -157,9 +157,11 @@ class GuardSource:
         found = f"{self._constant(measure)}({self._name_of(value)})"
         self._fail_if(f"{found} != {self._constant(measure(value))}", label)
 
-    def function(self, values: Sequence[Any]) -> Any:
-        """The finished guard. It returns a later call's `values`, or the label of what differs."""
-        lines = [*self._lines, f"return [{', '.join(map(self._name_of, values))}]"]
+    def function(self, values: Sequence[Any], paths: Sequence[AccessPath]) -> Any:
+        """The finished guard. It returns a later call's `values` and what its `paths` lead to, or
+        else the label of what differs."""
+        names = [self._names.get(x) or self._name_of(x.value) for x in paths]
+        lines = [*self._lines, f"return [{', '.join([*map(self._name_of, values), *names])}]"]
         exec("def check(roots):\n    " + "\n    ".join(lines), self._scope)
         return self._scope["check"]
 

@@ -14,7 +14,7 @@ from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.state.paths import AccessPath
 
 # What a guard raises when an access path no longer leads to a value.
-_LEADS_NOWHERE = AttributeError, LookupError, TypeError, ValueError, OSError
+_LEADS_NOWHERE = AttributeError, LookupError, TypeError, ValueError, OSError, ArithmeticError
 
 
 def _properties(x: Tensor) -> tuple[Any, ...]:
@@ -77,9 +77,9 @@ class Guard:
         source = GuardSource(facts)
         for x in inputs:
             source.require(x, _properties_without_shape if id(x) in symbolic else _properties)
-        objects = [facts[i].value for i in (captured.objects if captured else ())]
+        objects = [facts[i] for i in (captured.objects if captured else ())]
         self._check: Callable[[Sequence[Any]], list[Tensor] | str]
-        self._check = source.function([*inputs, *objects])
+        self._check = source.function(inputs, objects)
 
     def __call__(self, roots: Sequence[Any], settings: Settings) -> list[Tensor] | str:
         """The graph's inputs for this call, or the name of something that differs."""

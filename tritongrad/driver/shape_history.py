@@ -1,7 +1,8 @@
-"""Decides which sizes to make symbolic: by default, those that have changed between calls."""
+"""Decides which sizes and numbers to make symbolic: by default, those that have changed."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from tritongrad.compat.torch import torch_modes
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.retries import Varying
+from tritongrad.frontend.state.host_values import NumberHistory
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.value_kinds import is_a
@@ -24,11 +26,12 @@ class ShapeHistory:
         self.dynamic, self.tuning = dynamic, tuning
         self._seen: dict[tuple[str, int], list[int | None]] = {}  # None where a size has changed
         self._decision = SizeDecision()
+        self.numbers = NumberHistory()
 
     def __copy__(self) -> ShapeHistory:
         other = ShapeHistory(self.dynamic, self.tuning)
         other._seen = {key: [*shape] for key, shape in self._seen.items()}
-        other._decision = self._decision
+        other._decision, other.numbers = self._decision, copy.copy(self.numbers)
         return other
 
     def expect(self, label: str, shape: Sequence[int | None]) -> None:
@@ -48,7 +51,8 @@ class ShapeHistory:
         if self.dynamic is not False:
             state.observe(note)
         keep_symbolic = bool(self.dynamic) or not self.tuning.specializes_cell_widths
-        return Varying(found, keep_symbolic, self._decision)
+        numbers = None if self.dynamic is False else self.numbers
+        return Varying(found, keep_symbolic, self._decision, numbers)
 
     def _varying_axes(self, label: str, x: torch.Tensor) -> list[int]:
         if is_lazy(x) or x.is_nested:

@@ -35,6 +35,9 @@ from tritongrad.frontend.phis import questions
 from tritongrad.frontend.python.values import copies
 from tritongrad.frontend.regions.gradient_requests import refuse_across_iterations
 from tritongrad.frontend.retries import Varying, until_captured
+from tritongrad.frontend.scalars import varying_numbers
+from tritongrad.frontend.state.host_values import HostValues
+from tritongrad.frontend.state.paths import ARGUMENTS
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.trace import modes, size_equations
 from tritongrad.frontend.trace.decisions import Decisions, SizeDecision
@@ -64,6 +67,7 @@ class Captured:
     unrecorded: Sequence[int]  # the inputs whose autograd history a write does not change
     new_leaves: Sequence[int]  # the inputs that it calls requires_grad_() on
     literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
+    host_made: Sequence[int]  # the inputs that the guard makes, from Python's numbers
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
     symbolic: Sequence[int]  # the inputs whose shapes may vary
     measure: Measure | None  # computes the `Measured` leaves, then the symbolic sizes
@@ -91,11 +95,14 @@ def capture(
 
     The call's changes to Python objects are undone, whether or not capture succeeds.
     """
-    global_state = GlobalState()
+    global_state, varying = GlobalState(), varying or Varying({})
+    host = HostValues(state.reads, varying.numbers)
 
     def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
         call = CallContext(state, next(source.user_frames(), None))
-        return Tracer(checkpoint, is_transformed, shapes, global_state, decisions, call, tuning)
+        return Tracer(
+            checkpoint, is_transformed, shapes, global_state, decisions, call, tuning, host
+        )
 
     def attempt(tracer: Tracer) -> tuple[Captured, Downgrades]:
         with global_state.preserved(), missing_gpu.imitated(state):
@@ -104,7 +111,7 @@ def capture(
             )
         return captured, tracer.downgrades
 
-    captured, downgrades = until_captured(new_tracer, attempt, varying or Varying({}))
+    captured, downgrades = until_captured(new_tracer, attempt, varying)
     downgrades.warn_of_mismatches()
     return captured
 
@@ -130,7 +137,7 @@ def _attempt(
                 if isinstance(argument, Tensor):
                     tracer.fake(argument)
             with state.recording(), modes.preserved(tracer, "the function"):
-                result = _call_with_events(tracer, fn, args, kwargs)
+                result = _call_with_events(tracer, fn, *_with_placeholders(args, kwargs, state))
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
@@ -190,12 +197,13 @@ def _attempt(
         outputs.unrecorded,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         [i for i, x in enumerate(reals) if id(x) in tracer.literals],
+        [i for i, x in enumerate(reals) if id(x) in tracer.host.tensors],
         tracer.tracks_all,
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
         list(tracer.downgrades.unrolled.items()),
-        list(tracer.downgrades.others | tracer.shapes.downgrades),
+        list(tracer.downgrades.others | tracer.shapes.downgrades | tracer.host.downgrades),
         tracer.decisions.sizes,
         handlers,
         late_reads,
@@ -218,6 +226,18 @@ def _call_with_events(
                 raise
             events.raise_later(error)
             return None
+
+
+def _with_placeholders(
+    args: Sequence[Any], kwargs: Mapping[str, Any], state: Snapshot
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments as the program gets them. They are the last roots of the snapshot."""
+    given = [*args, *kwargs.values()]
+    roots = [x for x in state.reads.roots if x.parent is ARGUMENTS]
+    for i, path in zip(reversed(range(len(given))), reversed(roots), strict=False):
+        if path.value is given[i]:
+            given[i] = varying_numbers.at(path)
+    return given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
 
 
 def call_program(

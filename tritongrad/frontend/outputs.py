@@ -66,7 +66,7 @@ class Unwrapped(NamedTuple):
 
 
 class Existing(NamedTuple):
-    """A returned object that existed before the call. The guard fetches it on each call."""
+    """A returned object that existed before the call, or a number that the guard computes."""
 
     position: int
 
@@ -77,6 +77,7 @@ class Outputs:
     def __init__(self, tracer: Tracer, result: Any, state: Snapshot) -> None:
         self.tracer = tracer
         self.objects: list[int] = []
+        self.state = state
         self.sizes: list[Any] = []  # for each `Measured`
         leaves, self.structure = self.flatten(result, state)
         leaves = [tracer.fake(x) if isinstance(x, Tensor) else x for x in leaves]
@@ -134,6 +135,9 @@ class Outputs:
         if isinstance(leaf, SYMBOLIC) and self.tracer.sizes.is_known(leaf):
             self.sizes.append(leaf)
             return Measured(len(self.sizes) - 1)
+        if isinstance(leaf, SymbolicScalar) and leaf.path:
+            self.objects.append(self.state.paths.index(leaf.path))
+            return Existing(len(self.objects) - 1)
         if isinstance(leaf, (SymbolicScalar, *SYMBOLIC)):
             leaf = SymbolicScalar.lift(leaf)
             return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
@@ -196,6 +200,8 @@ class Outputs:
         is_shared = storage.is_input or self.tensors_by_storage[storage] > 1
         layout = (*tensor.shape, *storage.strides, offset := tensor.storage_offset())
         is_known = all(map(self.tracer.sizes.is_known, layout))
+        for index in self.tracer.scalars.indices if is_shared and "gather" in steps else ():
+            index.concretize()  # at a constant index, it can be returned as a view
         if not is_shared or not is_known or steps & {"gather", "extern"}:
             return self.laid_out(tensor)
         # The view is made by `as_strided`, which spreads a gradient over elements that coincide.

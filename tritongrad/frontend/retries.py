@@ -1,8 +1,8 @@
 """The one loop that starts capture over.
 
 When an attempt fails in a way that may be our choice and not the program's fault, the next one
-gives something up: it unrolls a loop, makes some sizes constant, or leaves out a branch. Each
-attempt has strictly more such decisions than the one before, so the loop ends.
+gives something up: it unrolls a loop, makes some sizes or numbers constant, or leaves out a branch.
+Each attempt has strictly more such decisions than the one before, so the loop ends.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from tritongrad import blame, source
 from tritongrad.compat.torch import torch_symbols
 from tritongrad.errors import CaptureError, InternalError
+from tritongrad.frontend.state.host_values import NumberHistory
 from tritongrad.frontend.trace.decisions import (
     Decisions,
     LoopSite,
@@ -31,11 +32,12 @@ _MOST_UNROLLED_ON_RETRY = 512  # a longer loop is unrolled only if it is known t
 
 
 class Varying(NamedTuple):
-    """The sizes that should be symbolic, if capture allows it."""
+    """The sizes and numbers that should be symbolic, if capture allows it."""
 
     axes: Mapping[int, Collection[int]]  # by the id of each real tensor
     keep_symbolic: bool = False  # whether the user asked for them
     decision: SizeDecision = SizeDecision()  # of earlier calls
+    numbers: NumberHistory | None = None
 
     def shapes(self, symbols: Symbols) -> InputShapes:
         if symbols is Symbols.NONE:
@@ -64,6 +66,7 @@ def until_captured(
             decisions = tracer.next_decisions or decisions
         except Exception as error:
             lesser = tracer.next_decisions or _after_failure(tracer, error)
+            lesser = lesser or _with_constant_numbers(tracer, error, varying)
             if not (lesser := lesser or _deferring(tracer, error, varying.decision)):
                 raise
             if lesser.sizes is not decisions.sizes:
@@ -98,7 +101,23 @@ def _deferring(tracer: Tracer, error: Exception, sizes: SizeDecision) -> Decisio
         return None
     if error.location in deferred:
         return None
+    tracer.host.start_afresh()
     return Decisions(sizes, deferred=deferred | {error.location})
+
+
+def _with_constant_numbers(tracer: Tracer, error: Exception, varying: Varying) -> Decisions | None:
+    """Take back all that was given up, since the numbers that vary may be the only obstacle."""
+    host, read = tracer.host, tracer.scalars.placeholders.items()
+    has_any = host.tables or tracer.scalars.has_tensor_bounds
+    if tracer.decisions.has_constant_numbers or blame.is_ours(error):
+        return None
+    if not has_any and all(x is path.value for path, x in read):
+        return None
+    location = error.location if isinstance(error, CaptureError) else source.location_in(error)
+    host.downgrades[location, f"all numbers are constant, as {blame.cause_of(error)}"] = None
+    return Decisions(
+        varying.decision, deferred=tracer.decisions.deferred, has_constant_numbers=True
+    )
 
 
 def _suspects(tracer: Tracer, error: Exception) -> set[LoopSite]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -30,3 +31,10 @@ def unless_exporting(call: _F) -> _F:
 
     vars(result)["_torchdynamo_inline"] = traced  # Dynamo traces this in place of `result`
     return result
+
+
+def math_function(target: object) -> object:
+    """The function of `math` for which Dynamo has put `target` in its graph, or None."""
+    name = getattr(target, "__name__", "")
+    is_torchs = name.startswith("_sym_") and getattr(torch, name, None) is target
+    return getattr(math, name.removeprefix("_sym_"), None) if is_torchs else None

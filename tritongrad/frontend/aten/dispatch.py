@@ -28,6 +28,7 @@ from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.compat.torch.torch_tensors import storage_id
 from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.aten import argument_errors, empty_operands, preconditions
+from tritongrad.frontend.aten.guarded_tensors import guarded_value
 from tritongrad.frontend.aten.rules import REPLACEMENTS, RULES, decomposition_for
 from tritongrad.frontend.aten.rules.table import Rule, takes
 from tritongrad.frontend.checks import emit, handlers, size_arithmetic
@@ -103,7 +104,8 @@ class DispatchCapture(TorchDispatchMode):
     def dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         """Run one call on fake tensors, emit its IR, and bind its results."""
         if func is aten._local_scalar_dense.default:
-            if (number := self.tracer.read(args[0]).constant) is None:
+            value = self.tracer.read(args[0])
+            if (number := value.constant) is None and (number := guarded_value(value)) is None:
                 raise reads_values("making a Python number, index or condition from a tensor")
             with torch_modes.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()

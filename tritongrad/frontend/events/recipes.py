@@ -41,10 +41,12 @@ class Hole:
     device: torch.device | None = None  # None for a number
     label: grad_labels.Label | None = None
     sites: frozenset[LoopSite] = frozenset()  # the loops whose unrolling would make it known
+    number: SymbolicScalar | None = None  # if it is on the host, or one of NumPy's
 
     def filled(self, x: Tensor) -> Any:
         if self.device is None:
-            return x.item()
+            cls = self.number is not None and self.number.numpy_class
+            return cls(x.item()) if cls else x.item()
         x = x.to(self.device, copy=True)
         return self.label.attached(x) if self.label else x
 
@@ -151,7 +153,8 @@ def _leaf(x: Any) -> Any:
         return _tensor(x)
     if is_a(x, (SymbolicScalar, *SYMBOLIC)):
         number = SymbolicScalar.lift(sizes_as_ints.plain(x))
-        return Hole(number.value, sites=number.sites)
+        is_special = number.path or number.numpy_class
+        return Hole(number.value, sites=number.sites, number=number if is_special else None)
     if type(x) is torch.Size:
         return of_call(torch.Size, [*x])
     if is_a(x, BaseException):

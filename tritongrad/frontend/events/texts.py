@@ -16,6 +16,7 @@ from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.events import recipes
 from tritongrad.frontend.scalars import disguise
+from tritongrad.frontend.scalars.symbolic_scalars import is_on_host, specialize_and_retry
 from tritongrad.frontend.state.value_kinds import is_a
 from tritongrad.frontend.trace.tracer import active, current
 
@@ -54,6 +55,9 @@ class Text(recipes.Deferred):
 
     def concretize(self, *_: Any, **__: Any) -> NoReturn:
         """Python needs the actual string. That is refused, which may unroll a loop."""
+        numbers = [hole.number for hole in recipes.source_of(self).holes()]
+        if numbers and all(map(is_on_host, numbers)):
+            specialize_and_retry(numbers)
         emit.refuse(
             "Python needs a string here that is known only at run time, because it is formatted "
             "from a tensor or a loop counter",

@@ -79,7 +79,7 @@ def window(x: Tensor, axis: int, span: slice) -> Tensor:
         for bound in (0 if span.start is None else span.start, span.stop)
         if bound is not None
     ]
-    start, *stop = (_polynomial(bound.value) for bound in bounds)
+    start, *stop = (polynomial(bound.value) for bound in bounds)
     length = stop[0] - start if stop and span.step is None else None
     if (
         not isinstance(length, int)
@@ -97,9 +97,10 @@ def window(x: Tensor, axis: int, span: slice) -> Tensor:
     return view
 
 
-def _polynomial(value: Value) -> Dim:
+def polynomial(value: Value) -> Dim:
+    """An integer `value` as a polynomial in the values that it is a sum or product of."""
     if op := value.made_by("add", "sub", "mul"):
-        a, b = map(_polynomial, op.operands)
+        a, b = map(polynomial, op.operands)
         return a * b if op.name == "mul" else a + b if op.name == "add" else a - b
     return build.as_dim(value)
 

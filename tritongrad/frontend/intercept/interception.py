@@ -28,7 +28,14 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.aten import empty_operands
 from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.custom_gradients import custom_function
-from tritongrad.frontend.intercept import dynamic_indexing, phi_queries, tensor_facts, torchscript
+from tritongrad.frontend.intercept import (
+    dynamic_indexing,
+    host_arguments,
+    number_formulas,
+    phi_queries,
+    tensor_facts,
+    torchscript,
+)
 from tritongrad.frontend.intercept.overrides import OVERRIDES
 from tritongrad.frontend.python import hooks
 from tritongrad.frontend.python.values import iterables
@@ -123,6 +130,9 @@ class _FunctionCapture(TorchFunctionMode):
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
             self.tracer.torch_calls += 1
+            if (result := number_formulas.call(func, fake_args, fake_kwargs)) is not NotImplemented:
+                return args[0] if args and result is fake_args[0] else result
+            fake_args, fake_kwargs = host_arguments.settled(func, fake_args, fake_kwargs)
             override = OVERRIDES.get(func)
             if override and (result := override(*fake_args, **fake_kwargs)) is not NotImplemented:
                 return result

@@ -49,10 +49,26 @@ def call(func: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "").strip("_")
     if name in _DIVISIONS and len(args) == 2:
         _check_mean(*args)
+    if name in ("clamp", "clip"):
+        args, kwargs = _with_like_bounds(args, kwargs)
     result = _call(func, args, kwargs)
     if name in _CHECKED:
         _check_values(name, args, kwargs, args[0] if result is None else result)
     return result
+
+
+def _with_like_bounds(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A clamp's bounds are two tensors or two numbers. Beside a number, a 0-d tensor is one too."""
+    keys = [key for key in ("min", "max") if key in kwargs]
+    bounds = [*args[1:], *(kwargs[key] for key in keys)]
+    tensors = [x for x in bounds if isinstance(x, Tensor) and not x.ndim and not x.requires_grad]
+    numbers = [x for x in bounds if symbolic_scalars.class_of(x)]
+    is_known = not tensors and not any(isinstance(x, SymbolicScalar) for x in numbers)
+    if not numbers or len(numbers) + len(tensors) != 2 or is_known:
+        return args, kwargs
+    bounds = [SymbolicScalar.lift(SymbolicScalar.of(x)) for x in bounds]
+    count = len(bounds) - len(keys)
+    return (*args[:1], *bounds[:count]), kwargs | dict(zip(keys, bounds[count:], strict=True))
 
 
 def _check_mean(total: Any, count: Any) -> None:

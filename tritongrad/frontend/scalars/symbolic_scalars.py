@@ -7,26 +7,38 @@
 
 A 0-d tensor would not do, because the placeholder must act as Python's numbers do: it is immutable,
 computes in 64 bits, and never widens the dtype of a tensor that it is combined with.
+
+A number that varies between calls is *on the host*: it has an access path in the place of an IR
+value (state/host_values.py). So has whatever is computed from such numbers and constants alone. It
+becomes an input only when it meets a tensor, and if Python needs its value, a guard provides that.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import numbers
+import operator as python
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tritongrad import source
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch import torch_modes
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten.guarded_tensors import guarded_value
 from tritongrad.frontend.checks import size_arithmetic
 from tritongrad.frontend.checks.emit import refuse
-from tritongrad.frontend.scalars import disguise, sizes_as_ints
+from tritongrad.frontend.scalars import disguise, numpy_arithmetic, sizes_as_ints
 from tritongrad.frontend.scalars.arithmetic import Arithmetic, is_too_wide, operand_class
+from tritongrad.frontend.state.host_values import BOOLS, NUMBERS, plain_class, scalar_tensor
+from tritongrad.frontend.state.paths import AccessPath
+from tritongrad.frontend.state.value_kinds import is_value
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import TensorType, Value, build
@@ -36,18 +48,96 @@ DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 SYMBOLIC |= {sizes_as_ints.Bool: bool, sizes_as_ints.Int: int, sizes_as_ints.Float: float}
 _CLASSES = {"b": bool, "i": int, "f": float}
+# Python's own function for each operator that `apply` takes.
+_PYTHON: dict[str, Callable[..., Any]] = {
+    **{name: getattr(python, name) for name in ("add", "sub", "mul", "pow", "neg", "abs")},
+    **{name: getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"bitwise_{name}": getattr(python, f"__{name}__") for name in ("and", "or", "xor")},
+    **{"div": python.truediv, "floor_divide": python.floordiv, "remainder": python.mod},
+    **{"__lshift__": python.lshift, "__rshift__": python.rshift, "bitwise_not": python.invert},
+    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
+}
 
 
 def class_of(x: Any) -> type | None:
     """`bool`, `int` or `float`, if `x` is a plain or symbolic number. Otherwise None."""
     if isinstance(x, SymbolicScalar):
-        return _CLASSES[dtype_kind(x.value.dtype)]
+        return plain_class(type(x.path.value)) if x.path else _CLASSES[dtype_kind(x.value.dtype)]
     return SYMBOLIC.get(type(x)) or next((c for c in DTYPES if isinstance(x, c)), None)
 
 
 def widest_class(*numbers: Any) -> type:
     """The class that arithmetic on `numbers` promotes to."""
     return max((class_of(x) or bool for x in numbers), key=list(DTYPES).index)
+
+
+def known_class(x: Any) -> type:
+    """The class of a plain or symbolic number, which is NumPy's if it is known to be."""
+    if isinstance(x, SymbolicScalar):
+        return x.numpy_class or widest_class(x)
+    return SYMBOLIC.get(type(x), type(x))
+
+
+def is_on_host(x: Any) -> bool:
+    return type(x) is SymbolicScalar and x.path is not None
+
+
+def from_host(function: Callable[..., Any], *operands: Any) -> Any:
+    """Apply the pure `function` to constants, paths and numbers that are on the host."""
+    host, numbers = active().host, [*filter(is_on_host, operands)]
+    if not numbers and not any(isinstance(x, AccessPath) for x in operands):
+        return function(*operands)
+    try:
+        path = host.computed(function, *(x.path if is_on_host(x) else x for x in operands))
+    except (ArithmeticError, ValueError, TypeError, LookupError, Warning):
+        specialize_and_retry(numbers)  # the program then raises it by itself, and may catch it
+    if type(path.value) in NUMBERS:
+        return SymbolicScalar.on_host(path)
+    if not is_value(path.value):  # such as an array, which the program may change
+        host.discard(path)
+        specialize_and_retry(numbers)
+    host.reads.specialize(path)
+    return path.value
+
+
+def host_constant(x: Any) -> Any:
+    """`x`, or if that is on the host, its value under a guard."""
+    if not is_on_host(x):
+        return x
+    host = active().host
+    if type(x.path.value) not in BOOLS:
+        host.note_constant(x.path, source.caller())
+    host.reads.specialize(x.path)
+    return x.path.value
+
+
+def specialize_and_retry(numbers: Iterable[Any]) -> NoReturn:
+    """Start capture over, with constants for these numbers of the host's."""
+    for number in numbers:
+        host_constant(number)
+    decisions = active().decisions
+    active().reconsider(replace(decisions, constant_numbers=decisions.constant_numbers + 1))
+
+
+def _are_on_host(operands: Iterable[Any]) -> bool:
+    kinds = {is_on_host(x) for x in operands if type(x) not in NUMBERS}
+    return kinds == {True}
+
+
+def apply_ufunc(ufunc: np.ufunc, *operands: Any) -> Any:
+    """Apply one of NumPy's ufuncs to numbers."""
+    symbolic = [x for x in operands if isinstance(x, SymbolicScalar)]
+    if not symbolic:
+        return ufunc(*operands)
+    if _are_on_host(operands):
+        return from_host(ufunc, *operands)
+    plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    examples = [x if type(x) in NUMBERS else known_class(x)(1) for x in operands]
+    with active().at_user_line():
+        found = numpy_arithmetic.compute(ufunc, examples, lambda t: [value_of(x, t) for x in plain])
+        value, cls = found or max(symbolic, key=lambda x: x.path is None).concretize()
+        sites = frozenset(site for x in symbolic for site in x.sites)
+        return SymbolicScalar(build.cast(value, DTYPES[plain_class(cls)]), sites, cls)
 
 
 def value_of(x: Any, type: TensorType) -> Value:
@@ -57,7 +147,7 @@ def value_of(x: Any, type: TensorType) -> Value:
     elif is_too_wide(x) and dtype_kind(type.dtype) == "i":
         refuse("a Python integer does not fit in 64 bits", "Make it a float.", ())
     value = x.value if isinstance(x, SymbolicScalar) else active().sizes.scalar(x)
-    active().scalars.has_numpy_floats |= isinstance(x, np.float64)
+    active().scalars.has_numpy_floats |= issubclass(known_class(x), np.floating)
     if isinstance(value, Value):
         return build.broadcast(build.cast(value, type.dtype), type.shape, ())
     return build.constant(value, type)
@@ -69,6 +159,14 @@ def apply(operator: str, *operands: Any, least: type = int, result: type | None 
     It computes in the widest of `least` and the operands' classes. The result has that class too,
     unless `result` names another.
     """
+    if operator in _PYTHON and _are_on_host(operands):
+        return from_host(_PYTHON[operator], *operands)
+    is_numeric = all(class_of(x) or type(x) in NUMBERS for x in operands)
+    is_numpy = is_numeric and any(issubclass(known_class(x), np.generic) for x in operands)
+    if is_numpy and operator in _PYTHON and operator in numpy_arithmetic.UFUNCS:
+        return apply_ufunc(numpy_arithmetic.UFUNCS[operator], *operands)
+    if operator == "pow" and is_on_host(operands[1]) and class_of(operands[0]) is int:
+        bool(operands[1] >= 0) or operands[1].concretize()  # a negative power is a float
     if not all(map(class_of, operands)):
         if any(not class_of(x) and isinstance(x, numbers.Number) for x in operands):  # a complex
             next(x for x in operands if isinstance(x, SymbolicScalar)).concretize()
@@ -90,6 +188,10 @@ def _method(operator: str, reflected: bool = False, **options: Any) -> Callable[
     return lambda *xs: apply(operator, *(xs[::-1] if reflected else xs), **options)
 
 
+def _of_constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *rest: function(x.constant(), *rest)
+
+
 def _pair(operator: str, **options: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A special method and its reflected form, such as `__add__` and `__radd__`."""
     return _method(operator, **options), _method(operator, reflected=True, **options)
@@ -98,11 +200,39 @@ def _pair(operator: str, **options: Any) -> tuple[Callable[..., Any], Callable[.
 class SymbolicScalar:
     """The placeholder for a Python number that the compiled program computes."""
 
-    __slots__ = ("sites", "value")
+    __slots__ = ("_value", "numpy_class", "path", "sites")
 
-    def __init__(self, value: Value, sites: frozenset[LoopSite] = frozenset()) -> None:
+    def __init__(
+        self,
+        value: Value | AccessPath,
+        sites: frozenset[LoopSite] = frozenset(),
+        numpy_class: type | None = None,
+    ) -> None:
         """`sites` are the loops whose unrolling would make the number known to Python."""
-        self.value, self.sites = value, sites
+        self._value, self.sites, self.numpy_class = value, sites, numpy_class
+        self.path = value if isinstance(value, AccessPath) else None
+
+    @staticmethod
+    def on_host(path: AccessPath) -> Any:
+        """The one placeholder for the number at `path`, or the number itself if it is constant."""
+        tracer, cls = active(), type(path.value)
+        if path in tracer.host.reads.specialized:
+            return path.value
+        made = SymbolicScalar(path, numpy_class=None if cls in DTYPES else cls)
+        return tracer.scalars.placeholders.setdefault(path, made)
+
+    @property
+    def value(self) -> Value:
+        """Its IR value. A number on the host becomes an input of the function when this is read."""
+        if isinstance(self._value, AccessPath):
+            tracer, path = active(), self._value
+            if is_too_wide(path.value):
+                self.concretize()
+            real = tracer.host.tensor(scalar_tensor, path, DTYPES[widest_class(self)])
+            with torch_modes.without_overrides():
+                tracer.fake(real)
+            self._value = tracer.inputs[id(real)].param
+        return self._value
 
     @staticmethod
     def of(x: Any, cls: type | None = None) -> Any:
@@ -110,6 +240,8 @@ class SymbolicScalar:
 
         The result is a plain Python number if it is a constant, and otherwise a `SymbolicScalar`.
         """
+        if is_on_host(x):
+            return from_host(cls or widest_class(x), x)
         tracer = active()
         with tracer.at_user_line():
             value = (
@@ -146,7 +278,12 @@ class SymbolicScalar:
             return active().wrap(value, torch.device("cpu"))
 
     def concretize(self, *_: Any) -> NoReturn:
-        """Python needs the actual value. That is refused, which unrolls the loops at `sites`."""
+        """Python needs the actual value. That is refused, which unrolls the loops at `sites`.
+
+        A number on the host is specialized instead, and capture starts over.
+        """
+        if self.path:
+            specialize_and_retry([self])
         refuse(
             "Python needs a number here that is known only at run time, because it comes from a "
             "tensor or a loop counter",
@@ -162,28 +299,55 @@ class SymbolicScalar:
         Refuses if it could be a NumPy float, which computes like Python's but makes float64
         tensors.
         """
-        cls = widest_class(self)
-        return self.concretize() if cls is float and active().scalars.has_numpy_floats else cls
+        cls = known_class(self)
+        may_be_numpy = cls is float and not self.path and active().scalars.has_numpy_floats
+        return self.concretize() if may_be_numpy else cls
+
+    def constant(self) -> Any:
+        """The actual value, if a guard can provide it. Otherwise this is `concretize`."""
+        return host_constant(self) if self.path else self.concretize()
+
+    def as_index(self) -> int:
+        """Like `constant`, but an integer may also come from a tensor that a guard can read."""
+        if not self.path and not self.sites and widest_class(self) is int:
+            with active().at_user_line():
+                if (known := guarded_value(self.value)) is not None:
+                    return int(known)
+        return python.index(self.constant())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Makes torch's argument parser accept this class, and call the mode that replaces it."""
         return NotImplemented
 
-    __bool__ = __int__ = __index__ = __float__ = __complex__ = __hash__ = concretize
-    __str__ = __format__ = __array__ = __reduce_ex__ = concretize
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
+        operands = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in given]
+        is_numeric = all(class_of(x) or type(x) in NUMBERS for x in operands)
+        if is_numeric and method == "__call__" and not options:
+            return apply_ufunc(ufunc, *operands)
+        operands = [x.constant() if type(x) is SymbolicScalar else x for x in given]
+        return getattr(ufunc, method)(*operands, **options)
+
+    def __bool__(self) -> bool:
+        return bool(host_constant(from_host(bool, self))) if self.path else self.concretize()
+
+    __int__, __float__, __complex__, __hash__, __str__, __format__ = map(
+        _of_constant, (int, float, complex, hash, str, format)
+    )
+    __index__ = as_index
+    __array__ = __reduce_ex__ = concretize
 
     def __getattribute__(self, name: str) -> Any:
         """The user's code sees only the attributes of a Python number. See disguise.py."""
         frame = frame_at(1)
         if name == "__class__":
             return (
-                widest_class(self)
+                known_class(self)
                 if disguise.is_program(frame, include_proxies=False)
                 else SymbolicScalar
             )
         if not disguise.sees_attribute(frame, name):
-            if not hasattr(cls := widest_class(self), name):
+            if not hasattr(cls := known_class(self), name):
                 raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
             if not hasattr(SymbolicScalar, name):
                 self.concretize()
@@ -197,6 +361,10 @@ class SymbolicScalar:
     @property
     def real(self) -> Any:
         return +self
+
+    def item(self) -> Any:
+        """A NumPy scalar as Python's own number."""
+        return SymbolicScalar.of(self)
 
     def conjugate(self) -> Any:
         return +self
@@ -253,6 +421,8 @@ def select(condition: SymbolicScalar, if_true: Any, if_false: Any) -> SymbolicSc
 
 def negate(x: SymbolicScalar | bool) -> Any:
     """`not x`."""
+    if is_on_host(x):
+        return from_host(python.not_, x)
     return apply("bitwise_not", x, least=bool) if isinstance(x, SymbolicScalar) else not x
 
 

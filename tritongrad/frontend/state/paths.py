@@ -27,6 +27,7 @@ class GuardTest(enum.Enum):
     EQUAL = enum.auto()  # an equal value, in the sense of `same_value`
     SAME = enum.auto()  # the same object
     TYPE = enum.auto()  # the same class. Longer paths check whatever was read from it.
+    CLASS = enum.auto()  # the same class, of a number that varies. See host_values.py.
     SETTING = enum.auto()  # the value that the getter gives outside capture
     ALIAS = enum.auto()  # the same object as the path `same_as` leads to
 

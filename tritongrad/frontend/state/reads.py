@@ -14,10 +14,11 @@ are guarded already.
 from __future__ import annotations
 
 import builtins
+import contextlib
 import operator
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -54,8 +55,13 @@ class Reads:
         self._read_whole: set[int] = set()  # the collections whose every item has a path
         self._class_members: dict[int, AccessPath] = {}
         self._by_id: set[int] = set()  # the objects whose `id` was taken
-        for i, (label, value) in enumerate(roots):
-            self.follow(operator.getitem, (ARGUMENTS, i), label, value)
+        # The paths whose real value some code has seen, so that no placeholder may stand for it.
+        self.specialized: set[AccessPath] = set()
+        self._tentative: list[AccessPath] | None = None
+        self._items: dict[AccessPath, list[AccessPath]] = {}  # of the tuples that were unpacked
+        with self.tentatively() as self.roots:
+            for i, (label, value) in enumerate(roots):
+                self.follow(operator.getitem, (ARGUMENTS, i), label, value)
 
     def path_of(self, value: Any) -> AccessPath | None:
         """The first path that led to `value`, or None if it is not known."""
@@ -79,7 +85,43 @@ class Reads:
             path.is_internal |= bool(path.parent and path.parent.is_internal)
             self.paths.append(path)
             self._choose_test(path)
+        self.specialize(path) if self._tentative is None else self._tentative.append(path)
         return path
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[list[AccessPath]]:
+        """Collect the paths that the block follows. The caller specializes each, or else decides
+        what the program gets for it."""
+        outer, self._tentative = self._tentative, []
+        try:
+            yield self._tentative
+        finally:
+            self._tentative = outer
+
+    def specialize(self, path: AccessPath) -> None:
+        """Guard on the value of `path`, even if it is a number that varies, or a tuple of such."""
+        if path not in self.specialized:
+            self.specialized.add(path)
+            path.test = GuardTest.EQUAL if path.test is GuardTest.CLASS else path.test
+            for item in self._items.get(path, ()):
+                self.specialize(item)
+
+    def unpack(self, path: AccessPath) -> list[AccessPath]:
+        """Record the length of the tuple at `path`, and return tentative paths to its items."""
+        if path not in self._items:
+            with self.tentatively():
+                self.follow(len, (path,), path.label, len(path.value))
+                self._items[path] = [
+                    self.follow(tuple.__getitem__, (path, i), f"{path.label}[{i}]", item)
+                    for i, item in enumerate(tuple.__iter__(path.value))
+                ]
+        return self._items[path]
+
+    def make_known(self, path: AccessPath) -> None:
+        if not self.path_of(path.value) or is_a(path.value, tuple):
+            self._known[id(path.value)] = path, path.value
+            for observe in self.observers:
+                observe(path)
 
     def _choose_test(self, path: AccessPath) -> None:
         """Choose the guard test of a new path, and make its value known."""
@@ -96,13 +138,9 @@ class Reads:
             if path.test in (GuardTest.TYPE, GuardTest.NONE):
                 path.test, path.same_as = GuardTest.ALIAS, first
             return
-        self._known[id(value)] = path, value
-        for observe in self.observers:
-            observe(path)
+        self.make_known(path)
         if is_a(value, tuple):  # rewritten code does not report unpacking, so read it all now
-            self.follow(len, (path,), path.label, len(value))
-            for i, item in enumerate(tuple.__iter__(value)):
-                self.follow(tuple.__getitem__, (path, i), f"{path.label}[{i}]", item)
+            self.unpack(path)
         for name in kinds.wrapped_parts(value):
             self.field(value, name, getattr(value, name), path.label)
         if not kinds.is_data(value) and kinds.can_change(type(value)):
@@ -224,6 +262,9 @@ class Reads:
                     self.item(collection, key)
         self._read_whole.add(id(collection))
 
+    def is_read_whole(self, collection: Any) -> bool:
+        return id(collection) in self._read_whole
+
     def _unread(self, collection: Any) -> AccessPath | None:
         """The path to `collection`, or None if it is not known or has been read in full."""
         is_read = id(collection) in self._read_whole or is_a(collection, tuple)
@@ -341,14 +382,14 @@ class Reads:
 
     # Functions
 
-    def function(self, function: types.FunctionType) -> None:
+    def function(self, function: types.FunctionType, reads_defaults: bool = True) -> None:
         """Record what running `function` reads: its code, defaults, globals and closure cells."""
         if not (path := self.path_of(function)):
             return
         code, is_library = function.__code__, source.is_library(kinds.module_of(function))
         if path.test is GuardTest.TYPE or not is_library:
             self.field(function, "__code__", code, code.co_name)
-        for name in ("__defaults__", "__kwdefaults__"):
+        for name in ("__defaults__", "__kwdefaults__") if reads_defaults else ():
             if (defaults := getattr(function, name)) and not is_library:
                 self.field(function, name, defaults, f"a default of {code.co_name}")
                 self.contents(defaults)

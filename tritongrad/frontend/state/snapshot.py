@@ -80,10 +80,10 @@ def will_load(members: dict[str, Any], name: str) -> None:
                 original[name] = members[name]
 
 
-def will_run(function: types.FunctionType) -> None:
-    """Report that `function` is about to run."""
+def will_run(function: types.FunctionType, reads_defaults: bool = True) -> None:
+    """Report that `function` is about to run. The caller may report its defaults by itself."""
     for snapshot in _thread.snapshots:
-        snapshot.enter(function)
+        snapshot.enter(function, reads_defaults)
         snapshot.open(function)
 
 
@@ -219,14 +219,14 @@ class Snapshot:
                     if is_own:
                         self.open(cell_contents(cell), is_ours=True)
 
-    def enter(self, function: types.FunctionType) -> None:
+    def enter(self, function: types.FunctionType, reads_defaults: bool = True) -> None:
         """Watch the closure variables and globals that `function` may assign.
 
         They also count as read. An assignment of the value that a variable already has is not seen
         as a change and so is not replayed, which is right only while the variable starts with that
         value.
         """
-        self.reads.function(function)
+        self.reads.function(function, reads_defaults)
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name in stored_by(code).variables and (path := self.reads.path_of(cell)):

@@ -7,10 +7,10 @@ would a special method, such as `__mul__`, be rewritten if Python called it dire
     after:   y = binary("mul", items(attributes(cfg, "gains").gains)[k], x)
 
     before:  for a, b in PAIRS: ...
-    after:   for a, b in each_unpacked(variable(lambda: PAIRS) or PAIRS, ...): ...
+    after:   for a, b in each_unpacked((variable(lambda: PAIRS) or [PAIRS])[0], ...): ...
 
-`variable` records the read and returns None. It tells from the lambda's code whether the name is a
-global or a closure variable, and which one.
+`variable` records the read. It tells from the lambda's code whether the name is a global or a
+closure variable, and which one. It returns nothing, or a placeholder to use for the value.
 
 This rewrite runs after `statement_syntax.rewrite`, and enters the local functions made there. It
 leaves the user's own nested functions alone: they are rewritten when they are called.
@@ -119,7 +119,8 @@ class _ReadRewriter(ast.NodeTransformer):
         if not may_be_outer or not isinstance(node.ctx, ast.Load) or node.id == "__debug__":
             return node
         note = _hook("variable", node, thunk(ast.copy_location(load(node.id), node)))
-        return ast.copy_location(ast.BoolOp(ast.Or(), [note, node]), node)
+        either = ast.BoolOp(ast.Or(), [note, ast.List([node], ast.Load())])
+        return ast.copy_location(ast.Subscript(either, ast.Constant(0), ast.Load()), node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if node.attr == "__class__" and isinstance(node.ctx, ast.Load):

@@ -61,12 +61,15 @@ class Decisions:
     peeled: Mapping[LoopSite, tuple[int, str]] = field(default_factory=dict)
     tracked: frozenset[str] = frozenset()  # the questions that phis answer at run time
     deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
+    constant_numbers: int = 0  # how many numbers that vary have been specialized by starting over
+    has_constant_numbers: bool = False  # whether all of them are, as a last resort
 
     @property
     def rank(self) -> tuple[int, ...]:
         """A measure of progress. Each new decision raises it, and it is bounded, so retries end."""
         peeled = sum(map(self.peeled_iterations, self.peeled))
-        return len(self.deferred), self.sizes.symbols, len(self.unrolled), len(self.tracked), peeled
+        rest = len(self.unrolled), len(self.tracked), peeled, self.constant_numbers
+        return len(self.deferred), self.has_constant_numbers, self.sizes.symbols, *rest
 
     def unrolling(self, sites: set[LoopSite], cause: str) -> Decisions:
         return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, cause)})

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.decisions import LoopSite
@@ -129,3 +130,8 @@ class ScalarRecord:
     # A scalar is passed to torch as a 0-d tensor. This maps that tensor's value to the scalar's.
     by_operand: dict[Value, Value] = field(default_factory=dict)
     has_numpy_floats: bool = False  # whether a symbolic scalar may be an `np.float64` in eager mode
+    # What the program gets for each number or tuple that it has read, and each number that the
+    # host computes (varying_numbers.py).
+    placeholders: dict[AccessPath, Any] = field(default_factory=dict)
+    has_tensor_bounds: bool = False  # whether a guard could make some `range` constant
+    indices: list[Any] = field(default_factory=list)  # the host's numbers that index a tensor

@@ -30,6 +30,8 @@ from tritongrad.compat.torch.torch_modes import without_overrides
 from tritongrad.compat.torch.torch_patches import no_imaginary_gpus
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError, InputError
+from tritongrad.frontend.state.host_values import HostValues
+from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.trace.aliasing import Alias, Scope, Storage, unrecorded_write
 from tritongrad.frontend.trace.decisions import Decisions, LoopSite, Reconsider
 from tritongrad.frontend.trace.input_shapes import InputShapes
@@ -98,6 +100,7 @@ class Tracer:
         decisions: Decisions | None = None,
         call: CallContext | None = None,
         tuning: Tuning | None = None,
+        host: HostValues | None = None,
     ) -> None:
         """`checkpoint` is the policy for loops. `tracks_all` treats every input as differentiable,
         whatever its `requires_grad` says, as a `torch.func` transform needs."""
@@ -105,6 +108,7 @@ class Tracer:
         self.checkpoint, self.tracks_all = checkpoint, tracks_all
         self.shapes, self.decisions = shapes or InputShapes(), decisions or Decisions()
         self.call, self.tuning = call or CallContext(), tuning or Tuning()
+        self.host = host or HostValues(Reads([], None), None)  # what the guard computes
         self.global_state = global_state  # None when no user code is traced
 
         # Tensors and sizes

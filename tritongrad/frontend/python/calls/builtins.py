@@ -26,7 +26,7 @@ from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.phis import broadcasts, identity, tensor_attributes
 from tritongrad.frontend.python.calls import assertions
 from tritongrad.frontend.python.control.expressions import both, choose, either, identical, truth
-from tritongrad.frontend.python.values import iterables, lists
+from tritongrad.frontend.python.values import iterables, lists, tables
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.sizes import SYMBOLIC
@@ -84,7 +84,7 @@ def _fold(decides: bool, items: Any, /) -> Any:
 def _math(name: str, /, *args: Any) -> Any:
     if not any(map(_is_staged, args)) or len(args) != 1 + (name == "pow"):
         return getattr(math, name)(*args)
-    operands = (SymbolicScalar.of(x) if isinstance(x, Tensor) else x for x in args)
+    operands = (SymbolicScalar.of(x) if _is_staged(x) else x for x in args)
     return symbolic_scalars.apply(
         "math.pow" if name == "pow" else name,
         *operands,
@@ -103,6 +103,8 @@ def eager_type(x: Any) -> type:
         return cast(type, tensor_attributes.by_class(active(), x, _own_type))
     if type(x) is Text:
         return str
+    if type(x) is tables.SymbolicRow:
+        return np.ndarray
     return range if type(x) is iterables.SymbolicRange else type(x)
 
 
@@ -115,7 +117,7 @@ def _own_type(x: Any) -> type:
 def _isinstance(x: Any, cls: Any, /) -> Any:
     """Answer as for the eager value. A test for `torch.SymInt` itself is true of a size too."""
     if type(x) is SymbolicScalar:
-        return isinstance(symbolic_scalars.widest_class(x)(), cls)
+        return isinstance(symbolic_scalars.known_class(x)(), cls)
     if isinstance(x, FakeTensor) and active().is_traced(x):
         return tensor_attributes.by_class(active(), x, lambda y: isinstance(y, cls))
     if isinstance(x, SYMBOLIC):
@@ -158,6 +160,7 @@ def _flatten(iterables: Any, /) -> Any:
 
 
 def _range(*bounds: Any) -> Any:
+    bounds = tuple(map(symbolic_scalars.host_constant, bounds))
     is_staged = any(isinstance(x, SymbolicScalar | Tensor | torch.SymInt) for x in bounds)
     return iterables.SymbolicRange.of(*bounds) if is_staged else range(*bounds)
 

@@ -24,6 +24,7 @@ from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUT
 from tritongrad.frontend.python.calls import known_calls, natives, operators
 from tritongrad.frontend.python.objects import attributes, side_effects
 from tritongrad.frontend.python.values import choices, iterables
+from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read, will_run
@@ -45,8 +46,9 @@ def callee(function: Any) -> Any:
         side_effects.refuse_in_region("warn")
         return function
     if type(function) is functools.partial:
-        read(Reads.contents, function.keywords)
-        return functools.partial(callee(function.func), *function.args, **function.keywords)
+        args = passed_on(function.args, Reads.field, function, "args", function.args)
+        keywords = operators.mapping(function.keywords)
+        return functools.partial(callee(function.func), *args, **keywords)
     if is_a(function, types.FunctionType):
         return _converted(function)
     if is_a(function, (types.MethodType, *kinds.NATIVE_METHODS)):
@@ -89,17 +91,30 @@ def _converted(function: types.FunctionType) -> Any:
     is_library = source.is_library(module)
     is_wrapper = module in DECORATOR_MODULES and hasattr(function, "__wrapped__")
     is_seen = not is_library or is_wrapper or side_effects.is_rewritten_library(module)
-    if is_seen or module.startswith("tritongrad."):
-        will_run(function)
     if is_seen and not known_calls.has_rule(function) and (hooks := active().hooks):
         rewritten = conversion.converted(function, hooks, side_effects.keeps_control_flow(module))
         if rewritten is not function:
-            return rewritten
+            will_run(function, reads_defaults=is_library)
+            return rewritten if is_library else _with_defaults(rewritten, function)
         if conversion.has_file(function):
             active().downgrades.note_mismatch(function.__code__)
+    if is_seen or module.startswith("tritongrad."):
+        will_run(function)
     if python_library.is_dataclass_init(function):
         return functools.partial(attributes.initialize_dataclass, function)
     return functools.partial(known_calls.call, function)
+
+
+def _with_defaults(rewritten: types.FunctionType, function: types.FunctionType) -> Any:
+    """Report the reads of the defaults of `function`, and give `rewritten` their placeholders."""
+    label = f"a default of {function.__code__.co_name}"
+    if defaults := function.__defaults__:
+        parts = function, "__defaults__", defaults, label
+        rewritten.__defaults__ = passed_on(defaults, Reads.field, *parts)
+    if keywords := function.__kwdefaults__:
+        read(Reads.field, function, "__kwdefaults__", keywords, label)
+        rewritten.__kwdefaults__ = operators.mapping(keywords)
+    return rewritten
 
 
 def header(function: Any) -> Any:

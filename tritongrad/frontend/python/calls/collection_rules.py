@@ -12,7 +12,7 @@ from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.calls.operators import iterated
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called, special
-from tritongrad.frontend.python.values import abstract_values
+from tritongrad.frontend.python.values import abstract_values, tables
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.reads import Reads
@@ -28,6 +28,11 @@ def length(function: Any, x: Any, /) -> Any:
     else:
         read(Reads.length, x)
     return natives.call(function, x)
+
+
+def to_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    made = tables.as_tensor(function, *args, **kwargs) if args else NotImplemented
+    return default_rules.opaque(function, *args, **kwargs) if made is NotImplemented else made
 
 
 def next_item(function: Any, iterator: Any, /, *default: Any) -> Any:
@@ -113,6 +118,12 @@ def _on_item(changes: bool) -> Rule:
     return rule
 
 
+def _get(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) in (1, 2) and not kwargs and operators.stored(collection, args[0]) is not EMPTY:
+        return operators.get_plainly(function, collection, args[0])
+    return _on_item(changes=False)(function, collection, *args, **kwargs)
+
+
 def _update(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_a(collection, dict):
         return consumes(function, collection, *map(iterated, args), **kwargs)
@@ -123,7 +134,7 @@ def _update(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 COLLECTION_METHODS: dict[str, Rule] = {
-    "get": _on_item(changes=False),
+    "get": _get,
     **dict.fromkeys(("__setitem__", "__delitem__", "pop", "setdefault"), _on_item(changes=True)),
     "__getitem__": operators.get_plainly,
     "__contains__": operators.contains_plainly,

@@ -133,6 +133,7 @@ _RULES: dict[Any, Rule] = {
         ),
         default_rules.reads_nothing,
     ),
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.from_numpy), collection_rules.to_tensor),
     len: default_rules.by_special_method("__len__", collection_rules.length),
     bool: default_rules.reads_nothing,  # its override is `truth`
     **{

@@ -21,7 +21,7 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.events.texts import Text
-from tritongrad.frontend.python.calls import builtins
+from tritongrad.frontend.python.calls import builtins, number_rules
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -99,6 +99,8 @@ def _has_no_source(function: Any) -> bool:
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tracer = active()
+    if (number := number_rules.call(function, args, kwargs)) is not NotImplemented:
+        return number
     unbound, bound = unbind(function)
     override = builtins.override_of(function)
     if any(function is x for x in _TAKE_A_FUNCTION_FIRST) and args and args[0] is not None:

@@ -23,15 +23,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tritongrad.compat.cpython.python_frames import frame_at
+from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.checks import handlers
 from tritongrad.frontend.events import texts
 from tritongrad.frontend.python.calls import formatting
 from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
-from tritongrad.frontend.python.values import abstract_values, choices, copies, leaks
+from tritongrad.frontend.python.values import abstract_values, choices, copies, leaks, lists, tables
+from tritongrad.frontend.scalars.symbolic_scalars import host_constant
+from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.host_values import MAY_VARY
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read, read_parts, will_change
 from tritongrad.frontend.state.value_kinds import is_a, is_data
@@ -149,8 +153,17 @@ def note_item(collection: Any, key: Any, changes: bool = False) -> None:
         will_change(collection)
 
 
+def stored(x: Any, key: Any) -> Any:
+    """The item of a plain dict or list at a plain key, or EMPTY."""
+    if type(x) is list and type(key) is int and not lists.has_segments(x):
+        return x[key] if -len(x) <= key < len(x) else EMPTY
+    return dict.get(x, key, EMPTY) if is_a(x, dict) and type(key) in (str, int) else EMPTY
+
+
 def get_plainly(native: Callable[..., Any], x: Any, key: Any) -> Any:
     """Subscript a builtin collection with `native(x, key)`, and report the read."""
+    if (value := stored(x, key)) is not EMPTY:
+        return passed_on(value, Reads.item, x, key)
     note_item(x, key)
     if is_a(x, dict) and hasattr(type(x), "__missing__") and not dict.__contains__(x, key):
         if method := special(x, "__missing__"):
@@ -173,6 +186,8 @@ class _Items:
             return choices.distribute(lambda x, key: _Items(x)[key], x, key)
         if method := special(x, "__getitem__"):
             return method(key)
+        if (found := tables.subscript(x, key)) is not NotImplemented:
+            return found
         if kinds.collection_class(x) in kinds.MAPPINGS or (
             kinds.collection_class(x) and is_data(key)
         ):
@@ -181,8 +196,7 @@ class _Items:
             return x[key]
         is_element = is_a(x, np.ndarray) and x.dtype != object and _is_index(key, x.ndim)
         if is_element and kinds.is_value(value := x[key]):
-            read(Reads.element, x, key, value)
-            return value
+            return passed_on(value, Reads.element, x, key, value)
         return opaque_calls.call(operator.getitem, x, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -194,6 +208,10 @@ class _Items:
     def _change(self, name: str, key: Any, *value: Any) -> None:
         if method := special(self.x, name):
             method(key, *value)
+        elif stored(self.x, key) is not EMPTY and any(map(attributes.is_sure_to_change, value)):
+            read(Reads.membership, self.x, key) if is_a(self.x, dict) else None
+            will_change(self.x)
+            getattr(operator, name)(self.x, key, *value)
         elif kinds.collection_class(self.x):
             note_item(self.x, key, changes=True)
             given = map(iterated, value) if type(key) is slice else value
@@ -256,6 +274,8 @@ def iterated(x: Any) -> Any:
     """Report that `x` is iterated over, and return what Python should iterate over for it."""
     if is_data(x):
         return x
+    if tables.varying_path(x):
+        return tables.VaryingItems(x)
     if special(x, "__iter__") or (not hasattr(type(x), "__iter__") and special(x, "__getitem__")):
         proxy = _iterable_named(type(x).__name__)(x)
         return iter(proxy) if hasattr(type(x), "__next__") else proxy
@@ -287,6 +307,9 @@ def each_unpacked(x: Any, pattern: Pattern) -> Iterator[Any]:
 def mapping(x: Any) -> Any:
     """Like `iterated`, for `**x`."""
     if is_a(x, dict) and not special(x, "__iter__"):
+        if type(x) is dict and any(type(item) in MAY_VARY for item in x.values()):
+            read(Reads.keys, x)
+            return {key: _Items(x)[key] for key in x}
         read(Reads.contents, x)
     elif not is_data(x) and hasattr(type(x), "keys"):
         return {key: _Items(x)[key] for key in iterated(called(attributes.get(x, "keys"))())}
@@ -350,6 +373,8 @@ def imported(name: str, members: Sequence[str], package: str | None) -> None:
 def class_body(*variables: types.FunctionType) -> None:
     """Report the reads of a class body, which is not rewritten. Each lambda names one variable."""
     for reader in variables:
-        attributes.variable(reader)
+        for placeholder in attributes.variable(reader):  # the body reads the real value
+            for x in pytree.tree_leaves(placeholder):
+                host_constant(x)
         with contextlib.suppress(NameError):
             opaque_calls.reads(reader(), names=frame_at(1).f_code)

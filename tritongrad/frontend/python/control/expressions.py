@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +16,6 @@ from tritongrad.frontend.python.values import (
     choices,
     copies,
     instances,
-    iterables,
     lists,
     optionals,
 )
@@ -39,8 +37,9 @@ def truth(x: Any) -> Any:
         structure_checks.check_predicate(x, "an `if`, a `while` or a `bool`")
     elif lists.has_segments(x):
         return any(type(entry) is not lists.ListSegment for entry in x) or truth(lists.length(x))
-    elif not isinstance(x, SymbolicScalar) and (
-        type(x) not in symbolic_scalars.SYMBOLIC or active().sizes.is_known(x)
+    elif symbolic_scalars.is_on_host(x) or (
+        not isinstance(x, SymbolicScalar)
+        and (type(x) not in symbolic_scalars.SYMBOLIC or active().sizes.is_known(x))
     ):
         return bool(x)
     return SymbolicScalar.of(x, bool)
@@ -90,26 +89,7 @@ def subject(x: Any) -> Any:
 
 def indexed(x: Any) -> Any:
     """What to subscript in `x[...]`, so that a list can take a run-time index."""
-    if lists.has_segments(x):
-        return lists.Indexed(x)
-    return _Long(x) if type(x) in (list, tuple) and len(x) > iterables.SHORT else x
-
-
-@dataclass(frozen=True)
-class _Long:
-    """Wraps a long list in `list[...]`, where the index may be a symbolic scalar."""
-
-    items: Any
-
-    def __getitem__(self, index: Any) -> Any:
-        known = iterables.as_symbolic(self.items) if isinstance(index, SymbolicScalar) else None
-        return self.items[index] if known is None else known.at(index)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.items[index] = value
-
-    def __delitem__(self, index: Any) -> None:
-        del self.items[index]
+    return lists.Indexed(x) if lists.has_segments(x) else x
 
 
 def read(x: Any, name: str, error: str | None = None) -> Any:

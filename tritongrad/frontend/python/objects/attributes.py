@@ -28,8 +28,10 @@ from tritongrad.compat.torch.torch_nn import SUBMODULES
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
 from tritongrad.frontend.python.values import choices
 from tritongrad.frontend.python.values.choices import Choice
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
-from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.contents import EMPTY, cell_contents
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read, will_change, will_load
 from tritongrad.frontend.state.value_kinds import is_a, is_data
@@ -51,7 +53,7 @@ def lookup(cls: type, name: str, after: type | None = None) -> Any:
             continue  # it is there only during capture, so no guard would find it
         member = vars(base).get(name, EMPTY)
         if kinds.can_change(base):
-            read(Reads.class_member, base, name, member is not EMPTY)
+            member = passed_on(member, Reads.class_member, base, name, member is not EMPTY)
         if member is not EMPTY:
             return member
     return EMPTY
@@ -136,9 +138,9 @@ def get_plainly(x: Any, name: str) -> Any:
             return bind(own, None, x)
     elif (members := kinds.namespace_of(x)) is not None:
         will_load(members, name)
-        read(Reads.member, x, members, name)
-        if name in members:
-            return members[name]
+        own = passed_on(members.get(name, EMPTY), Reads.member, x, members, name)
+        if own is not EMPTY:
+            return own
     if member is not EMPTY:
         return bind(member, x, cls)
     value = _native(cls, "__getattribute__")(x, name)  # such as a method's, from its function
@@ -155,14 +157,16 @@ def _get_inherited(parent: Any, name: str) -> Any:
 def _get_field(x: Any, name: str, descriptor: Any) -> Any:
     value = EMPTY
     try:
-        return (value := descriptor.__get__(x, type(x)))
+        value = descriptor.__get__(x, type(x))
     finally:
         if name == "__dict__" and type(value) is dict:
             read(Reads.namespace, x, value)
         elif is_a(x, kinds.BUFFERS) and not kinds.is_value(value):  # such as a view
             will_change(x)
         elif not is_a(x, tuple) and name != "__class__":
-            read(Reads.field if type(descriptor) is _SLOT else Reads.computed_field, x, name, value)
+            note = Reads.field if type(descriptor) is _SLOT else Reads.computed_field
+            value = passed_on(value, note, x, name, value)
+    return value
 
 
 def _native(cls: type, name: str) -> Any:
@@ -209,6 +213,13 @@ def _refuse_uncarried(x: Any, name: str, value: Any) -> None:
         side_effects.refuse(cause, "Keep it in a variable of its own, beside the tensor.")
 
 
+def is_sure_to_change(value: Any) -> bool:
+    """Whether an assignment of `value` is replayed whatever the old value was, and needs no carry
+    that starts from it. Then a number such as `state.step` can go on varying."""
+    tracer = current()
+    return type(value) is SymbolicScalar and tracer is not None and not tracer.staging.depth
+
+
 def put_plainly(x: Any, name: str, value: Any = EMPTY) -> None:
     given, member = () if value is EMPTY else (value,), lookup(type(x), name)
     if custom := _is_data_descriptor(member) and special(
@@ -226,7 +237,7 @@ def put_plainly(x: Any, name: str, value: Any = EMPTY) -> None:
         side_effects.refuse_if_existing(x, name)
     elif is_a(x, type):
         read(Reads.class_member, x, name, True)
-    elif (members := kinds.namespace_of(x)) is not None:
+    elif (members := kinds.namespace_of(x)) is not None and not is_sure_to_change(value):
         read(Reads.member, x, members, name)
     will_change(x)
     _native(type(x), "__setattr__" if given else "__delattr__")(x, name, *given)
@@ -263,14 +274,19 @@ def assigned_to(x: Any) -> Any:
     return proxy
 
 
-def variable(reader: types.FunctionType) -> None:
-    """Report a read of the one global or closure variable that the lambda `reader` names."""
+def variable(reader: types.FunctionType) -> list[Any]:
+    """Report a read of the one global or closure variable that the lambda `reader` names.
+
+    Returns a list of what to use in the place of its value, if anything.
+    """
     if reader.__closure__:
-        read(Reads.variable, reader.__closure__[0])
+        value = cell_contents(cell := reader.__closure__[0])
+        used = passed_on(value, Reads.variable, cell)
     else:
         members, name = reader.__globals__, reader.__code__.co_names[0]
         will_load(members, name)
-        read(Reads.global_variable, members, name)
+        used = passed_on(value := members.get(name), Reads.global_variable, members, name)
+    return [] if used is value else [used]
 
 
 def tested(x: Any) -> Any:

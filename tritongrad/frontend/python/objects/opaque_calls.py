@@ -240,7 +240,9 @@ class _ReachableReads:
                 self._objects.append(x)  # it may run, but has no attribute to guard
                 return
         elif parts := kinds.wrapped_parts(x):
-            yield from (getattr(x, name) for name in parts)
+            for name in parts:
+                read(Reads.field, x, name, part := getattr(x, name))
+                yield part
             return
         elif is_a(x, kinds.NATIVE_FUNCTIONS) or (is_a(x, type) and not kinds.can_change(x)):
             return

@@ -14,17 +14,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten import guarded_tensors
 from tritongrad.frontend.events import grad_labels
-from tritongrad.frontend.python.values import lists
+from tritongrad.frontend.python.values import lists, tables
+from tritongrad.frontend.python.values.tables import SHORT
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.tracer import active
 
-SHORT = 8  # a constant range or a list of up to this many items is unrolled
 SPLITS = [getattr(x, name) for x in (torch, Tensor) for name in ("unbind", "split", "chunk")]
 
 
@@ -100,7 +102,8 @@ def as_symbolic(x: Any) -> SymbolicIterable | None:
         return SymbolicIterable(
             _known(segment.rows[0].shape[0]), segment.item, lambda: lists.whole(x), _sized(x)
         )
-    if type(x) in (list, tuple) and len(x) > SHORT:
+    x = x.table if type(x) is tables.VaryingItems else x
+    if type(x) in (list, tuple, np.ndarray) and getattr(x, "ndim", 1) and len(x) > SHORT:
         return active().staging.split_pieces.get(id(x)) or _table(x)
     return x if isinstance(x, SymbolicIterable) else None
 
@@ -110,24 +113,25 @@ def _sized(items: Sequence[Any]) -> tuple[tuple[list[Any], int], ...]:
 
 
 def _table(items: Sequence[Any]) -> SymbolicIterable | None:
-    """Iterate over a list of numbers of one class, such as a schedule of step sizes."""
-    cls, before = type(items[0]), list(items)
-    if cls not in symbolic_scalars.DTYPES or any(
-        type(x) is not cls or abs(x) >= 2**63 for x in items
-    ):
+    """Iterate over a list or an array of numbers, such as a schedule of step sizes."""
+    if not tables.is_table(items):
         return None
+    before = list(items) if type(items) is list else items
+    live = tables.VaryingItems(items)
 
     def at(t: Any) -> Any:
         if not isinstance(t, SymbolicScalar):
-            return items[t]
-        if len(items) != len(before) or any(map(operator.is_not, items, before)):
+            return live[operator.index(t)]
+        if before is not items and not _are_identical(items, before):
             t.concretize()  # the loop changes its own list
-        item = SymbolicScalar.of(
-            torch.tensor(items, dtype=symbolic_scalars.DTYPES[cls], device="cpu")[t]
-        )
-        return SymbolicScalar(item.value, t.sites)
+        return tables.item(items, t)
 
-    return SymbolicIterable(len(items), at, lambda: items, _sized(items))
+    native = live if tables.varying_path(items) else items
+    return SymbolicIterable(tables.length(items), at, lambda: native, _sized(items))
+
+
+def _are_identical(items: Sequence[Any], others: Sequence[Any]) -> bool:
+    return len(items) == len(others) and all(map(operator.is_, items, others))
 
 
 def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -147,8 +151,13 @@ def _known(size: Any) -> Any:
 
 
 def _integer(x: Any) -> Any:
+    x = symbolic_scalars.host_constant(x)  # a constant trip count gives the best loop
     if isinstance(x, Tensor) and x.numel() == 1 and not x.is_floating_point():
-        return SymbolicScalar.of(x, int)
+        x = SymbolicScalar.of(x, int)
+    if isinstance(x, SymbolicScalar) and guarded_tensors.is_guardable(x.value):
+        # One loop serves every value, but it cannot be unrolled.
+        active().scalars.has_tensor_bounds = True
+        return x.as_index() if active().decisions.has_constant_numbers else x
     return _known(x) if symbolic_scalars.class_of(x) in (int, bool) else operator.index(x)
 
 
