@@ -31,6 +31,7 @@ from tritongrad.passes.autodiff.checkpointing.policies import (
 from tritongrad.passes.autodiff.disconnect_recompute import disconnect_recompute
 from tritongrad.passes.autodiff.expand_gradients import expand_gradients, has_gradient_requests
 from tritongrad.passes.autodiff.unzip import unzip
+from tritongrad.passes.loops.carry_taps import carry_taps, has_taps
 from tritongrad.passes.loops.merge_batch_axes import merge_batch_axes
 from tritongrad.passes.loops.scan_indexed import scan_indexed
 from tritongrad.passes.loops.sink_sums import sink_sums
@@ -98,6 +99,7 @@ PREPARE: Pipeline = (
     Pass("expand_gradients", expand_gradients, needs=["extern_rule"], when=has_gradient_requests),
     *_CLEAN_UP,
     Group("meld", [Pass("meld", meld_branches), *_CLEAN_UP[:2]], when=has_branches_to_meld),
+    Pass("carry_taps", carry_taps, when=has_taps),
     Group(
         "reshape_dots",
         [

@@ -56,25 +56,25 @@ def scan_indexed(function: Function) -> Function:
     return hoist_invariants(simplify(_IndexingToScans().function(function)))
 
 
-class _Affine(NamedTuple):
+class Affine(NamedTuple):
     """The position `start + step * t`, where `t` is the scan's index."""
 
     start: Dim
     step: int
 
 
-def _is_never_negative(dim: Dim) -> bool:
+def is_never_negative(dim: Dim) -> bool:
     return dim >= 0 if isinstance(dim, int) else all(factor > 0 for _, factor in dim.terms)
 
 
-class _Accesses:
+class Accesses:
     """Works out which rows of a table the iterations of one scan access."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.inside = loop, defined_in(loop)
-        self._known: dict[Value, _Affine | None] = {loop.index: _Affine(0, 1)}
+        self._known: dict[Value, Affine | None] = {loop.index: Affine(0, 1)}
 
-    def affine(self, value: Value) -> _Affine | None:
+    def affine(self, value: Value) -> Affine | None:
         """`value` as an affine function of the index, if it is one."""
         for op in dataflow.ancestors([value], self._is_unknown_arithmetic):
             self._known[op.result] = self._of_op(op)
@@ -83,23 +83,23 @@ class _Accesses:
     def _is_unknown_arithmetic(self, value: Value) -> bool:
         return value not in self._known and value.made_by(*_INDEX_ARITHMETIC) is not None
 
-    def _of_op(self, op: Op) -> _Affine | None:
+    def _of_op(self, op: Op) -> Affine | None:
         """The affine form of the result, once those of the operands are known."""
         if op.name in ("constant", "size") and self.inside.isdisjoint(op.sizes):
-            return _Affine(build.as_dim(op.result), 0)
+            return Affine(build.as_dim(op.result), 0)
         if op.name == "select":
             return self.wrapped(op)
         match op.name, [*map(self._known.get, op.operands)]:
-            case "neg", [_Affine() as a]:
-                return _Affine(a.start * -1, -a.step)
-            case "add" | "sub", [_Affine() as a, _Affine() as b]:
+            case "neg", [Affine() as a]:
+                return Affine(a.start * -1, -a.step)
+            case "add" | "sub", [Affine() as a, Affine() as b]:
                 sign = 1 if op.name == "add" else -1
-                return _Affine(a.start + b.start * sign, a.step + b.step * sign)
-            case "mul", [_Affine() as a, _Affine(int(n), 0)] | [_Affine(int(n), 0), _Affine() as a]:
-                return _Affine(a.start * n, a.step * n)
+                return Affine(a.start + b.start * sign, a.step + b.step * sign)
+            case "mul", [Affine() as a, Affine(int(n), 0)] | [Affine(int(n), 0), Affine() as a]:
+                return Affine(a.start * n, a.step * n)
         return None
 
-    def wrapped(self, select: Op) -> _Affine | None:
+    def wrapped(self, select: Op) -> Affine | None:
         """Python's negative indices give `select(i < 0, i + n, i)`. The sign of i must be known."""
         pred, if_negative, otherwise = select.operands
         test = pred.made_by("lt")
@@ -107,32 +107,32 @@ class _Accesses:
         if tested is None:
             return None
         low, high = self.bounds(tested)
-        if _is_never_negative(low):
+        if is_never_negative(low):
             return self.affine(otherwise)
-        return self.affine(if_negative) if _is_never_negative(-1 - high) else None
+        return self.affine(if_negative) if is_never_negative(-1 - high) else None
 
-    def bounds(self, position: _Affine) -> tuple[Dim, Dim]:
+    def bounds(self, position: Affine) -> tuple[Dim, Dim]:
         """The lowest and the highest position over all iterations."""
         last = position.start + (self.loop.trips - 1) * position.step
         return (position.start, last) if position.step >= 0 else (last, position.start)
 
-    def position(self, table: Value, indices: Sequence[Value]) -> _Affine | None:
+    def position(self, table: Value, indices: Sequence[Value]) -> Affine | None:
         """The row of `table` that is accessed, if each iteration has its own and all exist."""
         check = indices[0].made_by("check_index") if len(indices) == 1 else None
         position = self.affine(check.operands[0]) if check and not indices[0].rank else None
         if position is None or not position.step:
             return None
         low, high = self.bounds(position)
-        is_in_range = _is_never_negative(low) and _is_never_negative(table.shape[0] - 1 - high)
+        is_in_range = is_never_negative(low) and is_never_negative(table.shape[0] - 1 - high)
         return position if is_in_range else None
 
-    def emit_rows(self, table: Value, position: _Affine) -> Value:
+    def emit_rows(self, table: Value, position: Affine) -> Value:
         """The rows of `table` that the iterations read, in the order of the index."""
         low, _ = self.bounds(position)
         rows = build.narrow(table, 0, low, self.loop.trips, abs(position.step))
         return rows if position.step > 0 else build.flip(rows, 0)
 
-    def emit_written(self, table: Value, position: _Affine, rows: Value) -> Value:
+    def emit_written(self, table: Value, position: Affine, rows: Value) -> Value:
         """`table` after each iteration has written its one of `rows`."""
         low, high = self.bounds(position)
         after = build.narrow(table, 0, high + 1, table.shape[0] - high - 1)
@@ -145,7 +145,7 @@ class _IndexingToScans(Rewriter):
         if not isinstance(op, Loop) or op.count or op.trips == 0:
             return self.copy(op)
         loop, results = self.draft(op)
-        accesses, xs, replacements = _Accesses(loop), list(loop.xs), {}
+        accesses, xs, replacements = Accesses(loop), list(loop.xs), {}
         for gather in (inner for inner in walk([loop]) if inner.name == "gather"):
             table, *indices = gather.operands
             if table in accesses.inside or gather.attrs:  # `xs` could not keep `sparse`
