@@ -149,7 +149,7 @@ class Outputs:
             return leaf
         # A list that starts with an argument, as `states = [h]` does, holds that very tensor.
         first = [*itertools.takewhile(bool, map(self.as_input, leaf))]
-        segment = lists.dense(leaf[len(first) :])
+        segment = lists.dense([*leaf][len(first) :])
         tensor_attributes.refuse_of_items(self.tracer, None, segment.sites)
         parts = [*map(self.laid_out, segment.rows)]
         for part in parts:  # the caller may use only some of the items

@@ -39,6 +39,7 @@ LOOPS = {
     "tuple": lambda xs: torch.stack(tuple(x * 2 for x in xs)),
     "extend": extended,
     "a filtered list": lambda xs: torch.stack([x * 2 for x in xs if x[0] > xs[:, 0].min()]),
+    "a sum of lists": lambda xs: sum(([x * 2] for x in xs), [])[3],  # noqa: RUF017
     "a list of pairs": lambda xs: torch.stack([a * b for a in xs for b in xs]),
 }
 
@@ -66,7 +67,6 @@ UNROLLED = {
     "map": lambda xs: sum(map(torch.sin, xs)),
     "reduce": lambda xs: functools.reduce(torch.add, xs),
     "an index's filter": lambda xs: torch.stack([x * 2 for t, x in enumerate(xs) if t % 2]),
-    "a sum of lists": lambda xs: sum(([x * 2] for x in xs), [])[3],  # noqa: RUF017
     "closures share their variable": lambda xs: [(lambda: x, x * 2) for x in xs][0][0](),  # noqa: B023, RUF015
     "an unknown call stays lazy": with_another_sum,
 }

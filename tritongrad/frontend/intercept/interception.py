@@ -38,6 +38,7 @@ from tritongrad.frontend.intercept import (
 )
 from tritongrad.frontend.intercept.overrides import OVERRIDES
 from tritongrad.frontend.python import hooks
+from tritongrad.frontend.python.histories import growing_tensors
 from tritongrad.frontend.python.values import iterables
 from tritongrad.frontend.regions import branches
 from tritongrad.frontend.scalars import sizes_as_ints
@@ -123,6 +124,11 @@ class _FunctionCapture(TorchFunctionMode):
             if func is Tensor.tolist and empty_operands.is_empty(args[0]):
                 return empty_operands.listed(args[0])
             _refuse_unsupported(func)
+            if self.tracer.staging.loops:
+                growing_tensors.note_cat(func, args, kwargs or {})
+                if growing_tensors.is_given_one(func, args, kwargs):
+                    with self:
+                        return growing_tensors.intercept(func, args, kwargs or {})
             if args and tensor_facts.is_asked(func):
                 fact = tensor_facts.answer(self.tracer, func, args[0])
                 if fact is not NotImplemented:

@@ -7,6 +7,7 @@ a region of the IR, and whatever Python state the body changes becomes that op's
 
     values/     Python values that pass through a region
     objects/    attribute lookup, and what code that is not rewritten can do to objects
+    histories/  lists that a loop reads while it fills them
     control/    `if`, `for`, `while` and jumps
     calls/      what is called in the place of each function, operator and builtin
 """

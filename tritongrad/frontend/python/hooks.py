@@ -33,6 +33,7 @@ from tritongrad.frontend.python.control.expressions import (
 )
 from tritongrad.frontend.python.control.statements import Flow
 from tritongrad.frontend.python.control.unstaged_loops import note_iteration
+from tritongrad.frontend.python.histories.list_functions import rows_for_zip
 from tritongrad.frontend.python.objects.attributes import (
     assigned_to,
     attributes,
@@ -82,6 +83,7 @@ __all__ = [
     "read",
     "read_or_none",
     "read_result",
+    "rows_for_zip",
     "subject",
     "tested",
     "truth",

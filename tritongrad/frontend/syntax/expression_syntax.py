@@ -37,6 +37,13 @@ def _is_range(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "range"
 
 
+def _mark_zipped(call: ast.Call) -> None:
+    """Mark the argument of `zip(*rows)`, which may be a list that a compiled loop has filled."""
+    match call.func, call.args:
+        case ast.Name("zip"), [ast.Starred() as rows]:
+            vars(rows)["is_zipped"] = True
+
+
 def _is_literal_range(call: ast.Call) -> bool:
     return _is_range(call) and all(isinstance(arg, ast.Constant) for arg in call.args)
 
@@ -119,6 +126,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         is_call = isinstance(node, ast.Call) and getattr(node.func, "id", None) != "super"
         if not isinstance(node, ast.Call) or not is_call or _is_literal_range(node):
             return self.visit(node)  # type: ignore[no-any-return]
+        _mark_zipped(node)
         args, keywords = [*map(self.iterable, node.args)], [*map(self.visit, node.keywords)]
         header = hook("header", self.visit(node.func))
         return ast.copy_location(ast.Call(header, args, keywords), node)
@@ -181,6 +189,7 @@ class ExpressionRewriter(ast.NodeTransformer):
                     node.args[:0] = node.func, self.clauses(first.elt, first.generators)
                     node.func = ast.Attribute(load(HOOKS), "consume", ast.Load())
                     return node
+        _mark_zipped(node)
         self.generic_visit(node)
         node.func = hook("callee", node.func)
         return node
@@ -206,9 +215,19 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load):
+        if getattr(node, "is_zipped", False):
+            node.value = hook("rows_for_zip", load("zip"), node.value)
+        elif isinstance(node.ctx, ast.Load) and not getattr(node, "is_displayed", False):
             node.value = hook("whole", node.value)
         return node
+
+    def visit_List(self, node: ast.List | ast.Tuple) -> ast.AST:
+        """`[*items, x]` only copies the entries, so those may be segments."""
+        for element in node.elts:
+            vars(element)["is_displayed"] = True
+        return self.generic_visit(node)
+
+    visit_Tuple = visit_List
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
         node.value = hook("whole", self.visit(node.value))

@@ -78,6 +78,8 @@ class Storage:
     may_alias: set[Storage] = field(default_factory=set)
     # Set once one of those is written. Reading this storage then raises it.
     invalidation: CaptureError | None = None
+    # The cause and the remedy with which to refuse such a write at once.
+    refuses_writes: tuple[str, str] | None = None
 
     def note_aliased_rows(self) -> None:
         """This storage holds a list's items as rows, and two items may be one tensor in eager mode.

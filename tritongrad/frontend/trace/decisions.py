@@ -51,6 +51,10 @@ class Reconsider(BaseException):
     """Ends an attempt that has chosen new `Decisions` for the next. See `Tracer.reconsider`."""
 
 
+class Retrace(BaseException):
+    """Ends the trace of a loop's or a branch's body, which has found that it needs other state."""
+
+
 @dataclass(frozen=True)
 class Decisions:
     """What earlier attempts have decided. The methods that change it return a new one."""
@@ -63,11 +67,13 @@ class Decisions:
     deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
     constant_numbers: int = 0  # how many numbers that vary have been specialized by starting over
     has_constant_numbers: bool = False  # whether all of them are, as a last resort
+    # The loops that run up to a bound on their trip count, and skip the surplus iterations.
+    masked: frozenset[LoopSite] = frozenset()
 
     @property
     def rank(self) -> tuple[int, ...]:
         """A measure of progress. Each new decision raises it, and it is bounded, so retries end."""
-        peeled = sum(map(self.peeled_iterations, self.peeled))
+        peeled = sum(map(self.peeled_iterations, self.peeled), len(self.masked))
         rest = len(self.unrolled), len(self.tracked), peeled, self.constant_numbers
         return len(self.deferred), self.has_constant_numbers, self.sizes.symbols, *rest
 

@@ -86,6 +86,16 @@ class Staging:
     dict_orders: dict[int, Any] = field(default_factory=dict)
     # What the body that was traced last has read of older objects (instances.py).
     last_snapshot: Snapshot | None = None
+    # The Python loops that are being traced, outermost first, with their trip counts or None.
+    loops: dict[LoopSite, Any] = field(default_factory=dict)
+    # The loops that fill a list, and whose trip count is known only at run time but has a bound.
+    bounded_loops: frozenset[LoopSite] = frozenset()
+    # Lists that were read as if a loop appended to them, each with the scope of that read.
+    expected_to_grow: dict[object, tuple[Any, Any]] = field(default_factory=dict)
+    # By id: the placeholders of the tensors that loops make longer, and the parts of each `cat`
+    # in a loop (growing_tensors.py).
+    growing_tensors: dict[int, Any] = field(default_factory=dict)
+    extensions: dict[int, Any] = field(default_factory=dict)
     has_segments: bool = False  # whether any list holds a `ListSegment`
 
 

@@ -22,6 +22,7 @@ from tritongrad import source
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import builtins, number_rules
+from tritongrad.frontend.python.histories import list_functions
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -119,10 +120,10 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = [x for x in pytree.tree_leaves(given, lists.has_segments) if lists.has_segments(x)]
     if not found or function in (dict, isinstance) or hasattr(function, "_fields"):
         return override(*args, **kwargs)
-    if unbound in (list.append, list.extend):
-        return function(*args)
-    if unbound in lists.FUNCTIONS and found[0] is given[0]:
-        return lists.FUNCTIONS[unbound](*bound, *args, **kwargs)
+    if unbound in list_functions.STORING:
+        return list_functions.STORING[unbound](*bound, *args)
+    if unbound in list_functions.FUNCTIONS and found[0] is given[0]:
+        return list_functions.FUNCTIONS[unbound](*bound, *args, **kwargs)
     if function is len:
         return override(*args)
     return lists.refuse([entry for entries in found for entry in entries])

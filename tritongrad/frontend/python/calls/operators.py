@@ -191,7 +191,7 @@ class _Items:
         if kinds.collection_class(x) in kinds.MAPPINGS or (
             kinds.collection_class(x) and is_data(key)
         ):
-            return get_plainly(lambda x, key: indexed(x)[key], x, key)
+            return get_plainly(lambda x, key: indexed(x, key)[key], x, key)
         if is_a(x, type) and not hasattr(type(x), "__getitem__"):  # as in `list[int]`
             return x[key]
         is_element = is_a(x, np.ndarray) and x.dtype != object and _is_index(key, x.ndim)
@@ -215,7 +215,7 @@ class _Items:
         elif kinds.collection_class(self.x):
             note_item(self.x, key, changes=True)
             given = map(iterated, value) if type(key) is slice else value
-            getattr(operator, name)(indexed(self.x), key, *given)
+            getattr(operator, name)(indexed(self.x, key), key, *given)
         else:
             opaque_calls.call(getattr(operator, name), self.x, key, *value)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.phis import identity
 from tritongrad.frontend.python.control.staged_if import stage_branch
+from tritongrad.frontend.python.histories import subscripts
 from tritongrad.frontend.python.objects import attributes
 from tritongrad.frontend.python.values import (
     abstract_values,
@@ -87,9 +88,9 @@ def subject(x: Any) -> Any:
     return x.concretize() if isinstance(x, SymbolicScalar) else x
 
 
-def indexed(x: Any) -> Any:
-    """What to subscript in `x[...]`, so that a list can take a run-time index."""
-    return lists.Indexed(x) if lists.has_segments(x) else x
+def indexed(x: Any, key: Any) -> Any:
+    """What to subscript in `x[key]`, so that a list can take a run-time index."""
+    return subscripts.Indexed(x) if subscripts.applies(x, key) else x
 
 
 def read(x: Any, name: str, error: str | None = None) -> Any:

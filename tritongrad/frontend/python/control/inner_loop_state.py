@@ -10,19 +10,19 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tritongrad.frontend.python.control.lvalues import Lvalue, LvalueTracker
+from tritongrad.frontend.python.histories.past import Layout
 from tritongrad.frontend.python.values.abstract_values import Poison
 from tritongrad.frontend.state import snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 
 
 class LoopState(NamedTuple):
-    """The state that a `StagedLoop` has found. The fields are its attributes of the same names."""
+    """The state that a `StagedLoop` has found. Most fields are its attributes too."""
 
     is_scan: bool
     carried: dict[Lvalue, Any]
     unreadable: dict[Lvalue, Poison]
-    lasts: dict[WatchedObject, Any]
-    strides: dict[WatchedObject, int | None]
+    layouts: dict[Any, Layout | None]  # of all that it makes longer, by its `Place`
 
 
 class LvalueFinder:

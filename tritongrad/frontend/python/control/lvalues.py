@@ -6,21 +6,24 @@ behind, so a change is found wherever it is made, even in a function that the bo
 
 from __future__ import annotations
 
+import collections
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
 from tritongrad import blame
+from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.python.histories import warm_up
 from tritongrad.frontend.python.values import abstract_values, copies
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.snapshot import Snapshot, read_tree
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace import modes
-from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.frontend.trace.decisions import LoopSite, Retrace
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Location
 from tritongrad.source import location_in
@@ -61,13 +64,23 @@ class Changes(NamedTuple):
 
     assigned: dict[Lvalue, Any]
     appended: dict[WatchedObject, list[Any]]  # by list
+    prepended: dict[WatchedObject, list[Any]]
+
+    @property
+    def objects(self) -> list[WatchedObject]:
+        return [*(lvalue.watched for lvalue in self.assigned), *self.appended, *self.prepended]
+
+    def reach(self, value: Any) -> bool:
+        """Whether one of these changes was made to `value`, or to a collection inside it."""
+        owners = {id(x.owner) for x in self.objects}
+        return any(id(x) in owners for x in pytree.tree_leaves(value, lambda x: id(x) in owners))
 
     def touch(self, value: Any, abstract: Any) -> bool:
         """Whether one of these changes was made to a part of `value` that will be copied.
 
         The changes have been undone by now, so the copy would miss them.
         """
-        changed = [*(lvalue.watched for lvalue in self.assigned), *self.appended]
+        changed = self.objects
         return any(
             x is c.owner or x is c.instance
             for x in abstract_values.copied(value, abstract)
@@ -138,11 +151,16 @@ class LvalueTracker:
             with self.snapshot.recording(), modes.preserved(tracer, self.what):
                 result = body()
             tracer.name_variables()
+            if isinstance(tracer.fatal_error, Retrace):  # the body has swallowed it
+                raise tracer.fatal_error
             if tracer.refusal:  # the body has swallowed it in a `try`
                 raise tracer.refusal
             copies.refuse_changes()
             return result, self._changes()
         except CaptureError:
+            raise
+        except Retrace as signal:
+            tracer.fatal_error = None if tracer.fatal_error is signal else tracer.fatal_error
             raise
         except Exception as error:
             if blame.is_ours(error):
@@ -160,7 +178,7 @@ class LvalueTracker:
         )
 
     def _changes(self) -> Changes:
-        changes = Changes({}, {})
+        changes = Changes({}, {}, {})
         for watched in self.snapshot.watched_objects:
             now, keys = watched.changes()
             keys = [key for key in keys if not watched.is_cache(key)]
@@ -168,8 +186,13 @@ class LvalueTracker:
             owner = watched.owner
             if watched.is_reordered(now):
                 raise self._unsupported(watched)
-            if type(owner) is list and added and added == keys:
+            grows = bool(added) and type(owner) in (list, collections.deque)
+            if grows and getattr(owner, "maxlen", None) is not None:
+                self._fill_up(watched, len(added))
+            if grows and added == keys:
                 changes.appended[watched] = [now[key] for key in sorted(added)]
+            elif grows and all(now[i + len(added)] is x for i, x in watched.before.items()):
+                changes.prepended[watched] = [now[key] for key in range(len(added))]
             elif watched.before.keys() <= now.keys() and (watched.is_keyed or not keys):
                 if added and not isinstance(owner, dict | types.NoneType):
                     raise self._unsupported(watched)
@@ -180,6 +203,14 @@ class LvalueTracker:
         # list or dict.
         read_tree([lvalue.before for lvalue in changes.assigned], [self.snapshot])
         return changes
+
+    def _fill_up(self, watched: WatchedObject, stride: int) -> NoReturn:
+        """A deque that drops items when it is full has a constant length only from then on."""
+        if loops := self.tracer.staging.loops:
+            missing = watched.owner.maxlen - len(watched.before)
+            warm_up.peel([*loops][-1], -(-missing // stride))
+        cause = f"{self.what} appends to `{watched.label}`, a deque that is far from its `maxlen`"
+        raise CaptureError(cause, "Fill it before the loop, with zeros for example.")
 
     def _unsupported(self, watched: WatchedObject) -> CaptureError:
         cause = f"{self.what} changes `{watched.label}` in a way that cannot be compiled"

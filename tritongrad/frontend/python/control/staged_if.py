@@ -17,6 +17,7 @@ from typing import Any
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit, untaken_branches
 from tritongrad.frontend.python.control import raising_arms
+from tritongrad.frontend.python.control.growth import in_branches
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
     Lvalue,
@@ -24,6 +25,7 @@ from tritongrad.frontend.python.control.lvalues import (
     Merge,
     merge_all,
 )
+from tritongrad.frontend.python.histories import slots
 from tritongrad.frontend.python.values import abstract_values, lists, optionals
 from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, Poison
 from tritongrad.frontend.regions import branches
@@ -49,9 +51,13 @@ def stage_branch(
     """
     if (holds := _decided(condition)) is not None:
         return arms[not holds]()
-    with active().at_user_line():
+
+    def stage() -> Any:
         tracker = LvalueTracker("a branch on a tensor", [*arms, *roots])
         return _StagedBranch(condition, tracker, ends_iteration).run(arms, is_dead)
+
+    with active().at_user_line():
+        return slots.opening(stage)
 
 
 def _decided(condition: SymbolicScalar) -> bool | None:
@@ -102,7 +108,10 @@ class _StagedBranch:
             dead = [functools.partial(is_dead, lvalue, c) for c in changes] if is_dead else []
             self.assigned(lvalue, [c.assigned.get(lvalue, lvalue.before) for c in changes], dead)
         for watched in dict.fromkeys(watched for c in changes for watched in c.appended):
-            self.appended(watched.owner, [c.appended.get(watched, []) for c in changes])
+            self.added(watched.owner.extend, [c.appended.get(watched, []) for c in changes])
+        for watched in dict.fromkeys(watched for c in changes for watched in c.prepended):
+            prepend = functools.partial(in_branches.prepend, watched.owner)
+            self.added(prepend, [c.prepended.get(watched, []) for c in changes])
         return self.emit()[0]
 
     def merge(self, values: Sequence[Any], lvalue: Lvalue | None = None) -> bool:
@@ -135,6 +144,10 @@ class _StagedBranch:
             self.ends_iteration and self.merge_with_none(values, lvalue)
         ):
             return
+        if additions := in_branches.additions(lvalue, values, self.changes):
+            for addition in additions:
+                self.added(*addition)
+            return
         for side, is_dead in enumerate(dead):
             if is_dead() and self.merge([*values[:side], ANY, *values[side + 1 :]], lvalue):
                 return
@@ -150,29 +163,27 @@ class _StagedBranch:
         wrapped = [abstract_values.OrNone(ANY, False) if x is None else x for x in values]
         return lvalue.is_variable and any(x is None for x in values) and self.merge(wrapped, lvalue)
 
-    def appended(self, owner: list[Any], added: list[list[Any]]) -> None:
-        """Merge what the arms appended to the list `owner`.
+    def added(self, extend: Callable[[Any], Any], added: Sequence[Sequence[Any]]) -> None:
+        """Merge what the arms added to a list, and then `extend` the list with that.
 
         Unless both add items of the same types, the list gets the items of both arms, each with a
         run-time flag that says whether it is really there.
         """
         if self.merge([*map(tuple, added)]):
-            self.appends[len(self.merges) - 1] = owner.extend
+            self.appends[len(self.merges) - 1] = extend
             return
         for side, entries in enumerate(added):
             if not entries:
                 continue
             with self.branches[side].open():
                 segment = lists.packed(entries)
+                lists.require_visible(segment, self.tracer.scope.parent, segment.sites)
                 values: list[Any] = [ANY, ANY]
                 values[side] = tuple(segment.rows), lists.all_valid(segment.rows[0], segment.valid)
 
             def take(parts: Any, segment: lists.ListSegment = segment) -> None:
-                owner.append(
-                    lists.ListSegment(
-                        segment.abstract, parts[0], parts[1], segment.sites | self.condition.sites
-                    )
-                )
+                sites = segment.sites | self.condition.sites
+                extend([lists.ListSegment(segment.abstract, parts[0], parts[1], sites)])
 
             if not self.merge(values):
                 lists.refuse([segment])

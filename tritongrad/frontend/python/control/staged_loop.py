@@ -19,14 +19,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.python.control import inner_loop_state
+from tritongrad.frontend.python.control.growth.in_loops import Growths
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
     Lvalue,
@@ -34,15 +33,15 @@ from tritongrad.frontend.python.control.lvalues import (
     Merge,
     merge_all,
 )
-from tritongrad.frontend.python.values import abstract_values, copies, lists
+from tritongrad.frontend.python.histories import warm_up
+from tritongrad.frontend.python.histories.past import NeedsLayout, OwningLoop
+from tritongrad.frontend.python.values import abstract_values, lists
 from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, MaybeUndefined, Poison
-from tritongrad.frontend.python.values.lists import ListSegment
 from tritongrad.frontend.regions import branches, loops
 from tritongrad.frontend.regions.nested_loops import BodyTraces, TraceAgain
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state.contents import EMPTY
-from tritongrad.frontend.state.watches import WatchedObject
-from tritongrad.frontend.trace.aliasing import Scope, Storage
+from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.phi_record import PhiLoops
 from tritongrad.frontend.trace.tracer import active
@@ -54,14 +53,6 @@ _FLAG = abstract_values.Leaf(PREDICATE, None)
 
 class NotWorthStaging(Exception):
     """The loop is better run by Python: it makes no torch call, say, or ends at once."""
-
-
-class _Aliases(NamedTuple):
-    """What an appended item could be the same tensor as. The list would see writes to those."""
-
-    carries: list[int]
-    outer: list[Storage]
-    repeats: bool  # whether two items could be the same tensor
 
 
 class StagedLoop:
@@ -83,7 +74,7 @@ class StagedLoop:
         runs.
         """
         self.tracer, self.iteration = active(), iteration
-        self.length, self.is_entered = length, is_entered
+        self.length, self.is_entered, self.site = length, is_entered, site
         self.sites = frozenset([site] if may_unroll else [])
         self.loops = PhiLoops(to_peel=frozenset([site]), to_unroll=self.sites)
         self.tracker = LvalueTracker("a loop's body", roots)
@@ -97,15 +88,10 @@ class StagedLoop:
         self.inits: dict[Lvalue, Any] = {}  # each lvalue's value before the loop
         self.carried: dict[Lvalue, Any] = {}  # the abstract value of each that is carried
         self.unreadable: dict[Lvalue, Poison] = {}  # at the start of an iteration
-        # For each list that grows: the abstract value of its last item (or ANY), which is carried
-        # so that `ys[-1]` can be read, and how many items an iteration adds.
-        self.lasts: dict[WatchedObject, Any] = {}
-        self.strides: dict[WatchedObject, int | None] = {}
+        self.growths = Growths(OwningLoop(self.site, self.sites, self.length))
         self.loop: tuple[list[Tensor], loops.LoopCapture] | None = None  # for this state
         # From the latest trace:
         self.after: dict[Lvalue, Any] = {}
-        self.added: dict[WatchedObject, ListSegment] = {}
-        self.aliases: dict[WatchedObject, _Aliases] = {}
         self.ys: list[Tensor] = []
 
     def run(self) -> None:
@@ -113,7 +99,8 @@ class StagedLoop:
             if self.traces.learned.state:
                 self.recall(self.traces.learned.state)
             tensors = self.traces.run(self.capture, self.start_over)
-            state = self.is_scan, self.carried, self.unreadable, self.lasts, self.strides
+            layouts = {growth.place: growth.layout for growth in self.growths}
+            state = self.is_scan, self.carried, self.unreadable, layouts
             self.traces.learned.state = inner_loop_state.LoopState(*state)
             self.finish(*tensors)
 
@@ -141,17 +128,11 @@ class StagedLoop:
                     if init is ANY:
                         self.unreadable[lvalue] = old.unreadable.get(known, lvalue.before)
                     break
-        for earlier, abstract in old.lasts.items():
-            if watched := finder.watched(earlier):
-                last = ANY if abstract is ANY else self.last_item(watched, [abstract], scope)
-                self.lasts[watched], self.strides[watched] = last, old.strides[earlier]
+        self.growths.recall(finder, old.layouts)
 
-    def flatten(
-        self, go: Any, values: dict[Lvalue, Any], lasts: dict[WatchedObject, Any]
-    ) -> list[Tensor]:
-        """The carries as tensors: the flag to continue, the lvalues, and each list's last item."""
+    def flatten(self, go: Any, values: dict[Lvalue, Any]) -> list[Tensor]:
+        """The flag to continue and the lvalues, as carries. Those of the lists come after them."""
         pairs = [(values[lvalue], abstract) for lvalue, abstract in self.carried.items()]
-        pairs += [(lasts.get(watched), abstract) for watched, abstract in self.lasts.items()]
         return [x for pair in [(go, _FLAG), *pairs] for x in abstract_values.flatten(*pair)]
 
     def capture(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -161,9 +142,8 @@ class StagedLoop:
         return init, *loop.attempt(loop.first_condition())
 
     def new_loop(self) -> tuple[list[Tensor], loops.LoopCapture]:
-        tracer = self.tracer
-        lasts = {c: c.owner[-1] for c, abstract in self.lasts.items() if abstract is not ANY}
-        init = self.flatten(self.is_entered, self.inits, lasts)
+        tracer, init = self.tracer, self.flatten(self.is_entered, self.inits)
+        init += [x for growth in self.growths for x in growth.start()]
 
         def step(state: list[Tensor], _: None) -> Any:
             scope = tracer.scope
@@ -172,7 +152,8 @@ class StagedLoop:
             return self.step(state, scope)
 
         # Under the other policies a `while` cannot return its trip count, which its lists need.
-        has_policy = tracer.checkpoint not in ("auto", "state") and (self.is_scan or not self.lasts)
+        has_lists = not self.is_scan and any(self.growths)
+        has_policy = tracer.checkpoint not in ("auto", "state") and not has_lists
         return init, loops.LoopCapture(
             *(tracer, step, init, None, self.length if self.is_scan else None, False),
             tracer.checkpoint if has_policy else None,
@@ -186,8 +167,8 @@ class StagedLoop:
         """How a message refers to each of the tensors that `flatten` gives."""
         parts = [("the loop's condition", _FLAG)]
         parts += [(f"`{lvalue.label}`", abstract) for lvalue, abstract in self.carried.items()]
-        parts += [(f"`{watched.label}[-1]`", abstract) for watched, abstract in self.lasts.items()]
-        return [name for name, abstract in parts for _ in abstract_values.leaves(abstract)]
+        names = [name for name, abstract in parts for _ in abstract_values.leaves(abstract)]
+        return names + [name for growth in self.growths for name in growth.names()]
 
     def restore(self, tensors: Iterator[Tensor], paths: Sequence[dict[Lvalue, Any]]) -> None:
         """Set each carried lvalue from `tensors`. `paths` has the values that it could have had."""
@@ -202,7 +183,7 @@ class StagedLoop:
 
     def step(self, state: list[Tensor], scope: Scope) -> tuple[list[Tensor], list[Tensor]]:
         """Trace one iteration on the carries `state`. Returns the next carries, and the outputs."""
-        markers, calls = {}, self.tracer.torch_calls
+        calls, outer_loops = self.tracer.torch_calls, self.tracer.staging.loops
 
         def body() -> Any:
             nonlocal calls
@@ -211,42 +192,54 @@ class StagedLoop:
             self.restore(tensors := iter(state), [self.inits, self.after])
             for lvalue, poison in self.unreadable.items():
                 lvalue.set(poison)
-            for watched, abstract in self.lasts.items():
-                last = abstract_values.unflatten(abstract, tensors, self.sites)
-                copies.watch(abstract_values.copied(last, abstract), self.sites)
-                stride = self.strides[watched]
-                count = None if stride is None else index * stride
-                markers[watched] = ListSegment(None, (), None, self.sites, last, count)
-                watched.owner.append(markers[watched])
-                self.tracer.staging.has_segments = True
+            for growth in self.growths:
+                growth.enter(tensors, index)
             if not isinstance(self.length, SymbolicScalar):
                 self.tracer.staging.trip_counts[scope.index] = self.length
             calls = self.tracer.torch_calls
             return self.iteration(index)
 
-        again, changes = self.tracker.trace(body)
+        self.tracer.staging.loops = outer_loops | {self.site: self.length}
+        try:
+            return self.conclude(*self.tracker.trace(body), calls, state, scope)
+        except NeedsLayout as need:
+            if not self.growths.adopt(need):
+                raise
+            self.loop, self.traces.may_stub = None, False
+            raise TraceAgain from None
+        except CaptureError:
+            if self.growths.is_guess:  # it may be a window, which soon stops growing
+                warm_up.peel(self.site)
+            raise
+        finally:
+            self.tracer.staging.loops = outer_loops
+
+    def conclude(
+        self, again: Any, changes: Changes, calls: int, state: list[Tensor], scope: Scope
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Learn from a trace, which began after this many torch `calls`, and end the iteration."""
+        is_idle = calls == self.tracer.torch_calls
+        has_grown = self.growths.learn(changes, scope)
+        self.traces.may_stub &= not self.growths.is_guess
         if self.sites and not self.discoveries:
             # If Python runs this `while`, its lists have lengths that are known now. Staged, they
             # would be known only at run time.
-            is_python = again is True and self.length is None and bool(changes.appended)
-            if is_python or again is False or calls == self.tracer.torch_calls:
+            is_python = again is True and self.length is None and any(self.growths)
+            if is_python or again is False or is_idle:
                 raise NotWorthStaging
-        added = {c: self.new_items(c, x, markers.get(c)) for c, x in changes.appended.items()}
-        items = pytree.tree_leaves(tuple(map(tuple, added.values())), copies.is_mutable)
-        copies.watch(filter(copies.is_mutable, items), self.sites)  # a carry may be one of them
-        if self.learn(again, changes, added, state, scope):
+        if self.learn(again, changes, state, scope) or has_grown:
             self.prepare_next_trace(scope)
             if self.traces.may_stub:
-                self.collect(added, state, state, scope)
+                self.collect(state, state, scope)
             raise TraceAgain
         if self.length is not None and not self.is_scan:
             assert scope.index
             again = again & (SymbolicScalar(scope.index) + 1 < self.length)
         elif again is True and not self.is_scan and self.sites:
             raise NotWorthStaging
-        lasts = {c: (entries or [markers[c].last])[-1] for c, entries in added.items()}
-        nexts = self.flatten(again, self.after, lasts)
-        self.collect(added, state, nexts, scope)
+        nexts = self.flatten(again, self.after)
+        nexts += [x for growth in self.growths for x in growth.advance()]
+        self.collect(state, nexts, scope)
         return nexts, self.ys
 
     def prepare_next_trace(self, scope: Scope) -> None:
@@ -264,64 +257,16 @@ class StagedLoop:
         written = self.tracer.scope.before
         self.traces.expect_writes(x for x in written if x.scope is not scope and x not in carried)
 
-    def collect(
-        self,
-        added: dict[WatchedObject, list[Any]],
-        state: list[Tensor],
-        nexts: list[Tensor],
-        scope: Scope,
-    ) -> None:
-        """Turn the items that an iteration has appended into the loop's stacked outputs."""
-        self.added = {c: lists.packed(entries) for c, entries in added.items() if entries}
-        self.ys = []
-        for watched, segment in self.added.items():
-            self.aliases[watched] = self.aliased(segment, state, nexts, scope)
-            parts = (x for x in (*segment.rows, segment.valid) if x is not None)
-            with lists.bookkeeping():
-                self.ys += [x[0] if _is_one(x) else x for x in parts]
+    def collect(self, state: list[Tensor], nexts: list[Tensor], scope: Scope) -> None:
+        self.ys = [x for growth in self.growths for x in growth.collect(state, nexts, scope)]
 
-    def new_items(
-        self, watched: WatchedObject, entries: list[Any], marker: ListSegment | None
-    ) -> list[Any]:
-        """What this iteration appended, after the `marker` for the items of earlier ones."""
-        if marker and entries[0] is not marker:
-            lists.refuse([marker])
-        return entries[1:] if marker else entries
-
-    def learn(
-        self,
-        again: Any,
-        changes: Changes,
-        added: dict[WatchedObject, list[Any]],
-        state: list[Tensor],
-        scope: Scope,
-    ) -> bool:
+    def learn(self, again: Any, changes: Changes, state: list[Tensor], scope: Scope) -> bool:
         """Update the loop's state from one trace, and return whether anything changed."""
         news = [self.is_scan and again is not True]
         self.is_scan &= again is True
         self.after = {lvalue: lvalue.before for lvalue in self.carried} | changes.assigned
         news += [self.widen(*pair, changes, state, scope) for pair in self.after.items()]
-        for watched, entries in added.items():
-            abstract = self.last_item(watched, entries, scope.parent)
-            news.append(self.lasts.get(watched, EMPTY) is not abstract)
-            self.lasts[watched] = abstract
-            stride = None if any(type(entry) is ListSegment for entry in entries) else len(entries)
-            if self.strides.setdefault(watched, stride) not in (stride, None):
-                self.strides[watched] = None
-                news.append(True)
         return any(news)
-
-    def last_item(self, watched: WatchedObject, entries: list[Any], scope: Scope | None) -> Any:
-        """The abstract value of a list's last item, given that an iteration appends `entries`."""
-        known = self.lasts.get(watched, watched.owner[-1] if watched.owner else ANY)
-        try:
-            abstract = (
-                known if known is ANY or not entries else abstract_values.join(known, entries[-1])
-            )
-            abstract_values.check(abstract, scope, strict=True)
-        except Conflict:
-            return ANY
-        return abstract
 
     def widen(
         self, lvalue: Lvalue, value: Any, changes: Changes, state: list[Tensor], scope: Scope
@@ -381,7 +326,9 @@ class StagedLoop:
             cause = (
                 f"`{lvalue.label}` holds {second}, which cannot outlive the iteration that set it"
             )
-        return Poison(cause, self.sites)
+        # A list that an inner loop has filled could be carried, if that loop were unrolled.
+        inner = [x for x in (lvalue.before, value) if lists.has_segments(x)]
+        return Poison(cause, frozenset().union(*map(lists.sites_of, inner)) or self.sites)
 
     def is_overwritten(self, x: Tensor, state: list[Tensor], scope: Scope) -> bool:
         """Whether `x` is another name for outer memory that the loop writes in place."""
@@ -389,36 +336,9 @@ class StagedLoop:
         is_written = storage in self.tracer.scope.before and storage.scope is not scope
         return is_written and not any(x is carry for carry in state)
 
-    def aliased(
-        self, segment: ListSegment, state: list[Tensor], nexts: list[Tensor], scope: Scope
-    ) -> _Aliases:
-        """What the items of `segment` could alias. Refuses the loop if it writes to any of that."""
-        tracer = self.tracer
-        shared = {s for x in segment.rows for s in branches.may_alias_set(tracer.alias(x).storage)}
-        pairs = [[*map(tracer.storage, pair)] for pair in zip(state, nexts, strict=True)]
-        carries = [i for i, pair in enumerate(pairs) if not shared.isdisjoint(pair)]
-        outer = [s for s in shared if s.scope.is_open and s.scope not in (scope, tracer.scope)]
-        if any(
-            pairs[i][0].is_written for i in carries
-        ) or not tracer.scope.before.keys().isdisjoint(outer):
-            raise CaptureError(
-                "this loop appends a tensor to a list, and also writes to it in place",
-                "Append a clone, or write out of place.",
-            )
-        try:
-            abstract_values.check(
-                abstract_values.generalize(tuple(segment.rows)), scope.parent, strict=True
-            )
-        except Conflict:
-            lists.refuse([replace(segment, sites=self.sites)])
-        # Only a tensor that the iteration itself has made is sure to differ from the other items.
-        starts = {start for start, _ in pairs}
-        repeats = bool(outer) or any(s.has_aliased_rows or s in starts for s in shared)
-        return _Aliases(carries, outer, repeats)
-
     def finish(self, init: list[Tensor], state: list[Tensor], ys: list[Tensor]) -> None:
         """Put the results of the emitted loop into Python's variables and lists."""
-        tracer, stacks = self.tracer, iter(ys)
+        stacks = iter(ys)
         self.restore(
             iter(state), [self.after] if self.is_entered is True else [self.inits, self.after]
         )
@@ -432,21 +352,5 @@ class StagedLoop:
                 and isinstance(final := lvalue.get(), MaybeUndefined)
             ):
                 lvalue.set(final.value)
-        for watched, segment in self.added.items():
-            parts = (x for x in (*segment.rows, segment.valid) if x is not None)
-            with lists.bookkeeping():
-                flat = [next(stacks) if _is_one(x) else next(stacks).flatten(0, 1) for x in parts]
-            rows, valid = flat[: len(segment.rows)], None if segment.valid is None else flat[-1]
-            carries, shared, repeats = self.aliases[watched]
-            shared += (tracer.storage(ends[i]) for i in carries for ends in (init, state))
-            for x in rows:
-                branches.note_may_alias(tracer, x, shared)
-                if repeats:
-                    tracer.storage(x).note_aliased_rows()
-            watched.owner.append(
-                ListSegment(segment.abstract, rows, valid, segment.sites | self.sites)
-            )
-
-
-def _is_one(rows: Tensor) -> bool:
-    return not isinstance(rows.shape[0], torch.SymInt) and rows.shape[0] == 1
+        for growth in self.growths:
+            growth.finish(init, state, stacks)

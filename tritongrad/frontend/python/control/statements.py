@@ -24,10 +24,12 @@ from typing import Any, NamedTuple
 
 from tritongrad import source
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.checks import index_bounds
 from tritongrad.frontend.python.control.expressions import both, truth
 from tritongrad.frontend.python.control.lvalues import RESULT, Changes, Lvalue
 from tritongrad.frontend.python.control.staged_if import stage_branch
 from tritongrad.frontend.python.control.staged_loop import NotWorthStaging, StagedLoop
+from tritongrad.frontend.python.histories import slots
 from tritongrad.frontend.python.values import abstract_values, lists
 from tritongrad.frontend.python.values.iterables import (
     SHORT,
@@ -194,6 +196,10 @@ class Flow:
             self._iteration(body, symbolic.at(index + first if first else index))
             return self._running()
 
+        def masked(index: SymbolicScalar) -> Any:
+            self.branch(index < length, lambda: _nothing(iteration(index)), None)
+            return self._running()
+
         def peel(cause: str = "") -> None:
             self._iteration(body, symbolic.item(first))
             self._later_iterations(
@@ -204,6 +210,8 @@ class Flow:
         if active().must_peel(site, first):
             return self.branch(length is None or truth(length > 0), peel, None)
         if isinstance(length, SymbolicScalar):
+            if site in active().decisions.masked and (bound := index_bounds.limit(length.value)):
+                return self._stage(masked, [body], bound, True, site)
             return self._stage(iteration, [body], length, length > 0, site)
         may_peel, obstacle = not first, None
         if type(length) is not int or length > 1:
@@ -282,9 +290,10 @@ class Flow:
             self._go_on()
             return iteration(index)
 
-        StagedLoop(
-            fresh_iteration, [*bodies, self._state], length, is_entered, site, may_unroll
-        ).run()
+        roots = [*bodies, self._state]
+        slots.opening(
+            lambda: StagedLoop(fresh_iteration, roots, length, is_entered, site, may_unroll).run()
+        )
 
     def _speculate(
         self,
@@ -322,7 +331,7 @@ def _note_unrolled(cause: str, calls_before: int) -> None:
         tracer.downgrades.unrolled.setdefault(location, cause)
 
 
-def _nothing() -> None:
+def _nothing(*_: Any) -> None:
     pass
 
 

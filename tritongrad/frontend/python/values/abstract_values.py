@@ -385,6 +385,13 @@ def leaves(abstract: Any) -> list[Leaf]:
     return [abstract] if isinstance(abstract, Leaf) else []
 
 
+def parts_of(abstract: Any) -> Sequence[Any] | None:
+    """The abstract values of the items, if `abstract` is that of a tuple or a list."""
+    is_node = isinstance(abstract, _Node)
+    is_sequence = is_node and isinstance(abstract.unflatten(abstract.children), tuple | list)
+    return abstract.children if is_sequence else None
+
+
 def flatten(value: Any, abstract: Any) -> Iterator[Tensor]:
     """The tensor that `value` has at each leaf of `abstract`."""
     if isinstance(abstract, _Node):

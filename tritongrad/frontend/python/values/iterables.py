@@ -21,7 +21,7 @@ from torch import Tensor
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.aten import guarded_tensors
 from tritongrad.frontend.events import grad_labels
-from tritongrad.frontend.python.values import lists, tables
+from tritongrad.frontend.python.values import lists, tables, tensor_lists
 from tritongrad.frontend.python.values.tables import SHORT
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -98,18 +98,43 @@ def as_symbolic(x: Any) -> SymbolicIterable | None:
     if isinstance(x, Tensor) and x.ndim:
         return _unbind(x)
     if lists.has_segments(x):
-        segment = lists.dense(x)
-        return SymbolicIterable(
-            _known(segment.rows[0].shape[0]), segment.item, lambda: lists.whole(x), _sized(x)
-        )
+        return _rows(x, lists.dense(lists.settled(x) if lists.is_growing(x) else x))
     x = x.table if type(x) is tables.VaryingItems else x
     if type(x) in (list, tuple, np.ndarray) and getattr(x, "ndim", 1) and len(x) > SHORT:
-        return active().staging.split_pieces.get(id(x)) or _table(x)
+        return active().staging.split_pieces.get(id(x)) or _table(x) or _tensors(x)
     return x if isinstance(x, SymbolicIterable) else None
 
 
 def _sized(items: Sequence[Any]) -> tuple[tuple[list[Any], int], ...]:
     return ((items, len(items)),) if isinstance(items, list) else ()
+
+
+def _rows(items: Sequence[Any], segment: lists.ListSegment) -> SymbolicIterable:
+    """Iterate over a list with segments, whose items are the rows of `segment`."""
+    before = list(items)
+
+    def at(t: Any) -> Any:
+        if any(map(operator.is_not, items, before)):  # the loop assigns to its own list
+            lists.refuse(before)
+        return segment.item(t)
+
+    length = _known(segment.rows[0].shape[0])
+    return SymbolicIterable(length, at, lambda: lists.whole(items), _sized(items))
+
+
+def _tensors(items: Sequence[Any]) -> SymbolicIterable | None:
+    """Iterate over a long list of tensors of one type, such as the frames of a sequence."""
+    if not tensor_lists.is_sequence(items):
+        return None
+    before = list(items)
+
+    def at(t: Any) -> Any:
+        if not isinstance(t, SymbolicScalar):
+            return items[t]
+        segment = tensor_lists.stacked(items, t) if _are_identical(items, before) else None
+        return t.concretize() if segment is None else segment.item(t)
+
+    return SymbolicIterable(len(items), at, lambda: items, _sized(items))
 
 
 def _table(items: Sequence[Any]) -> SymbolicIterable | None:

@@ -15,9 +15,11 @@ dtype and its memory. The torch calls that imitate those steps run under `bookke
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -25,15 +27,14 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch import torch_modes
-from tritongrad.frontend.aten import preconditions
-from tritongrad.frontend.checks import emit, integer_overflow
+from tritongrad.frontend.checks import emit
 from tritongrad.frontend.phis import tensor_attributes
-from tritongrad.frontend.python.values import abstract_values, copies
-from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, Leaf
+from tritongrad.frontend.python.values import abstract_values, copies, frozen
+from tritongrad.frontend.python.values.abstract_values import ANY, Conflict
 from tritongrad.frontend.regions.branches import may_alias_set, note_may_alias
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
+from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
-from tritongrad.frontend.trace.phi_record import Broadcasted
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Size, build
 from tritongrad.ir.types import INDEX
@@ -54,10 +55,9 @@ class ListSegment(abstract_values.RegionLocal):
     rows: Sequence[Tensor]  # one stacked tensor for each leaf; empty inside the loop
     valid: Tensor | None  # which rows are items, if a branch decides that
     sites: frozenset[LoopSite]
-    # Inside the loop that appends it: the list's last item so far, and the number of items so far
-    # if every iteration adds the same number.
-    last: Any = ANY
-    count: SymbolicScalar | None = None
+    past: Any = None  # inside the loop that appends it, its `Past` (histories/past.py)
+    is_set: Tensor | None = None  # which rows hold an item, if some may stand for None
+    owner: list[Any] | None = None  # the list whose assignments write to the rows (slots.py)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or name == "_fields":
@@ -71,7 +71,12 @@ class ListSegment(abstract_values.RegionLocal):
 
     @bookkeeping()
     def item(self, position: Any) -> Any:
-        tensors = [rows[position] for rows in self.rows]
+        """The item at `position`. With None, the `rows` have no axis for the items."""
+        if self.is_set is not None:
+            _require_set(self.is_set[position], self.sites)
+        tensors = [rows if position is None else rows[position] for rows in self.rows]
+        if self.owner is not None:  # a later assignment must not change the item
+            frozen.freeze(tensors := [x.clone() for x in tensors])
         for x in tensors:
             tensor_attributes.note_item(active(), x, self.sites)
         item = abstract_values.unflatten(self.abstract, iter(tensors), self.sites)
@@ -79,19 +84,44 @@ class ListSegment(abstract_values.RegionLocal):
         return item
 
 
+def _require_set(is_set: Tensor, sites: frozenset[LoopSite]) -> None:
+    with active().at_user_line():
+        message = "a list's item is read before a compiled loop has assigned it"
+        emit.require(active().read(is_set), TypeError, message, sites)
+
+
 def has_segments(x: Any) -> bool:
     return (
-        type(x) in (list, tuple)
+        type(x) in (list, tuple, collections.deque)
         and active().staging.has_segments
         and any(type(e) is ListSegment for e in x)
     )
+
+
+def markers(entries: Sequence[Any]) -> list[ListSegment]:
+    """The segments that stand for the earlier iterations of a loop that is being traced."""
+    return [x for x in entries if type(x) is ListSegment and x.past]
+
+
+def is_growing(x: Any) -> bool:
+    return has_segments(x) and bool(markers(x))
+
+
+def sites_of(entries: Sequence[Any]) -> frozenset[LoopSite]:
+    return frozenset(site for x in entries if type(x) is ListSegment for site in x.sites)
+
+
+def kind_of(entry: Any) -> Any:
+    """The abstract value of an item, or of a segment's items, with a leaf for each number."""
+    is_segment = type(entry) is ListSegment
+    return entry.abstract if is_segment else abstract_values.generalize(entry, constants=True)
 
 
 def refuse(entries: Sequence[Any]) -> NoReturn:
     emit.refuse(
         "this use of a list that a compiled loop or branch appends to is not supported",
         "After the loop, pass it to torch.stack or torch.cat, index it, or loop over it.",
-        (site for entry in entries if type(entry) is ListSegment for site in entry.sites),
+        sites_of(entries),
     )
 
 
@@ -102,32 +132,36 @@ def whole(x: Any, depth: int = 1) -> Any:
     return refuse(x) if has_segments(x) else x
 
 
-def packed(entries: Sequence[Any]) -> ListSegment:
-    """Join `entries`, which are items and segments, into one segment."""
+def packed(entries: Sequence[Any], keeps_gaps: bool = False) -> ListSegment:
+    """Join `entries`, which are items and segments, into one segment.
+
+    A slot that was never assigned is an error at run time, unless the segment `keeps_gaps`.
+    """
     try:
-        return _pack(entries)
+        segment = _pack(entries)
+        if segment.is_set is None or keeps_gaps:
+            return segment
+        _require_set(segment.is_set, segment.sites)
+        return replace(segment, is_set=None)
     except Conflict:
         emit.refuse(
             "the items that a compiled loop or branch appends to a list are not all alike",
             "Append tensors or numbers, or tuples of them, of one shape.",
-            (site for entry in entries if type(entry) is ListSegment for site in entry.sites),
+            sites_of(entries),
         )
 
 
 @bookkeeping()
-def _pack(entries: Sequence[Any]) -> ListSegment:
+def _pack(entries: Sequence[Any], abstract: Any = ANY) -> ListSegment:
     tracer = active()
     tracer.staging.has_segments = True
     segments = [entry for entry in entries if type(entry) is ListSegment]
-    if any(not segment.rows for segment in segments):
+    if any(not segment.rows or segment.owner is not None for segment in segments):
         refuse(segments)
-    shapes = (
-        e.abstract if type(e) is ListSegment else abstract_values.generalize(e, constants=True)
-        for e in entries
-    )
-    abstract = functools.reduce(abstract_values.join, shapes)
+    if abstract is ANY:
+        abstract = functools.reduce(abstract_values.join, map(kind_of, entries))
     likes = list(abstract_values.flatten(ANY, abstract))
-    parts, masks = [], []
+    parts = []
     for entry in entries:
         is_segment = type(entry) is ListSegment
         rows = (
@@ -136,7 +170,6 @@ def _pack(entries: Sequence[Any]) -> ListSegment:
         if not rows or [x.ndim - 1 for x in rows] != [x.ndim for x in likes]:
             raise Conflict
         parts.append([x.to(like.device, like.dtype) for x, like in zip(rows, likes, strict=True)])
-        masks.append(entry.valid if is_segment else None)
         copies.watch(() if is_segment else abstract_values.copied(entry, abstract), frozenset())
     joined = [xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*parts, strict=True)]
     for rows_of_leaf, xs in zip(joined, zip(*parts, strict=True), strict=True):
@@ -145,12 +178,75 @@ def _pack(entries: Sequence[Any]) -> ListSegment:
         if len({*shared}) < len(shared):
             tracer.storage(rows_of_leaf).note_aliased_rows()
         note_may_alias(tracer, rows_of_leaf, storages)
-    valid = None
-    if any(mask is not None for mask in masks):
-        valid = torch.cat([*map(all_valid, (xs[0] for xs in parts), masks)])
-    return ListSegment(
-        abstract, joined, valid, frozenset(site for segment in segments for site in segment.sites)
-    )
+
+    def mask(name: str) -> Tensor | None:
+        masks = [getattr(x, name) if type(x) is ListSegment else None for x in entries]
+        if all(x is None for x in masks):
+            return None
+        return torch.cat([*map(all_valid, (xs[0] for xs in parts), masks)])
+
+    return ListSegment(abstract, joined, mask("valid"), sites_of(entries), is_set=mask("is_set"))
+
+
+@bookkeeping()
+def with_gaps(entries: Sequence[Any], abstract: Any, sites: frozenset[LoopSite]) -> ListSegment:
+    """Like `dense`, but an entry that `abstract` does not cover, such as None, leaves a gap."""
+
+    def fits(entry: Any) -> bool:
+        with contextlib.suppress(Conflict):
+            return abstract_values.join(abstract, kind_of(entry)) is abstract
+        return False
+
+    def run_of(group: Iterator[Any]) -> Any:
+        first, *others = group
+        if not (is_set := fits(first)) and type(first) is ListSegment:
+            refuse([replace(first, sites=first.sites | sites)])
+        if is_set and (not others or type(first) is ListSegment):
+            return [first, *others]
+        items = [*abstract_values.flatten(first if is_set else ANY, abstract)]
+        frozen.freeze(items)
+        rows = [_as_row(x).expand(1 + len(others), *x.shape) for x in items]
+        gaps = None if is_set else ~all_valid(rows[0])
+        return [ListSegment(abstract, rows, None, sites, is_set=gaps)]
+
+    runs = [x for _, group in itertools.groupby(entries, id) for x in run_of(group)]
+    if not runs or any(type(x) is ListSegment and x.valid is not None for x in runs):
+        refuse([*runs, ListSegment(None, (), None, sites)])
+    return replace(_pack(runs, abstract), sites=sites_of(runs) | sites)
+
+
+def rows_like(segment: ListSegment, abstract: Any) -> list[Tensor]:
+    """The rows of `segment`, for the leaves of `abstract`, which covers its items."""
+    try:
+        return [*_pack([segment], abstract).rows]
+    except Conflict:
+        refuse([segment])
+
+
+def settled(entries: Sequence[Any]) -> Sequence[Any]:
+    """`entries` as they are now, with no segment that an enclosing loop goes on to change."""
+    if found := markers(entries):
+        return found[-1].past.settled(entries)  # type: ignore[no-any-return]
+    if not any(type(x) is ListSegment and x.owner is entries for x in entries):
+        return entries
+    if len(entries) > 1:
+        refuse(entries)
+    with bookkeeping():
+        rows, is_set = [x.clone() for x in entries[0].rows], entries[0].is_set
+        frozen.freeze(rows)
+        is_set = None if is_set is None else is_set.clone()
+    return [replace(entries[0], rows=rows, is_set=is_set, owner=None)]
+
+
+def require_visible(segment: ListSegment, scope: Scope | None, sites: frozenset[LoopSite]) -> None:
+    """Refuse a segment that is to leave a region, if its length is known only inside."""
+    tracer = active()
+    try:
+        abstract_values.check(abstract_values.generalize(tuple(segment.rows)), scope, strict=True)
+    except Conflict:
+        if bounded := tracer.staging.bounded_loops - tracer.decisions.masked:
+            tracer.reconsider(replace(tracer.decisions, masked=tracer.decisions.masked | bounded))
+        refuse([replace(segment, sites=sites)])
 
 
 def _as_row(x: Tensor) -> Tensor:
@@ -163,11 +259,11 @@ def all_valid(rows: Tensor, valid: Tensor | None = None) -> Tensor:
 
 
 @bookkeeping()
-def dense(entries: Sequence[Any]) -> ListSegment:
+def dense(entries: Sequence[Any], keeps_gaps: bool = False) -> ListSegment:
     """Like `packed`, but without the rows that are not valid, so that row i is item i."""
     tracer = active()
     with tracer.at_user_line():
-        segment = packed(entries)
+        segment = packed(entries, keeps_gaps and not any(map(_is_masked, entries)))
         if segment.valid is None:
             return segment
         # Each valid row moves to its rank among the valid rows. The others all go to one spare row.
@@ -190,6 +286,10 @@ def dense(entries: Sequence[Any]) -> ListSegment:
     return replace(_rearranged(segment, rows), valid=None)
 
 
+def _is_masked(entry: Any) -> bool:
+    return type(entry) is ListSegment and entry.valid is not None
+
+
 def _rearranged(segment: ListSegment, rows: Sequence[Tensor]) -> ListSegment:
     """`segment` with new `rows`, which are copies but represent the same eager tensors."""
     for new, old in zip(rows, segment.rows, strict=True):
@@ -202,7 +302,7 @@ def length(entries: Sequence[Any]) -> Any:
 
     def count(segment: ListSegment) -> Any:
         if not segment.rows:
-            return refuse([segment]) if segment.count is None else segment.count
+            return segment.past.count
         return (
             segment.rows[0].shape[0]
             if segment.valid is None
@@ -212,146 +312,29 @@ def length(entries: Sequence[Any]) -> Any:
     return sum(count(entry) if type(entry) is ListSegment else 1 for entry in entries)
 
 
+def fixed_length(entries: Sequence[Any], counts_all_rows: bool = False) -> int | None:
+    """The number of items if it is a constant, or with `counts_all_rows` a bound on it."""
+    segments = [x for x in entries if type(x) is ListSegment]
+    if markers(segments) or (any(map(_is_masked, segments)) and not counts_all_rows):
+        return None
+    count = len(entries) - len(segments) + sum(x.rows[0].shape[0] for x in segments)
+    return count if type(count) is int else None
+
+
+def mirrored(entries: Sequence[Any]) -> list[Any]:
+    """Like `backwards`, but a loop's marker stays as it is."""
+    return [x if markers([x]) else backwards([x])[0] for x in reversed(entries)]
+
+
 @bookkeeping()
 def backwards(entries: Sequence[Any]) -> list[Any]:
     """`entries[::-1]`, with each segment reversed too."""
 
     def flip(segment: ListSegment) -> ListSegment:
-        valid = None if segment.valid is None else segment.valid.flip(0)
-        rows = [x.flip(0) for x in segment.rows or refuse([segment])]
-        return replace(_rearranged(segment, rows), valid=valid)
+        if segment.past or segment.owner is not None:
+            refuse([segment])
+        valid, is_set = (None if x is None else x.flip(0) for x in (segment.valid, segment.is_set))
+        rows = [x.flip(0) for x in segment.rows]
+        return replace(_rearranged(segment, rows), valid=valid, is_set=is_set)
 
     return [flip(entry) if type(entry) is ListSegment else entry for entry in reversed(entries)]
-
-
-class Indexed:
-    """Wraps a list that has segments in `list[...]`."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self.entries = entries
-
-    @bookkeeping()
-    def __getitem__(self, index: Any) -> Any:
-        entries = self.entries
-        if isinstance(index, slice):
-            if index == slice(None, None, -1):
-                return backwards(entries)
-            entries, index = _narrowed(entries, index)
-            segment = dense(entries)
-            return [replace(segment, rows=[x[index] for x in segment.rows])]
-        if type(index) is int:
-            passed = entries[index:] if index < 0 else entries[: index + 1]
-            if not any(type(entry) is ListSegment for entry in passed):
-                return entries[index]
-            if index == -1 and entries[-1].last is not ANY:
-                return entries[-1].last
-            entries, span = _narrowed(entries, slice(index, None))
-            index = span.start
-        return dense(entries).item(
-            SymbolicScalar(build.size(index)) if type(index) is int else index
-        )
-
-    def __setitem__(self, *_: Any) -> NoReturn:
-        refuse(self.entries)
-
-    __delitem__ = __setitem__
-
-
-def _narrowed(entries: list[Any], span: slice) -> tuple[list[Any], slice]:
-    """Drop the entries outside `span`, so that they get no gradient, and adjust `span`."""
-    start, stop, last = span.start, span.stop, entries[-1]
-    if type(start) is not int or type(stop) not in (int, type(None)) or span.step is not None:
-        return entries, span
-    ends_by_start = stop is not None and stop >= 0
-    if start < 0:
-        if (
-            len(entries) == 1
-            or ends_by_start
-            or type(last) is not ListSegment
-            or last.valid is not None
-        ):
-            return entries, span
-        count = last.rows[0].shape[0] if last.rows else 0
-        return [last] if active().sizes.is_known(count) and count >= -start else entries, span
-    skipped = min(start, next(i for i, entry in enumerate(entries) if type(entry) is ListSegment))
-    return entries[skipped:], slice(
-        start - skipped, max(stop - skipped, 0) if ends_by_start else stop
-    )
-
-
-def _tensors(entries: Sequence[Any]) -> Tensor:
-    segment = dense(entries)
-    if not isinstance(segment.abstract, Leaf) or not segment.abstract.device:
-        refuse(entries)
-    return segment.rows[0]
-
-
-def _require_items(entries: Sequence[Any], join: Callable[..., Any]) -> None:
-    """Raise at run time, as `join` would eagerly, if the list turns out to be empty."""
-    if all(type(entry) is ListSegment for entry in entries):
-        with active().at_user_line():
-            has_items = SymbolicScalar.lift(length(entries)).value > 0
-            sites = frozenset(site for segment in entries for site in segment.sites)
-            emit.require(has_items, *preconditions.error_for_no_tensors(join), sites)
-
-
-def _stack(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor:
-    _require_items(tensors, torch.stack)
-    rows = _tensors(tensors).movedim(0, dim if axis is None else axis)
-    return rows.clone(memory_format=torch.contiguous_format)
-
-
-def _cat(tensors: list[Any], dim: int = 0, *, axis: int | None = None) -> Tensor:
-    def joined(segment: ListSegment) -> Tensor:
-        rows = _tensors([segment])
-        along = (dim if axis is None else axis) % (rows.ndim - 1)
-        return rows.movedim(0, along).flatten(along, along + 1)
-
-    _require_items(tensors, torch.cat)
-    return torch.cat([joined(x) if type(x) is ListSegment else x for x in tensors], axis or dim)
-
-
-def _tensor(data: list[Any], dtype: Any = None, device: Any = None) -> Tensor:
-    segment = dense(data)
-    if not isinstance(segment.abstract, Leaf):
-        refuse(data)
-    if any(n != 1 for n in segment.rows[0].shape[1:]):  # torch raises, unless there is no item
-        refuse(data)
-    is_float = segment.abstract.device is None and segment.rows[0].is_floating_point()
-    if is_float and dtype is None and active().scalars.has_numpy_floats:
-        refuse(data)
-    dtype = dtype or (torch.get_default_dtype() if is_float else None)
-    return segment.rows[0].detach().flatten().to(device=device, dtype=dtype, copy=True)
-
-
-def _sum(entries: list[Any], start: Any = 0) -> Any:
-    segment = dense(entries)
-    if not isinstance(segment.abstract, Leaf):
-        refuse(entries)
-    total = segment.rows[0].sum(
-        0, dtype=None if segment.rows[0].dtype == torch.bool else segment.rows[0].dtype
-    )
-    if not segment.abstract.device:
-        if segment.rows[0].dtype == torch.int64:
-            rough = SymbolicScalar.of(segment.rows[0].sum(0, dtype=torch.float64))
-            with active().at_user_line():
-                integer_overflow.check_against(rough.value, active().read(total))
-        return start + SymbolicScalar.of(total)
-    count = segment.rows[0].shape[0]
-    if all(type(entry) is ListSegment for entry in entries) and not active().sizes.is_known(count):
-        # The sum of no items is Python's 0.
-        active().phis.broadcasted[active().storage(total).value] = Broadcasted(frozenset([int]))
-    return start + total
-
-
-def _reverse(entries: list[Any]) -> None:
-    entries[:] = backwards(entries)
-
-
-# The functions that accept a list with segments as their first argument, and their overrides.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{torch.stack: _stack, torch.tensor: _tensor, torch.as_tensor: _tensor},
-    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _cat),
-    **{len: length, sum: _sum, reversed: backwards, list.reverse: _reverse},
-    **{fn: fn for fn in (list, tuple, isinstance, type, list.append, list.extend, list.copy)},
-}
