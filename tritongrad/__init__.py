@@ -4,6 +4,7 @@ from tritongrad import released_paths as _released_paths  # noqa: F401
 from tritongrad.api import compile
 from tritongrad.control_flow import cond, recompute, scan, while_loop
 from tritongrad.differentiation import gradients
+from tritongrad.disabling import disable
 from tritongrad.errors import (
     CaptureError,
     FallbackWarning,
@@ -45,6 +46,7 @@ __all__ = [
     "compare",
     "compile",
     "cond",
+    "disable",
     "explain",
     "gradients",
     "recompute",

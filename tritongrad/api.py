@@ -57,7 +57,8 @@ def compile(
     Args:
         target: "triton", "cpu" (native code), "reference" (the IR's interpreter), or "auto" to
             choose by device. "triton:sm_80" or "triton:gfx942" plans for that architecture.
-        fullgraph: raise CaptureError for what cannot be compiled, instead of running it eagerly.
+        fullgraph: raise CaptureError for what cannot be compiled, instead of running the call in
+            Python with each loop compiled on its own.
         dynamic: None makes a size symbolic once it has changed. True makes every size of the
             arguments symbolic from the start, and False compiles for each shape.
         checkpoint: what loops save for backward: "auto" (the fewest bytes that avoid repeating

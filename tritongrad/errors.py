@@ -14,7 +14,7 @@ class _LocatedError(TritongradError):
 
 
 class CaptureError(_LocatedError, RuntimeError):
-    """The program cannot be compiled. Without `fullgraph=True` it warns and runs eagerly."""
+    """The program cannot be compiled. Without `fullgraph=True` it warns and runs in Python."""
 
 
 class InputError(CaptureError, ValueError):
@@ -30,7 +30,7 @@ class OptionError(_LocatedError, ValueError, TypeError):
 
 
 class FallbackWarning(UserWarning):
-    """A function could not be compiled, and runs eagerly."""
+    """A function could not be compiled whole, and runs in Python."""
 
 
 class RecompileWarning(UserWarning):

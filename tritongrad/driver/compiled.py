@@ -25,8 +25,11 @@ from tritongrad.driver.autotuning.autotuner import tuned_graph
 from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.graph import Graph
 from tritongrad.driver.guards import Guard, Settings
+from tritongrad.driver.partial.partial_function import PartialFunction
+from tritongrad.driver.partial.sites import NO_OBSTACLE, Obstacle
 from tritongrad.driver.shape_history import ShapeHistory
 from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
+from tritongrad.frontend.breaks.progress import StaysInPython
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.trace import tracer
@@ -47,6 +50,8 @@ class _Fallback(NamedTuple):
     # Whether we are sure that the program itself is sound. If not, the warning waits until the
     # eager call has succeeded, so that a faulty program raises its own error and nothing else.
     is_certain: bool = True
+    obstacle: Obstacle | None = None  # if capture or lowering has failed, but the loops may not
+    is_repeated: bool = False  # whether it only follows from failures that were reported
 
 
 class _Entry(NamedTuple):
@@ -82,6 +87,7 @@ class CompiledFunction:
         self._warned: set[str] = set()
         # those already run eagerly once
         self._lazy_modules: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._partial: PartialFunction | None = None  # from the first graph break on
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Bind as a method only if the original would: a builtin or a bound method does not."""
@@ -113,7 +119,7 @@ class CompiledFunction:
         try:
             graph.check_aliasing(inputs)
         except CaptureError as error:
-            fallback = self._fall_back(error)
+            fallback = self.fall_back(error)
         else:
             try:
                 return graph(inputs)
@@ -122,8 +128,35 @@ class CompiledFunction:
                     reason := failed_calls.reason_to_rerun(graph.captured, error, self.options)
                 ):
                     raise
-                fallback = _Fallback(str(reason), is_certain=False)
+                obstacle = Obstacle.of(reason) if graph.captured.deferred else None
+                fallback = _Fallback(str(reason), False, obstacle)
         return self._run_eagerly(fallback, args, kwargs)
+
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], may_compile: bool
+    ) -> tuple[Graph, Sequence[Tensor]] | Obstacle | str:
+        """The graph that can run this call and its inputs, or else why Python must run it.
+
+        That is the name of a failed guard if there is no graph, and none may be compiled.
+        """
+        roots = call_to_programs.roots(self.__wrapped__, args, kwargs)
+        found = self._select(args, kwargs) if may_compile else self._find(roots, Settings.now())
+        if isinstance(found, str):
+            return found
+        graph, inputs = found
+        if isinstance(graph, Graph) and graph.has_size_limits:
+            graph = self._load_for_sizes(graph, inputs) or graph
+        if isinstance(graph, _Fallback):
+            return graph.obstacle or NO_OBSTACLE
+        try:
+            graph.check_aliasing(inputs)
+        except CaptureError as error:
+            return Obstacle(None, error.cause)
+        return graph, inputs
+
+    def for_part(self, fn: Callable[..., Any]) -> CompiledFunction:
+        """Compile `fn`, which is one of this function's loops, with the same options."""
+        return _CompiledPart(fn, self.options, self._tuning)
 
     def preview(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -142,12 +175,34 @@ class CompiledFunction:
         return captured, targets.choose(option, captured.device, self._tuning, mode)
 
     def _run_eagerly(self, why: _Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if why.obstacle and not why.obstacle.bug:
+            return self._run_in_parts(why, args, kwargs)
         message = why.message and f"{why.message}\ntritongrad runs this call eagerly."
         if why.is_certain:
             self._warn(FallbackWarning, message)
         result = self.__wrapped__(*args, **kwargs)
         self._warn(FallbackWarning, message)
         return result
+
+    def _run_in_parts(self, why: _Fallback, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the call in Python, and its loops compiled. Only afterwards can the warning say
+        which those are.
+        """
+        partial = self._partial = self._partial or PartialFunction(self.for_part)
+        has_succeeded = False
+        try:
+            result = partial.callee(self.__wrapped__, why.obstacle)(*args, **kwargs)
+            has_succeeded = True
+            return result
+        finally:
+            is_news = why.message not in self._warned and not (
+                why.is_repeated and partial.has_graphs
+            )
+            if is_news and (why.is_certain or has_succeeded):
+                self._warned.add(why.message)
+                self._warn(FallbackWarning, f"{why.message}\n{partial.summary()}")
+            while partial.warnings:
+                self._warn(*partial.warnings.popleft())
 
     def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Selected:
         """The graph for this call and its inputs. It compiles one if none fits."""
@@ -160,7 +215,8 @@ class CompiledFunction:
                 "and is not tried for any more of them"
             )
             remedy = "Fix the cause that the first warning gives."
-            return _Fallback(source.describe(source.caller(), cause, remedy)), ()
+            message = source.describe(source.caller(), cause, remedy)
+            return _Fallback(message, obstacle=NO_OBSTACLE, is_repeated=True), ()
         with compiling():  # another thread may have compiled it while this one waited
             found = self._find(roots, settings)
             return self._compile(args, kwargs, found, settings) if isinstance(found, str) else found
@@ -190,8 +246,8 @@ class CompiledFunction:
             )
         except _NeedsEagerCall:
             return _Fallback(""), ()
-        except Exception as error:
-            fallback = self._fall_back(error)
+        except (Exception, StaysInPython) as error:
+            fallback = self.fall_back(error)
             tensors = [x for x in state.tensors if not is_lazy(x)]
             self._remember(_Entry(Guard(state.paths, tensors, settings), fallback))
             self._failures[changed] += 1
@@ -221,7 +277,7 @@ class CompiledFunction:
                     call_to_programs.load(graph, inputs)
                 outcomes[key] = None
             except Exception as error:
-                outcomes[key] = self._fall_back(error)
+                outcomes[key] = self.fall_back(error)
         return outcomes[key]
 
     def _stop_at_lazy_module(self, path: AccessPath) -> None:
@@ -231,21 +287,22 @@ class CompiledFunction:
             self._lazy_modules.add(module)
             raise _NeedsEagerCall
 
-    def _fall_back(self, error: Exception) -> _Fallback:
+    def fall_back(self, error: Any) -> _Fallback:
         """Why the call will run eagerly after `error`. Raises if it must not, or would not help."""
         if blame.is_ours(error):
             if self.options.fullgraph:
                 raise blame.as_internal(error) from error
-            return _Fallback(str(blame.as_internal(error)), is_certain=False)
+            return _Fallback(str(blame.as_internal(error)), False, Obstacle.of(error))
         can_run_eagerly = isinstance(error, CaptureError) and not isinstance(error, InputError)
         is_final = isinstance(error, TritongradError | MemoryError | OSError | Warning)
         if self.options.fullgraph or (is_final and not can_run_eagerly):
             raise error
         if can_run_eagerly:
-            return _Fallback(str(error))
-        cause = f"this line works eagerly, but capture meets {blame.cause_of(error)}"
-        remedy = "Move it out of the compiled function."
-        return _Fallback(source.describe(source.location_in(error), cause, remedy), False)
+            return _Fallback(str(error), obstacle=Obstacle.of(error))
+        obstacle, remedy = Obstacle.of(error), "Move it out of the compiled function."
+        return _Fallback(
+            source.describe(obstacle.location, obstacle.cause, remedy), False, obstacle
+        )
 
     def _remember(self, entry: _Entry) -> None:
         self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
@@ -255,3 +312,12 @@ class CompiledFunction:
             self._warned.add(message)
             file, line = source.caller() or (__file__, 0)
             warnings.warn_explicit(message, category, file, line)
+
+
+class _CompiledPart(CompiledFunction):
+    """A loop of a call that runs in Python. Where it cannot be compiled, Python runs it too."""
+
+    def fall_back(self, error: Any) -> _Fallback:
+        if isinstance(error, MemoryError | FallbackWarning | RecompileWarning):
+            raise error
+        return _Fallback("", obstacle=Obstacle.of(error))

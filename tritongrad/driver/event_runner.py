@@ -45,6 +45,7 @@ class EventRunner:
         self.source, self.layout = captured.events
         self.compiler, self.is_transformed = compiler, captured.is_transformed
         self.may_rerun = bool(captured.handlers or captured.deferred)
+        self.leaves_errors_to_python = False  # whether any call that fails is made again
         self._detailed: dict[int, tuple[Differentiable, lowering.Layout]] = {}  # by capacity
         self._capacity = logs.FIRST_CAPACITY
 
@@ -79,6 +80,8 @@ class EventRunner:
 
     def _fail(self, args: Sequence[Any]) -> None:
         """Raise the first error of the call, after the lines that come before it."""
+        if self.leaves_errors_to_python:
+            raise NeedsEagerCall(CaptureError("a check has failed", "", self.layout.location))
         if self.is_transformed:
             cause = "a check has failed under a torch.func transform, which hides its values"
             remedy = "Make the call without the transform, or without fullgraph=True, to see why."

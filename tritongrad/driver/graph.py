@@ -74,6 +74,11 @@ class Graph:
                     "Pass a clone of one of them.",
                 )
 
+    def leave_errors_to_python(self) -> None:
+        """The caller repeats a call that fails, so such a call must not print its lines."""
+        if self._events:
+            self._events.leaves_errors_to_python = True
+
     def move_literals(self, inputs: Sequence[Tensor]) -> None:
         """Copy the tensors that the function makes with `torch.tensor` to its device, once."""
         with torch.inference_mode(False):

@@ -84,7 +84,7 @@ def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
     decisions = tracer.decisions
     if isinstance(error, NeedsConstantSizes):
         return decisions.with_fewer_symbols(None, str(error))
-    if blame.is_ours(error):
+    if blame.is_ours(error) or error is tracer.staging.unavoidable:
         return None
     if suspects := _suspects(tracer, error) - decisions.unrolled.keys():
         return decisions.unrolling(suspects, blame.cause_of(error))

@@ -16,6 +16,7 @@ from tritongrad.driver.autotuning.outcomes import Outcome
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.dump import Dump
+from tritongrad.driver.partial.sites import has_dependent_results
 from tritongrad.driver.program_store import Compiler
 from tritongrad.inspection import waits
 from tritongrad.ir import Location
@@ -30,6 +31,7 @@ class Notes(NamedTuple):
     downgrades: Sequence[tuple[Location | None, str]]
     waits: Sequence[waits.Wait]
     autotuning: Outcome | None = None  # under a mode that autotunes
+    has_dependent_results: bool = False  # see driver/partial/sites.py
 
 
 class Compilation:
@@ -59,7 +61,13 @@ class Compilation:
             graph = (tuned or Outcome()).winner.graph(captured, target, dump)
             assert isinstance(graph.compiled, Differentiable)
             transfers = [*waits.of_transfers(captured)]
-            notes = Notes(captured.unrolled, captured.downgrades, transfers, tuned)
+            notes = Notes(
+                captured.unrolled,
+                captured.downgrades,
+                transfers,
+                tuned,
+                has_dependent_results(graph),
+            )
             return cls(graph.compiled, *graph.signature(captured.inputs), notes)
 
     def retarget(self, option: str) -> Compilation:

@@ -84,6 +84,7 @@ class Findings:
         self.rejected = [
             Rejected(*x, way) for way, program in lowered.items() for x in program.rejected
         ]
+        self.breaks: list[tuple[Location | None, str]] = []
         self.unrolled = list(compilation.notes.unrolled)
         self.downgrades = list(compilation.notes.downgrades)
         tuned = compilation.notes.autotuning

@@ -10,6 +10,7 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import html
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from tritongrad.inspection import diff, listings
 from tritongrad.inspection.diff import Line
 from tritongrad.inspection.excerpts import excerpt
 from tritongrad.inspection.findings import Findings
-from tritongrad.inspection.summary import Summary, file_name, in_bytes
+from tritongrad.inspection.summary import Section, Summary, file_name, in_bytes
 from tritongrad.ir import Location, host
 from tritongrad.ir.kernel import Kernel
 from tritongrad.ir.kernel import to_text as kernel_to_text
@@ -58,16 +59,30 @@ def render_summary(report: Findings) -> str:
     return _templates().get_template("notebook.html").render(summary=Summary(report), ids={})
 
 
-def render(reports: Sequence[Findings]) -> str:
-    """The page. `reports` describe one call, each on a different target."""
+def render_text(text: str) -> str:
+    return f'<meta charset="utf-8"><pre>{html.escape(text)}</pre>'
+
+
+def render(
+    reports: Sequence[Findings], labels: Sequence[str] = (), sections: Sequence[Section] = ()
+) -> str:
+    """The page. `reports` describe one call, each on a different target.
+
+    Or else they are its separately compiled loops, which have `labels`. Each summary then starts
+    with the call's own `sections`.
+    """
     page = _Page([x for report in reports for x in report._compilation.locations])
     targets = [page.target(report) for report in reports]
+    summaries = [*map(Summary, reports)]
+    for summary, target, label in zip(summaries, targets, labels, strict=False):
+        summary.target = target["name"] = label
+        summary.sections[:0] = sections
     digest = hashlib.sha256(_asset("page.js").encode()).digest()
     return (
         _templates()
         .get_template("page.html")
         .render(
-            summaries=[*map(Summary, reports)],
+            summaries=summaries,
             ids=page.ids,
             data={"files": page.files, "listings": list(page.listings), "targets": targets},
             script_hash=base64.b64encode(digest).decode(),

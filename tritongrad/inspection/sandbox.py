@@ -33,6 +33,7 @@ class Sandbox:
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._nudge, self._generator = nudge, torch.Generator().manual_seed(0)
         memo = {key: x for key, x in found.objects.items() if not _can_copy(x)}
+        self.shared = [*memo.values()]
         for name, x in found.leaves.items():
             if isinstance(x, Tensor) and id(x) not in memo and not is_lazy(x):
                 memo[id(x)] = self._copy(name, x)

@@ -50,16 +50,11 @@ class Summary:
         self.sections = list(self._sections())
         self.totals = [*self._totals(), *self._autotuning()]
 
-    def text(self) -> str:
-        width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
+    def text(self, width: int | None = None) -> str:
+        width = width or text_width()
         head = source.printable(f"{self.name}({self.parameters}) for {self.target}")
         blocks = [textwrap.wrap(head, width, subsequent_indent="    ")]
-        for section in self.sections:
-            note = f"  [{section.note}]" if section.note else ""
-            room = max(width - len(section.place + note) - 2, 20)
-            code = section.code if len(section.code) <= room else f"{section.code[: room - 3]}..."
-            rows = [line for row in section.rows for line in _wrap(row, "  ", ", ", width)]
-            blocks.append([f"{section.place}  {code}".rstrip() + note, *rows])
+        blocks += (section_lines(section, width) for section in self.sections)
         blocks.append([line for row in self.totals for line in _wrap(row, "", ": ", width)])
         return "\n\n".join(map("\n".join, blocks))
 
@@ -226,6 +221,18 @@ class Summary:
     def _wait(self, wait: Wait) -> str:
         place = f" at {self._nearby(wait.location)}" if wait.location else ""
         return _repeated(wait.what + place, wait.in_host_loop)
+
+
+def text_width() -> int:
+    return min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
+
+
+def section_lines(section: Section, width: int) -> list[str]:
+    note = f"  [{section.note}]" if section.note else ""
+    room = max(width - len(section.place + note) - 2, 20)
+    code = section.code if len(section.code) <= room else f"{section.code[: room - 3]}..."
+    rows = [line for row in section.rows for line in _wrap(row, "  ", ", ", width)]
+    return [f"{section.place}  {code}".rstrip() + note, *rows]
 
 
 def _repeated(what: str, in_host_loop: bool) -> str:

@@ -73,11 +73,15 @@ class TrialRunner:
                 times.append(trial.seconds)
         return min(times, default=None)
 
-    def _run_in(self, sandbox: Sandbox, wrap: Wrap) -> Trial:
-        trial, before, generators = Trial(), _stamps(sandbox.roots), _generator_states()
+    def parts(self, sandbox: Sandbox) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The copies of the function, its arguments and its keyword arguments."""
         fn, *values = (x for _, x in sandbox.roots)
         args = values[: len(values) - len(self._keywords)]
-        kwargs = dict(zip(self._keywords, values[len(args) :], strict=True))
+        return fn, args, dict(zip(self._keywords, values[len(args) :], strict=True))
+
+    def _run_in(self, sandbox: Sandbox, wrap: Wrap) -> Trial:
+        trial, before, generators = Trial(), _stamps(sandbox.roots), _generator_states()
+        fn, args, kwargs = self.parts(sandbox)
         call = wrap(fn)
         with _timed(trial):
             result = call(*args, **kwargs)

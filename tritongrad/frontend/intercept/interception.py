@@ -43,7 +43,7 @@ from tritongrad.frontend.python.values import iterables
 from tritongrad.frontend.regions import branches
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.trace import caught_errors
-from tritongrad.frontend.trace.tracer import Tracer, current
+from tritongrad.frontend.trace.tracer import Tracer, active, current
 
 _TENSOR: Any = Tensor
 _READS_VALUES = {
@@ -187,7 +187,7 @@ class _FunctionCapture(TorchFunctionMode):
 
 def _refuse_unsupported(func: Any) -> None:
     if func in _READS_VALUES:
-        raise reads_values(_READS_VALUES[func])
+        raise active().staging.note_unavoidable(reads_values(_READS_VALUES[func]))
     what = _AUTOGRAD_API.get(func)
     if (
         torch_transforms.under_functorch()
@@ -195,7 +195,8 @@ def _refuse_unsupported(func: Any) -> None:
     ):
         what = "a torch.func transform or a dual tensor"
     if what:
-        raise CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")
+        error = CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")
+        raise active().staging.note_unavoidable(error)
     if isinstance(func, torch_operators.HigherOrderOperator):
         cause = f"torch's {func.name()} operator is compiled only through torch.compile"
         raise CaptureError(cause, "Use tritongrad.cond, while_loop or scan.")

@@ -31,13 +31,32 @@ class _Definition(NamedTuple):
     owner: str  # the enclosing class, whose name mangles private names
 
 
+class Source(NamedTuple):
+    """A copy of the syntax tree of a function, and what else decides how it is compiled."""
+
+    node: ast.FunctionDef
+    owner: str
+    imports: Collection[str]
+
+    def compiled(self, like: types.CodeType, free: Collection[str]) -> types.CodeType:
+        """The code of `node`, named as `like` is, in which `free` are closure variables."""
+        return _compile(self.node, self.owner, like, self.imports, free)
+
+    def rewritten(self, code: types.CodeType, calls_only: bool) -> types.CodeType:
+        """Rewrite `node`, which compiles to `code`, and compile it again."""
+        nested = read_syntax.nested_scopes(self.node)
+        statement_syntax.rewrite(self.node, code, calls_only)
+        read_syntax.rewrite(self.node, code, nested)
+        return self.compiled(code, code.co_freevars)
+
+
 def converted(function: types.FunctionType, hooks: Any, calls_only: bool) -> types.FunctionType:
     """The rewritten version of `function`, or `function` itself if no source for it can be found.
 
     `hooks` is the module that the new code calls. `calls_only` leaves its control flow to Python.
     """
     original = function.__code__
-    code = _converted_code(original, _file_of(function), calls_only)
+    code = _converted_code(original, file_of(function), calls_only)
     if code is None:
         return function
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
@@ -56,10 +75,10 @@ def has_file(function: types.FunctionType) -> bool:
     code = function.__code__
     is_async = code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
     is_anonymous = code.co_filename in ("<string>", "<stdin>")  # many pieces of code share these
-    return not is_async and not is_anonymous and bool(linecache.getlines(_file_of(function)))
+    return not is_async and not is_anonymous and bool(linecache.getlines(file_of(function)))
 
 
-def _file_of(function: types.FunctionType) -> str:
+def file_of(function: types.FunctionType) -> str:
     """The name under which `linecache` has the function's source, if it has any."""
     file = function.__code__.co_filename
     if file.startswith("<frozen "):  # as parts of the standard library are
@@ -70,6 +89,12 @@ def _file_of(function: types.FunctionType) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _converted_code(code: types.CodeType, file: str, calls_only: bool) -> types.CodeType | None:
+    found = source_of(code, file)
+    return found.rewritten(code, calls_only) if found else None
+
+
+def source_of(code: types.CodeType, file: str) -> Source | None:
+    """The definition in `file` that compiles to `code`, if there is one."""
     definitions, imported = _parsed("".join(linecache.getlines(file)))
     # A call of `name.f(...)` is compiled differently if the file imports `name`. A notebook
     # compiles a cell's statements one by one, so there the imports do not count.
@@ -78,17 +103,15 @@ def _converted_code(code: types.CodeType, file: str, calls_only: bool) -> types.
         node = _bare(node)
         # The file may have been edited since it was imported, and a line may hold two lambdas.
         try:
-            is_same = is_same_code(_compile(node, owner, code, imports), code, node)
+            compiled = _compile(node, owner, code, imports, code.co_freevars)
+            is_same = is_same_code(compiled, code, node)
         except SyntaxError:
             continue
         if is_same:
             if isinstance(node, ast.Lambda):
                 body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node)]
                 node = ast.copy_location(trees.define(code.co_name, node.args, body), node)
-            nested = read_syntax.nested_scopes(node)
-            statement_syntax.rewrite(node, code, calls_only)
-            read_syntax.rewrite(node, code, nested)
-            return _compile(node, owner, code, imports)
+            return Source(node, owner, imports)
     return None
 
 
@@ -128,19 +151,23 @@ def _bare(node: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef | ast.Lambda:
 
 
 def _compile(
-    node: ast.FunctionDef | ast.Lambda, owner: str, like: types.CodeType, imports: Collection[str]
+    node: ast.FunctionDef | ast.Lambda,
+    owner: str,
+    like: types.CodeType,
+    imports: Collection[str],
+    free: Collection[str],
 ) -> types.CodeType:
-    """Compile `node` inside a class `owner` and a function that defines the free variables of
-    `like`, so that its names resolve as they did in the original.
+    """Compile `node` inside a class `owner` and a function that defines the variables `free`, so
+    that its names resolve as they did in the original.
     """
     scope: Any = ast.parse(f"class {owner}: pass").body[0]
     # Naming `super` gives a function the variable `__class__`, but only if it is inside a class.
-    body = [] if "__class__" in like.co_freevars else ast.parse("global __class__").body
+    body = [] if "__class__" in free else ast.parse("global __class__").body
     if isinstance(node, ast.FunctionDef):  # its name must not hide a global or a free variable
         node = ast.copy_location(trees.define(f"{node.name}@", node.args, node.body), node)
     body.append(node if isinstance(node, ast.stmt) else ast.Expr(node))
     scope.body = [trees.define("@method", trees.parameters(), body)]
-    free = [name for name in like.co_freevars if name != "__class__"]
+    free = [name for name in free if name != "__class__"]
     own_name: list[ast.stmt] = [] if owner in free else [ast.Global([owner])]
     outer = trees.define("outer", trees.parameters(HOOKS, *free), [*own_name, scope])
     flags = like.co_flags & __future__.annotations.compiler_flag

@@ -33,6 +33,7 @@ from tritongrad.frontend.syntax.trees import (
     load,
     method_call,
     parameters,
+    stored_names,
     walk,
 )
 from tritongrad.source import HOOKS
@@ -134,24 +135,6 @@ def _read_during_jumps(function: ast.FunctionDef, code: CodeType) -> set[str]:
     return names
 
 
-def _stored(block: Sequence[ast.AST]) -> set[str]:
-    """The names that `block` binds or deletes. A comprehension's targets are its own."""
-    names = set()
-    clauses = (x for x in walk(block) if isinstance(x, ast.comprehension))
-    targets = set(walk([clause.target for clause in clauses]))
-    for node in walk(block):
-        match node:
-            case _ if node in targets:
-                pass
-            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
-                names.add(name)
-            case ast.alias(name=module, asname=alias):
-                names.add(alias or module.partition(".")[0])
-            case _ if isinstance(getattr(node, "name", None), str):  # def, class, except, case
-                names.add(node.name)  # type: ignore[attr-defined]
-    return names
-
-
 def _at(original: ast.stmt, new: ast.stmt) -> ast.stmt:
     """Place `new` on the first line of `original`, unless it has a position already.
 
@@ -172,7 +155,7 @@ class _StatementRewriter:
         self.globals = {x for n in nodes if isinstance(n, ast.Global) for x in n.names}
         self.nonlocals = {x for n in nodes if isinstance(n, ast.Nonlocal) for x in n.names}
         # A name such as `__x` is mangled in `variables`, but not yet in the tree.
-        stored = _stored(function.body) - self.globals - self.nonlocals
+        stored = stored_names(function.body) - self.globals - self.nonlocals
         self.variables = {name for name in stored if name in variables or name[:2] == "__"}
         expressions.merged |= self.variables
 
@@ -216,7 +199,7 @@ class _StatementRewriter:
 
     def body(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
         """Rewrite a block as the body of a local function. An empty block stays empty."""
-        return block and [*self.declarations(_stored(block)), *self.block(block)]  # type: ignore[return-value]
+        return block and [*self.declarations(stored_names(block)), *self.block(block)]  # type: ignore[return-value]
 
     def staged(self, method: str, *args: ast.expr, **bodies: list[ast.stmt]) -> list[ast.stmt]:
         """Define a function for each of `bodies`, and call `@flow.method(*args, *functions)`."""
@@ -240,7 +223,7 @@ class _StatementRewriter:
                 bodies["otherwise"] = self.body(orelse)
                 return self.staged("for_loop", expressions.iterable(items), **bodies)
             case ast.While(test, body, orelse):
-                holds = self.declarations(_stored([test]))
+                holds = self.declarations(stored_names([test]))
                 holds.append(ast.copy_location(ast.Return(expressions.test(test)), test))
                 if isinstance(test, ast.Constant) and test.value:
                     holds = []

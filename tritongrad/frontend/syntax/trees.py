@@ -19,6 +19,24 @@ def walk(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
             yield from walk(list(ast.iter_child_nodes(node)))
 
 
+def stored_names(block: Sequence[ast.AST]) -> set[str]:
+    """The names that `block` binds or deletes. A comprehension's targets are its own."""
+    names = set()
+    clauses = (x for x in walk(block) if isinstance(x, ast.comprehension))
+    targets = set(walk([clause.target for clause in clauses]))
+    for node in walk(block):
+        match node:
+            case _ if node in targets:
+                pass
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
+                names.add(name)
+            case ast.alias(name=module, asname=alias):
+                names.add(alias or module.partition(".")[0])
+            case _ if isinstance(getattr(node, "name", None), str):  # def, class, except, case
+                names.add(node.name)  # type: ignore[attr-defined]
+    return names
+
+
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 

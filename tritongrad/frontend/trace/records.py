@@ -78,6 +78,7 @@ class Staging:
     speculated: dict[LoopSite, Any] = field(default_factory=dict)
     # For each refusal, the loops whose unrolling would avoid it.
     blamed: dict[Exception, frozenset[LoopSite]] = field(default_factory=dict)
+    unavoidable: Exception | None = None  # see `note_unavoidable`
     # By the id of a tuple that `split` or `unbind` returned: how to loop over it (iterables.py).
     split_pieces: dict[int, Any] = field(default_factory=dict)
     # By id: the containers and objects that left a region as copies (copies.py).
@@ -97,6 +98,13 @@ class Staging:
     growing_tensors: dict[int, Any] = field(default_factory=dict)
     extensions: dict[int, Any] = field(default_factory=dict)
     has_segments: bool = False  # whether any list holds a `ListSegment`
+
+    def note_unavoidable(self, error: Exception) -> Exception:
+        """`error` refuses a call whatever its arguments are. If every run comes to that line, there
+        is no use in unrolling the loops before it.
+        """
+        self.unavoidable = None if self.depth else error
+        return error
 
 
 class HandledCheck(NamedTuple):

@@ -167,6 +167,7 @@ def refuse(cause: str, remedy: str, location: Location | None = None) -> NoRetur
     error = CaptureError(cause, remedy, location)
     if tracer := current():
         tracer.refusal = tracer.refusal or error
+        tracer.staging.note_unavoidable(error)
     raise error
 
 

@@ -101,7 +101,7 @@ def is_result_of_the_call(flow: Any) -> bool:
         module = frame.f_globals.get("__name__") or ""
         if locals_of(frame).get("@flow") is flow:
             is_handed_on = True
-        elif not module.startswith("tritongrad.frontend.python."):
+        elif not module.startswith(("tritongrad.frontend.python.", "tritongrad.frontend.breaks.")):
             is_handed_on &= is_call_wrapper(frame)
         frame = frame.f_back
     return is_handed_on and bool(frame and frame.f_globals["__name__"].endswith(".capture"))

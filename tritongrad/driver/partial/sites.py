@@ -1,0 +1,203 @@
+"""One loop that is compiled on its own, and the limits on how often that is tried."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritongrad import blame, source
+from tritongrad.compat.torch.torch_nn import MODULE_MEMBERS
+from tritongrad.driver import failed_calls
+from tritongrad.driver.autograd.differentiable import Differentiable
+from tritongrad.driver.graph import Graph
+from tritongrad.driver.shape_history import ShapeHistory
+from tritongrad.errors import CaptureError, FallbackWarning, RecompileWarning
+from tritongrad.frontend.breaks.outlining import Outline, Variables
+from tritongrad.frontend.breaks.progress import StaysInPython
+from tritongrad.frontend.outputs import Unwrapped
+from tritongrad.frontend.state.contents import EMPTY
+from tritongrad.frontend.state.value_kinds import is_a
+from tritongrad.ir import Location, check_errors
+from tritongrad.options import Options
+
+_MOST_UNUSED_GRAPHS = 4  # no more are made while this many have run only once
+_MOST_FAILURES = 12
+_MOST_MISSES = 16  # after so many in a row, a loop without a graph is not looked at for a while
+_MOST_ERRORS = 2  # a loop that has raised so often, and never run to its end, is left to Python
+
+INSPECTED = "the program asks for gradients that would have to flow between this loop's results"
+
+
+class Obstacle(NamedTuple):
+    """Why a call or a loop runs in Python."""
+
+    location: Location | None
+    cause: str  # empty if it is not worth a mention
+    is_refusal: bool = True  # otherwise it could be compiled, but would gain nothing
+    bug: str = ""  # the whole message, if tritongrad is at fault
+
+    @staticmethod
+    def of(error: Exception | StaysInPython) -> Obstacle:
+        """It does not keep `error`, whose traceback would keep the call's tensors alive."""
+        if isinstance(error, StaysInPython):
+            return Obstacle(None, str(error), is_refusal=False)
+        if blame.is_ours(error):
+            bug = blame.as_internal(error)
+            return Obstacle(bug.location, bug.cause, bug=str(bug))
+        if isinstance(error, CaptureError):
+            return Obstacle(error.location, error.cause)
+        cause = f"this line works eagerly, but capture meets {blame.cause_of(error)}"
+        return Obstacle(source.location_in(error), cause)
+
+
+NO_OBSTACLE = Obstacle(None, "", is_refusal=False)
+
+
+class Compiled(Protocol):
+    """What is needed of a `CompiledFunction`, which itself owns the sites."""
+
+    shapes: ShapeHistory
+
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], may_compile: bool
+    ) -> tuple[Graph, Sequence[Tensor]] | Obstacle | str: ...
+
+
+Warn = Callable[[tuple[type[Warning], str]], None]
+Compile = Callable[[Callable[..., Any]], Compiled]
+
+
+class Site:
+    def __init__(self, compiled: Compiled, location: Location | None, warn: Warn) -> None:
+        self.compiled, self.location, self._warn = compiled, location, warn
+        self.obstacle: Obstacle | None = None  # the first one
+        self.has_graphs, self.misses = False, 0
+        self._failures: dict[int, Obstacle] = {}  # by id, as each failed capture makes a new one
+        self._has_given_up = False
+        self._is_reused: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
+        self._unused = self._errors = 0
+        self._first_values: dict[str, int] = {}
+        self._sizes: set[str] = set()
+        self._not_sizes: set[str] = set()
+
+    @property
+    def is_resting(self) -> bool:
+        return not self.has_graphs and (self.misses >= _MOST_MISSES or self._errors >= _MOST_ERRORS)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_inspected: bool) -> Any:
+        """The compiled loop's result. If it is EMPTY nothing has happened, and Python must run it.
+
+        `is_inspected` says that the program may ask for the gradient of one of the results.
+        """
+        may_compile = self._unused < _MOST_UNUSED_GRAPHS and len(self._failures) < _MOST_FAILURES
+        found = self.compiled.prepare(args, kwargs, may_compile)
+        if isinstance(found, str):
+            return self._give_up(found)
+        if isinstance(found, Obstacle):
+            if may_compile:
+                self._failures[id(found)] = found
+            return self.miss(found)
+        graph, inputs = found
+        if not (is_reused := self._is_reused.get(graph)):
+            self._is_reused[graph] = is_reused is not None
+            graph.leave_errors_to_python()
+            self._unused += 1 if is_reused is None else -1
+        if is_inspected and has_dependent_results(graph):
+            return self.miss(Obstacle(self.location, INSPECTED))
+        try:
+            result = graph(inputs)
+        except Exception as error:
+            reason = failed_calls.reason_to_rerun(graph.captured, error, Options())
+            if not reason and not _is_failed_check(error):
+                raise
+            # It has had no effect. Python now does all that comes before the error, and raises it.
+            self._errors += 1
+            return self.miss(Obstacle.of(reason) if reason else NO_OBSTACLE)
+        self.has_graphs, self._errors = True, 0
+        return result
+
+    def miss(self, obstacle: Obstacle) -> Any:
+        self.misses += 1
+        if not (self.obstacle and self.obstacle.cause):
+            self.obstacle = obstacle._replace(location=obstacle.location or self.location)
+        if obstacle.bug:
+            self._warn((FallbackWarning, f"{obstacle.bug}\ntritongrad runs this loop eagerly."))
+        return EMPTY
+
+    def _give_up(self, changed: str) -> Any:
+        self.misses += 1
+        if self._unused >= _MOST_UNUSED_GRAPHS and not self._has_given_up:
+            self._has_given_up = True
+            cause = (
+                f"this loop needs a new graph whenever `{changed}` changes, so it runs in Python"
+            )
+            remedy = "Keep that out of the loop, or make it a tensor."
+            self._warn((RecompileWarning, source.describe(self.location, cause, remedy)))
+        return EMPTY
+
+    def pass_sizes(self, arguments: dict[str, Any], bounds: Collection[str]) -> list[str]:
+        """Replace each integer that is a varying size by an empty tensor of that length.
+
+        So `steps = len(xs)` before the loop is symbolic, as it would be in a whole capture. A size
+        is one of the `bounds` of a range, or has been some tensor's size on every call.
+        """
+        dynamic, names = self.compiled.shapes.dynamic, []
+        for name, n in arguments.items() if dynamic is not False else ():
+            if type(n) is not int or not 0 <= n < 2**62 or name in self._not_sizes:
+                continue
+            tensors = [x for x in arguments.values() if type(x) is Tensor and not x.is_nested]
+            if name not in self._sizes:
+                if name not in bounds and not any(n in x.shape for x in tensors):
+                    self._not_sizes.add(name)
+                elif self._first_values.setdefault(name, n) != n or dynamic:
+                    self._sizes.add(name)
+                    self.compiled.shapes.expect(name, [None, 0])
+            if name in self._sizes:
+                arguments[name] = torch.empty(n, 0, device=tensors[0].device if tensors else "cpu")
+                names.append(name)
+        return names
+
+
+def _is_failed_check(error: Exception) -> bool:
+    """Whether eager code would raise `error` too. The message of a check ends with its line."""
+    if type(error) in check_errors.ERRORS.values() and re.search(r":\d+$", str(error)):
+        return True
+    singular = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+    return isinstance(error, (ArithmeticError, IndexError, ValueError, singular))
+
+
+def has_dependent_results(graph: Graph) -> bool:
+    """Whether eager code might compute one of the graph's results from another, with a gradient."""
+    compiled = graph.compiled
+    count = sum(compiled.tracked) if isinstance(compiled, Differentiable) else 0
+    parts = (x.parts for x in graph.captured.leaves if isinstance(x, Unwrapped))
+    rows = [x.position for some in parts for x in some if getattr(x, "is_input", True) is False]
+    return count > 1 or (count == 1 and any(compiled.tracked[i] for i in rows))  # type: ignore[union-attr]
+
+
+def python_iterable(outline: Outline, variables: Variables) -> type | None:
+    """The class of something in the loop's header that only Python can run over, if there is one.
+
+    Capture must not so much as start to iterate over it: it may be a loader that starts processes.
+    """
+    for first, *attributes in outline.iterables:
+        x = variables.get(first)
+        for name in attributes:
+            tables = [vars(x)[t] for t in MODULE_MEMBERS] if is_a(x, torch.nn.Module) else []
+            held = (table[name] for table in tables if name in table)
+            x = (
+                next(held, None)
+                if any(name in t for t in tables)
+                else inspect.getattr_static(x, name, EMPTY)
+            )
+        is_sequence = is_a(x, (Tensor, np.ndarray, range, list, tuple))
+        if not is_sequence and hasattr(type(x), "__iter__"):
+            return type(x)
+    return None
