@@ -66,6 +66,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.python.control.expressions",
     "tritongrad.frontend.python.control.statements",
     "tritongrad.frontend.python.calls.assertions",
+    "tritongrad.frontend.python.calls.draws",
     "tritongrad.frontend.python.calls.formatting",
     "tritongrad.frontend.events.stacks",
     *CALL_AND_ATTRIBUTE_HOOKS,

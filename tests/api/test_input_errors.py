@@ -165,7 +165,7 @@ def test_a_side_effect_in_a_loop_body():
         tritongrad.compile(fn, fullgraph=True)(X)
 
 
-@pytest.mark.parametrize("use", [lambda: random.random(), lambda: torch.manual_seed(5) and 1])
+@pytest.mark.parametrize("use", [lambda: random.seed() or 1, lambda: torch.manual_seed(5) and 1])
 def test_host_random_state_is_not_frozen(use):
     with pytest.raises(CaptureError, match="random generator"):
         tritongrad.compile(lambda x: x * use(), fullgraph=True)(X)

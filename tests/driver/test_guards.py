@@ -178,7 +178,7 @@ def test_assertions_logging_and_a_log_file_compile(tmp_path):
 def test_hidden_state_that_the_user_names_is_refused():
     numbers, rng = iter([1, 2]), random.Random(0)
     with open(__file__) as file:
-        for draw in (lambda: next(numbers), lambda: rng.random(), lambda: len(file.readline())):
+        for draw in (lambda: next(numbers), lambda: rng.seed(1), lambda: len(file.readline())):
             with pytest.raises(CaptureError, match="iterator or a random generator"):
                 compile(lambda x, draw: x * draw())(X, draw)
 

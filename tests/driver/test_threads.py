@@ -126,7 +126,12 @@ def test_another_threads_draws_are_neither_refused_nor_undone(during_capture, dr
 
 
 @pytest.mark.parametrize(
-    "own", [lambda: random.gauss(), lambda: np.random.rand(), lambda: torch.manual_seed(5) and 1]
+    "own",
+    [
+        lambda: random.sample([1, 2], 1)[0],
+        lambda: int(np.random.permutation(3)[0]),
+        lambda: torch.manual_seed(5) and 1,
+    ],
 )
 def test_the_functions_own_draws_are_still_refused(during_capture, own):
     during_capture(lambda: torch.rand(()))

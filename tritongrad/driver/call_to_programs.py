@@ -118,6 +118,7 @@ def build_graph(captured: Captured, target: Target, dump: Dump | None) -> Graph:
     # The call owns its literals, and clones what it writes. A custom backward must see a write.
     kept = captured.backward_reads.kept if captured.backward_reads else ()
     never_copied = {*captured.literals, *captured.host_made, *captured.written, *kept}
+    never_copied.update(x.position for x in (captured.draws.tables if captured.draws else ()))
     for i, x in enumerate(captured.inputs):
         if x.requires_grad or i in captured.new_leaves:
             wrt.append(captured.size_count + i)

@@ -19,6 +19,7 @@ from tritongrad.driver.autograd import nodes
 from tritongrad.driver.autograd.composable import Composable
 from tritongrad.driver.autograd.differentiable import Differentiable
 from tritongrad.driver.autograd.revisions import ReadMonitor, Revisions
+from tritongrad.driver.drawing import with_draws
 from tritongrad.driver.event_runner import EventRunner
 from tritongrad.driver.guards import overlap
 from tritongrad.driver.results import Results, picker
@@ -125,11 +126,14 @@ class Graph:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not keeps_history):
                 x.copy_(results[position])
 
-    def __call__(self, fetched: Sequence[Any]) -> Any:
+    def __call__(self, fetched: Sequence[Any], has_drawn: bool = False) -> Any:
         """Run the call. `fetched` is what the guard returned."""
         if self._turns_grad_on and not torch.is_grad_enabled():
             with torch.enable_grad():  # for its writes and views too
                 return self(fetched)
+        if self.captured.draws and not has_drawn:
+            proceed = functools.partial(self, has_drawn=True)
+            return with_draws(self.captured, fetched, self.input_count, proceed)
         captured, inputs = self.captured, fetched[: self.input_count]
         for i in captured.new_leaves:
             inputs[i].requires_grad_()

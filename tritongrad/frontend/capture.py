@@ -26,6 +26,7 @@ from tritongrad.compat.torch import torch_errors, torch_modes, torch_symbols
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import pruning
 from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, Recorder
+from tritongrad.frontend.draw_order import DrawOrder, DrawPlan
 from tritongrad.frontend.events import recording as events
 from tritongrad.frontend.events.completion import Events, without_events
 from tritongrad.frontend.intercept import missing_gpu
@@ -68,6 +69,7 @@ class Captured:
     new_leaves: Sequence[int]  # the inputs that it calls requires_grad_() on
     literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
     host_made: Sequence[int]  # the inputs that the guard makes, from Python's numbers
+    draws: DrawPlan | None  # from Python's and NumPy's generators
     is_transformed: bool  # whether it runs under torch.func or forward-mode autograd
     symbolic: Sequence[int]  # the inputs whose shapes may vary
     measure: Measure | None  # computes the `Measured` leaves, then the symbolic sizes
@@ -142,8 +144,10 @@ def _attempt(
             copies.refuse_changes()
             backward_reads.refuse_changes(ops)
             tracer.name_variables()
+            draws = DrawOrder(tracer, ops)
             with torch.enable_grad(), torch_modes.without_overrides():
                 outputs = Outputs(tracer, result, state)
+                draw_plan = draws.plan(outputs.objects, outputs.unwrapped)
                 questions.ask_again(tracer)
             device = _device(
                 [x.real.device for x in tracer.inputs.values()]
@@ -198,6 +202,7 @@ def _attempt(
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
         [i for i, x in enumerate(reals) if id(x) in tracer.literals],
         [i for i, x in enumerate(reals) if id(x) in tracer.host.tensors],
+        draw_plan,
         tracer.tracks_all,
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,

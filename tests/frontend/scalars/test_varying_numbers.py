@@ -155,6 +155,68 @@ def test_what_it_goes_through(name):
     assert compilations(USES[name], *((x, r) for r in RATES), order=1 + (name != "half")) == 2
 
 
+def by_statements(step):
+    if step < 10:
+        rate = step / 10
+    elif step >= 30 and step % 2:
+        rate = 0
+    else:
+        progress = (step - 10) / 40
+        rate = math.cos(progress)
+    return rate
+
+
+def by_returns(step):
+    if step < 10:
+        return step / 10
+    if 10 <= step < 20:
+        return 1
+    return 0.9 ** (step - 20) if step < 30 else 0.1
+
+
+def by_milestones(step):
+    rate = 1.0
+    for milestone in 10, 20, 30:
+        if step >= milestone:
+            rate *= 0.5
+    return rate
+
+
+def by_a_search(step):
+    for milestone, rate in (10, 1.0), (20, 0.5):
+        if step < milestone:
+            return rate
+    return 0.1
+
+
+def by_a_root(step):
+    return math.sqrt(20 - step) if step < 20 else 1 / (step - 19)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "most"),
+    [(by_statements, 2), (by_returns, 2), (by_milestones, 2), (by_a_search, 4), (by_a_root, 4)],
+)
+def test_a_schedule_with_branches(schedule, most):
+    xs = rand(3, 2)
+    calls = [(xs, step) for step in (1, 2, 9, 10, 15, 20, 25, 30, 31, 40)]
+    assert compilations(lambda xs, step: decay(xs, schedule(step)), *calls) <= most
+
+
+def test_a_branch_with_tensors_is_guarded_on_its_outcome():
+    def staged(xs, rate):
+        h = xs[0]
+        while rate > 0.5:
+            rate, h = rate / 2, h.sin()
+        for x in xs:
+            if rate < 0.2:
+                break
+            h = h * rate + x
+        return h[:1] if rate < 0.35 else h
+
+    assert compilations(staged, *((rand(3, 2), r) for r in (0.3, 0.31, 0.32, 0.4, 0.1, 0.45))) == 4
+
+
 def test_a_step_counter_as_an_index():
     table, betas, array = rand(9, 3), [0.1 * i for i in range(9)], np.linspace(0, 1, 9)
 

@@ -104,8 +104,8 @@ class DispatchCapture(TorchDispatchMode):
     def dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         """Run one call on fake tensors, emit its IR, and bind its results."""
         if func is aten._local_scalar_dense.default:
-            value = self.tracer.read(args[0])
-            if (number := value.constant) is None and (number := guarded_value(value)) is None:
+            scalar = self.tracer.read(args[0])
+            if (number := scalar.constant) is None and (number := guarded_value(scalar)) is None:
                 raise reads_values("making a Python number, index or condition from a tensor")
             with torch_modes.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()

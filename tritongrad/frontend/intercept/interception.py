@@ -136,6 +136,7 @@ class _FunctionCapture(TorchFunctionMode):
             # Autograd must never see a real tensor here: it would write fake history into it.
             fake_args, fake_kwargs = self.tracer.fakes((args, kwargs or {}))
             self.tracer.torch_calls += 1
+            self.tracer.host.end_any_trial()
             if (result := number_formulas.call(func, fake_args, fake_kwargs)) is not NotImplemented:
                 return args[0] if args and result is fake_args[0] else result
             fake_args, fake_kwargs = host_arguments.settled(func, fake_args, fake_kwargs)

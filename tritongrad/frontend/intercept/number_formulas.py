@@ -165,7 +165,7 @@ def _addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
     return input + value * tensor1 / tensor2
 
 
-def _scaled_product(product: Formula) -> Formula:
+def _scaled_product(product: Any) -> Formula:
     def formula(input: Any, first: Any, second: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
         if not input.is_floating_point() or torch.is_autocast_enabled(input.device.type):
             return NotImplemented

@@ -105,6 +105,7 @@ def host_constant(x: Any) -> Any:
     if not is_on_host(x):
         return x
     host = active().host
+    host.end_any_trial()
     if type(x.path.value) not in BOOLS:
         host.note_constant(x.path, source.caller())
     host.reads.specialize(x.path)
@@ -188,7 +189,7 @@ def _method(operator: str, reflected: bool = False, **options: Any) -> Callable[
     return lambda *xs: apply(operator, *(xs[::-1] if reflected else xs), **options)
 
 
-def _of_constant(function: Callable[..., Any]) -> Callable[..., Any]:
+def _of_constant(function: Any) -> Callable[..., Any]:
     return lambda x, *rest: function(x.constant(), *rest)
 
 

@@ -13,8 +13,9 @@ guard on its value after all.
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch import torch_modes
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.state.contents import same_value
 from tritongrad.frontend.state.paths import AccessPath, GuardTest
 from tritongrad.frontend.state.reads import Reads
@@ -38,6 +40,13 @@ _VARIES = object()
 def plain_class(cls: type) -> type:
     """Python's own `bool`, `int` or `float`, for one of the `NUMBERS`."""
     return bool if cls in BOOLS else int if cls in INTEGERS else float
+
+
+def common_class(classes: set[type]) -> type | None:
+    """The class that numbers of these classes can all have. An `int` may be the equal float."""
+    if len(classes) > 1 and classes <= {int, float, np.float64}:
+        return np.float64 if np.float64 in classes else float
+    return next(iter(classes)) if len(classes) == 1 and classes <= NUMBERS else None
 
 
 class NumberHistory:
@@ -74,6 +83,7 @@ class HostValues:
         self._computed: dict[tuple[Any, ...], AccessPath] = {}
         self._ordinals: dict[AccessPath, int] = {}  # these tell apart paths with the same label
         self._labels = Counter[str]()
+        self._is_on_trial = False
 
     def varies(self, path: AccessPath, value: Any, part: tuple[int, ...] = ()) -> bool:
         """Whether `value`, which is that of `path` or of a `part` of it, has changed since an
@@ -100,6 +110,20 @@ class HostValues:
             )
             self.reads.paths.append(path)
         return self._computed[key]
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Trace code that may not be run, and so must do no more than compute numbers."""
+        outer, self._is_on_trial = self._is_on_trial, True
+        try:
+            yield
+        finally:
+            self._is_on_trial = outer
+
+    def end_any_trial(self) -> None:
+        """Call this before a torch call, and before a number is specialized."""
+        if self._is_on_trial:
+            raise CaptureError("this branch does more than compute numbers", "Guard on it.")
 
     def start_afresh(self) -> None:
         """Let the next attempt decide again which of the numbers that it reads are constant."""

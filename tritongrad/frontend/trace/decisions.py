@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import TypeAlias
 
+from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.ir import Location
 
 LoopSite: TypeAlias = CodeType  # identifies a loop in the user's source, by its body's code
@@ -65,6 +66,8 @@ class Decisions:
     peeled: Mapping[LoopSite, tuple[int, str]] = field(default_factory=dict)
     tracked: frozenset[str] = frozenset()  # the questions that phis answer at run time
     deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
+    # For each random generator that is read as a stream, the length of its table (draw_order.py).
+    streams: Mapping[AccessPath, int] = field(default_factory=dict)
     constant_numbers: int = 0  # how many numbers that vary have been specialized by starting over
     has_constant_numbers: bool = False  # whether all of them are, as a last resort
     # The loops that run up to a bound on their trip count, and skip the surplus iterations.
@@ -74,7 +77,8 @@ class Decisions:
     def rank(self) -> tuple[int, ...]:
         """A measure of progress. Each new decision raises it, and it is bounded, so retries end."""
         peeled = sum(map(self.peeled_iterations, self.peeled), len(self.masked))
-        rest = len(self.unrolled), len(self.tracked), peeled, self.constant_numbers
+        numbers = self.constant_numbers, sum(self.streams.values())
+        rest = len(self.unrolled), len(self.tracked), peeled, *numbers
         return len(self.deferred), self.has_constant_numbers, self.sizes.symbols, *rest
 
     def unrolling(self, sites: set[LoopSite], cause: str) -> Decisions:

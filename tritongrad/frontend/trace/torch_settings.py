@@ -1,8 +1,8 @@
 """Keeps capture from changing the random generators and torch's process-wide settings.
 
 The user's function runs once during capture, and not at all on later calls. So a call such as
-`torch.manual_seed(0)` or `random.random()` inside it would take effect only once. Capture compares
-the settings before and after, undoes any change, and refuses the function.
+`torch.manual_seed(0)` or `random.shuffle(x)` inside it would take effect only once. Capture
+compares the settings before and after, undoes any change, and refuses the function.
 
 Another thread may also change them meanwhile, and that must be neither refused nor undone. So if
 other threads exist, a change makes capture start over. The second attempt records the names that

@@ -34,6 +34,7 @@ from tritongrad.frontend.state.host_values import HostValues
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.trace.aliasing import Alias, Scope, Storage, unrecorded_write
 from tritongrad.frontend.trace.decisions import Decisions, LoopSite, Reconsider
+from tritongrad.frontend.trace.draw_record import DrawRecord
 from tritongrad.frontend.trace.input_shapes import InputShapes
 from tritongrad.frontend.trace.phi_record import Phis
 from tritongrad.frontend.trace.records import (
@@ -124,6 +125,7 @@ class Tracer:
 
         # Random numbers
         self.seed: Value | None = None  # a parameter of the function, once anything is drawn
+        self.draws = DrawRecord()  # from Python's and NumPy's generators
         self.random_sites = 0  # how many draws have been traced
 
         # The user's code

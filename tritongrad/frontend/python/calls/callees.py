@@ -21,7 +21,7 @@ from tritongrad import source
 from tritongrad.compat.cpython import python_library
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
-from tritongrad.frontend.python.calls import known_calls, natives, operators
+from tritongrad.frontend.python.calls import draws, known_calls, natives, operators
 from tritongrad.frontend.python.objects import attributes, side_effects
 from tritongrad.frontend.python.values import choices, iterables
 from tritongrad.frontend.scalars.varying_numbers import passed_on
@@ -45,6 +45,8 @@ def callee(function: Any) -> Any:
     if function is warnings.warn:
         side_effects.refuse_in_region("warn")
         return function
+    if draw := draws.override_of(function):
+        return draw
     if type(function) is functools.partial:
         args = passed_on(function.args, Reads.field, function, "args", function.args)
         keywords = operators.mapping(function.keywords)

@@ -116,6 +116,7 @@ _LAZY_ITERATORS = (
     *("accumulate", "combinations", "compress", "cycle", "dropwhile", "filterfalse"),
     *("groupby", "islice", "pairwise", "permutations", "starmap", "takewhile"),
 )
+_TO_TENSOR: tuple[Any, ...] = torch.tensor, torch.as_tensor, torch.from_numpy
 _QUERIES = (
     *(torch.initial_seed, sys.getrecursionlimit, type.__subclasses__),
     *(os.path.exists, os.path.isfile, os.path.isdir, os.path.getsize, os.path.getmtime),
@@ -133,7 +134,7 @@ _RULES: dict[Any, Rule] = {
         ),
         default_rules.reads_nothing,
     ),
-    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.from_numpy), collection_rules.to_tensor),
+    **dict.fromkeys(_TO_TENSOR, collection_rules.to_tensor),
     len: default_rules.by_special_method("__len__", collection_rules.length),
     bool: default_rules.reads_nothing,  # its override is `truth`
     **{

@@ -18,7 +18,7 @@ import torch
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.numpy_arithmetic import dtype_of
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, from_host, is_on_host
-from tritongrad.frontend.state.host_values import MAY_VARY, NUMBERS, plain_class
+from tritongrad.frontend.state.host_values import MAY_VARY, NUMBERS, common_class, plain_class
 from tritongrad.frontend.state.value_kinds import is_a, is_value
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import build
@@ -67,17 +67,11 @@ def _on_host(function: Any, operands: list[Any], keywords: tuple[str, ...]) -> A
     result = from_host(function, *operands)
     if function in (min, max) and is_on_host(result):
         # As after a branch, `max(0, x)` is a float whichever is larger. Its class then stays.
-        classes = {type(x.path.value if is_on_host(x) else x) for x in operands}
-        if len(classes) > 1 and classes <= {int, float, np.float64}:
-            return widened(result, np.float64 if np.float64 in classes else float)
+        classes = set(map(symbolic_scalars.known_class, operands))
+        if len(classes) > 1 and (cls := common_class(classes)):
+            active().host.forget_class(result.path)
+            return from_host(cls, result)
     return result
-
-
-def widened(number: SymbolicScalar, cls: type) -> Any:
-    """A number of the host's as a `cls`, with no guard on the class that it had."""
-    assert number.path
-    active().host.forget_class(number.path)
-    return from_host(cls, number)
 
 
 def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:

@@ -21,17 +21,18 @@ from importlib.util import resolve_name
 from typing import Any, TypeAlias
 
 import numpy as np
+from torch import nn
 
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_pytree import pytree
-from tritongrad.frontend.checks import handlers
+from tritongrad.frontend.checks import emit, handlers
 from tritongrad.frontend.events import texts
 from tritongrad.frontend.python.calls import formatting
 from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
 from tritongrad.frontend.python.values import abstract_values, choices, copies, leaks, lists, tables
-from tritongrad.frontend.scalars.symbolic_scalars import host_constant
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant
 from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
@@ -184,6 +185,9 @@ class _Items:
         x = self.x
         if choices.among(x, key):
             return choices.distribute(lambda x, key: _Items(x)[key], x, key)
+        if type(key) is SymbolicScalar and key.sites and _holds_layers(x):
+            cause = f"it runs over Python's `{type(x).__name__}` of modules, by an index"
+            emit.refuse(cause, "Such a loop is unrolled.", key.sites)
         if method := special(x, "__getitem__"):
             return method(key)
         if (found := tables.subscript(x, key)) is not NotImplemented:
@@ -218,6 +222,12 @@ class _Items:
             getattr(operator, name)(indexed(self.x, key), key, *given)
         else:
             opaque_calls.call(getattr(operator, name), self.x, key, *value)
+
+
+def _holds_layers(x: Any) -> bool:
+    if type(x) in (list, tuple):
+        return len(x) > 0 and all(is_a(item, nn.Module) for item in x)
+    return type(x) in (nn.ModuleList, nn.Sequential)
 
 
 def _is_index(key: Any, rank: int) -> bool:

@@ -38,9 +38,8 @@ def truth(x: Any) -> Any:
         structure_checks.check_predicate(x, "an `if`, a `while` or a `bool`")
     elif lists.has_segments(x):
         return any(type(entry) is not lists.ListSegment for entry in x) or truth(lists.length(x))
-    elif symbolic_scalars.is_on_host(x) or (
-        not isinstance(x, SymbolicScalar)
-        and (type(x) not in symbolic_scalars.SYMBOLIC or active().sizes.is_known(x))
+    elif not isinstance(x, SymbolicScalar) and (
+        type(x) not in symbolic_scalars.SYMBOLIC or active().sizes.is_known(x)
     ):
         return bool(x)
     return SymbolicScalar.of(x, bool)

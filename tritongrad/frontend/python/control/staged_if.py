@@ -16,7 +16,7 @@ from typing import Any
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit, untaken_branches
-from tritongrad.frontend.python.control import raising_arms
+from tritongrad.frontend.python.control import number_branches, raising_arms
 from tritongrad.frontend.python.control.growth import in_branches
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
@@ -49,6 +49,8 @@ def stage_branch(
     `ends_iteration` says that the branch is the last statement of a loop's body. A variable that
     one arm leaves None is then likely to be read by the next iteration, so it is kept readable.
     """
+    if condition.path:
+        return number_branches.on_host(condition, arms, roots)
     if (holds := _decided(condition)) is not None:
         return arms[not holds]()
 

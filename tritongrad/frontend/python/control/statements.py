@@ -32,12 +32,12 @@ from tritongrad.frontend.python.control.staged_loop import NotWorthStaging, Stag
 from tritongrad.frontend.python.histories import slots
 from tritongrad.frontend.python.values import abstract_values, lists
 from tritongrad.frontend.python.values.iterables import (
-    SHORT,
     HeaderIterator,
     SymbolicIterable,
     as_symbolic,
 )
-from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, negate
+from tritongrad.frontend.python.values.tables import SHORT
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant, negate
 from tritongrad.frontend.trace.decisions import MOST_PEELED, LoopSite
 from tritongrad.frontend.trace.tracer import active
 
@@ -153,6 +153,7 @@ class Flow:
         finally:
             self._partial = outer
         self._state["continued"] = False
+        self._state["returned"] = host_constant(self._state["returned"])
 
     def _later_iterations(self, iterations: Body) -> None:
         """Run `iterations` unless an earlier one has left the loop."""
@@ -251,7 +252,7 @@ class Flow:
 
         def iteration(_: Any) -> Any:
             self._iteration(body)
-            return both(self._running(), test) if test else self._running()
+            return host_constant(both(self._running(), test)) if test else self._running()
 
         def tensor_decides(go: Any, done: int) -> None:
             """Stage the iterations from number `done` on, which run if `go` holds."""
@@ -261,7 +262,7 @@ class Flow:
                 stage = functools.partial(self._stage, iteration, [test, body], None, go, site)
                 self._later_iterations(stage)
 
-        go, site, done, tried = test() if test else True, body.__code__, 0, ""
+        go, site, done, tried = host_constant(test()) if test else True, body.__code__, 0, ""
         calls, is_unrolled = active().torch_calls, False
         while go is True:
             if is_unrolled:

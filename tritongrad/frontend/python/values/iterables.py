@@ -100,7 +100,8 @@ def as_symbolic(x: Any) -> SymbolicIterable | None:
     if lists.has_segments(x):
         return _rows(x, lists.dense(lists.settled(x) if lists.is_growing(x) else x))
     x = x.table if type(x) is tables.VaryingItems else x
-    if type(x) in (list, tuple, np.ndarray) and getattr(x, "ndim", 1) and len(x) > SHORT:
+    has_items = type(x) in (list, tuple) or (type(x) is np.ndarray and x.ndim > 0)
+    if has_items and len(x) > SHORT:
         return active().staging.split_pieces.get(id(x)) or _table(x) or _tensors(x)
     return x if isinstance(x, SymbolicIterable) else None
 

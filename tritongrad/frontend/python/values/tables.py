@@ -29,7 +29,7 @@ from tritongrad.frontend.scalars.symbolic_scalars import (
 )
 from tritongrad.frontend.scalars.varying_numbers import host_values
 from tritongrad.frontend.state.getters import buffer_contents
-from tritongrad.frontend.state.host_values import NUMBERS, plain_class
+from tritongrad.frontend.state.host_values import NUMBERS, common_class, plain_class
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read
@@ -56,15 +56,12 @@ def _layout(items: Sequence[Any]) -> Layout | None:
 
 
 def _common_class(items: Sequence[Any]) -> type | None:
-    """As after a branch, an `int` among floats is the equal float."""
     classes = set(map(type, items))
     if SymbolicScalar in classes:
         classes = {known_class(x) if is_on_host(x) else type(x) for x in items}
     if int in classes and any(type(x) is int and abs(x) >= 2**53 for x in items):
         return int if classes == {int} and all(abs(x) < 2**63 for x in items) else None
-    if len(classes) > 1 and classes <= {int, float, np.float64}:
-        return np.float64 if np.float64 in classes else float
-    return classes.pop() if len(classes) == 1 and classes <= NUMBERS else None
+    return common_class(classes)
 
 
 def varying_path(x: Any) -> AccessPath | None:
@@ -166,13 +163,14 @@ def _at(x: Any, column: int | None, index: Any) -> Any:
     calls = tracer.torch_calls
     layout: Any = x.dtype.type if type(x) is np.ndarray else _layout(x)
     cls = layout if column is None else layout[column]
-    found = _item_or_row(_tensor(x, column)[index], cls, getattr(index, "sites", frozenset()))
+    found = item_or_row(_tensor(x, column)[index], cls, getattr(index, "sites", frozenset()))
     if len(x) <= SHORT:  # a look-up alone does not make a short loop worth staging
         tracer.torch_calls = calls
     return found
 
 
-def _item_or_row(tensor: Tensor, cls: type, sites: Any) -> Any:
+def item_or_row(tensor: Tensor, cls: type, sites: Any) -> Any:
+    """The placeholder for the number or the array that `tensor` holds, of the class `cls`."""
     if tensor.ndim:
         return SymbolicRow(tensor, cls, sites)
     number = SymbolicScalar.lift(SymbolicScalar.of(tensor))
@@ -209,6 +207,7 @@ def _column(items: list[Any], column: int | None, dtype: Any) -> Tensor:
 
 def as_tensor(function: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor(data)` or the like, for a row or a table that varies. Else NotImplemented."""
+    example: Any
     if type(data) is SymbolicRow:
         tensor, example = data.tensor, np.zeros(1, data.dtype)
     elif varying_path(data) and (type(data) is np.ndarray or type(data[0]) is not tuple):
@@ -260,7 +259,7 @@ class SymbolicRow(RegionLocal):
         if not all(class_of(x) is int or type(x) is slice for x in parts):
             self.concretize()
         sites = self.sites.union(*(x.sites for x in parts if type(x) is SymbolicScalar))
-        return _item_or_row(self.tensor[key], self.dtype.type, sites)
+        return item_or_row(self.tensor[key], self.dtype.type, sites)
 
     def concretize(self, *_: Any, **__: Any) -> NoReturn:
         SymbolicScalar(active().read(self.tensor), self.sites).concretize()
