@@ -82,16 +82,26 @@ class Request(NamedTuple):
         }
         attrs = {**refs, "group": group, "weights_first": weights_first}
         attrs |= {"zero_means_unused": True} if zero_means_unused else {}
-        return build.emit("gradients", operands, [x.type for x in self.wrt], attrs)
+        attrs |= {"forward": True} if self.is_forward else {}
+        return build.emit("gradients", operands, [x.type for x in self.answered], attrs)
+
+    @property
+    def is_forward(self) -> bool:
+        return False
+
+    @property
+    def answered(self) -> Sequence[Value]:
+        """The values for each of which the op has a result."""
+        return self.ys if self.is_forward else self.wrt
 
     @staticmethod
     def of(op: Op) -> Request:
-        return Request(
+        return (TangentRequest if op.attrs.get("forward") else Request)(
             *([op.operands[ref.position] for ref in op.attrs[name]] for name in Request._fields)
         )
 
     def edges(self, op: Op) -> Iterator[tuple[Value, Value]]:
-        return (edge for edge in gradient_edges(op) if edge[1] not in self.stops)
+        return (edge for edge in gradient_edges(op, self.is_forward) if edge[1] not in self.stops)
 
     def path(self) -> list[Op]:
         """The ops, of this block and those around it, on the way from `wrt` to `ys`, in order."""
@@ -102,6 +112,14 @@ class Request(NamedTuple):
     def reached(self) -> set[Value]:
         """Every value that gets a gradient from `ys`."""
         return dataflow.sources(_ancestors(self.ys, self.stops), self.ys, self.edges)
+
+
+class TangentRequest(Request):
+    """A request in forward mode: for the tangents of `ys`, given `seeds` as those of `wrt`."""
+
+    @property
+    def is_forward(self) -> bool:
+        return True
 
 
 def _ancestors(values: Sequence[Value], stops: Collection[Value]) -> list[Op]:

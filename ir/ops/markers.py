@@ -84,8 +84,9 @@ def _gradients_type(op: Op) -> list[TensorType]:
     ys, seeds, wrt = (
         [op.operands[ref.position] for ref in op.attrs[name]] for name in ("ys", "seeds", "wrt")
     )
-    require_types("the seeds", seeds, types_of(ys))
-    return types_of(wrt)
+    seeded, answered = (wrt, ys) if op.attrs.get("forward") else (ys, wrt)
+    require_types("the seeds", seeds, types_of(seeded))
+    return types_of(answered)
 
 
 def _linear_call_type(op: Op) -> list[TensorType]:
@@ -168,6 +169,9 @@ OPS = (
             "group": Attribute(POSITIVE, "How many terms of a gradient one kernel adds up"),
             "weights_first": Attribute(
                 BOOL, "Whether a matmul's gradient by its weights comes before that by its input"
+            ),
+            "forward": optional(
+                BOOL, "The seeds are the tangents of `wrt`, and the results those of `ys`"
             ),
             "zero_means_unused": optional(
                 BOOL, "A zero in a seed gives zero, even times an infinity"

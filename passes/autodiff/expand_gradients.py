@@ -72,8 +72,10 @@ class _RequestExpander(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name != "gradients":
             return self.copy(op)
-        request = Request(*map(self.values, Request.of(op)))
+        request = (old := Request.of(op))._make(map(self.values, old))
         jvp = _RequestLinearizer(request, self.extern_rule)
+        if request.is_forward:
+            return self.tangents(jvp)
         body, seeds = jvp.body()
 
         # Make it a function of its own, whose first parameters are the outer values that it reads.
@@ -98,6 +100,15 @@ class _RequestExpander(Rewriter):
         # Each result must be a distinct value: a later request may differentiate by one of them.
         return [build.identity(gradients.get(x) or build.zeros(x.type)) for x in request.wrt]
 
+    def tangents(self, jvp: _RequestLinearizer) -> list[Value]:
+        """Answer a request in forward mode. The derivative of an extern is a further request."""
+        request = jvp.request
+        jvp.perturbations = dict(zip(request.wrt, request.seeds, strict=True))
+        with build.block() as ops:
+            jvp.linearize_path()
+            region = Region((), ops, [*map(jvp.tangent_or_zeros, request.ys)])
+        return [*map(build.identity, _RequestExpander(self.extern_rule).inline(region))]
+
 
 class _RequestLinearizer(Linearizer):
     """Linearizes the ops between a request's `wrt` and its `ys`, which are already in the program.
@@ -113,13 +124,16 @@ class _RequestLinearizer(Linearizer):
         active = dataflow.dependents(
             self.path, self.wrt, lambda op: () if has_zero_slope(op) else request.edges(op)
         )
-        super().__init__(active, extern_rule)
+        super().__init__(active, extern_rule, request.is_forward)
+
+    def linearize_path(self) -> None:
+        self.tangents.update(self.perturbations)
+        self.run(self.path)
 
     def body(self) -> tuple[Region, list[Value]]:
         """A region from the tangents of `wrt` to those of `ys`, and the seed of each result."""
-        self.tangents.update(self.perturbations)
         with build.block() as ops:
-            self.run(self.path)
+            self.linearize_path()
         pairs = [
             (y, seed)
             for y, seed in zip(self.request.ys, self.request.seeds, strict=True)
@@ -137,7 +151,7 @@ class _RequestLinearizer(Linearizer):
             self.loop(op, op.trips)  # a `while` runs again as a scan of its known trip count
         elif has_trait(op, Trait.YIELDS):
             super().visit(op)
-        elif not has_zero_slope(op) and op.name != "stop_gradient":
+        elif not has_zero_slope(op) and (op.name != "stop_gradient" or self.passes_through(op)):
             self.derive(op, op)
         # One of `wrt` may depend on another. Its tangent is then its own plus the inherited one.
         for result in op.results:

@@ -113,10 +113,14 @@ class Linearizer(Rewriter):
         self.derive(op, results[0].op)
         return results
 
+    def passes_through(self, op: Op) -> bool:
+        """Whether `op` is a mark that only reverse mode heeds, and this is forward mode."""
+        return self.forward_mode and is_reverse_only(op)
+
     def derive(self, old: Op, new: Op) -> None:
         """Emit the tangents of an op that runs no region. `new` is its copy."""
         tangents = [self.tangents.get(x) for x in old.operands]
-        if self.forward_mode and is_reverse_only(old):
+        if self.passes_through(old):
             self.bind_tangents(old.results, [self.tangent_or_zeros(old.operands[0])])
         elif old.name == "extern":
             self.extern(old, new)

@@ -200,6 +200,9 @@ def test_a_carry_is_not_the_tensor_that_it_started_as(target):
     assert fn(x).item() == target.compile(fn)(x).item() == 0.9
 
 
-def test_torch_func_inside_is_refused():
-    with pytest.raises(tritongrad.CaptureError, match=r"torch\.func"):
-        tritongrad.compile(lambda x: torch.func.grad(torch.sin)(x), fullgraph=True)(leaf(1.0))
+def test_torch_func_inside_gives_the_same():
+    def fn(x):
+        return torch.func.grad(torch.sin)(x), gradients(x.sin(), x)[0]
+
+    ours, theirs = tritongrad.compile(fn, fullgraph=True, target="reference")(leaf(0.0))
+    assert ours == theirs == 1

@@ -1,5 +1,6 @@
 """Probes of autograd, of `torch.func`, and of the patches of `Function.apply` and `checkpoint`."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -220,3 +221,21 @@ def test_the_batch_of_is_grads_batched_can_be_taken_out_and_put_back():
 
     (y := x + 1).register_hook(hook)
     assert torch.equal(torch.autograd.grad(y, x, seeds, is_grads_batched=True)[0], seeds.flip(0))
+
+
+@pytest.mark.parametrize(
+    ("transform", "inner"),
+    [
+        (torch.func.grad, torch_transforms.GRAD),
+        (torch.func.grad_and_value, torch_transforms.GRAD_AND_VALUE),
+    ],
+)
+def test_a_gradient_transform_is_a_plain_wrapper_of_its_implementation(transform, inner):
+    x, wrapper = torch.tensor(0.0), transform(torch.sin)
+    assert inner(torch.sin, 0, False, (x,), {}) == wrapper(x)
+    assert inner.__name__ in wrapper.__code__.co_names
+    assert f"{wrapper.__globals__['__name__']}." in torch_transforms.PLAIN_MODULES
+
+
+def test_the_plain_modules_exist():
+    assert all(name.rstrip(".") in sys.modules for name in torch_transforms.PLAIN_MODULES)

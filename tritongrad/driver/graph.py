@@ -67,7 +67,9 @@ class Graph:
         self.captured = dataclasses.replace(captured, inputs=(), backward_reads=None)
 
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
-        """Raise if an input that the function writes to overlaps another. No guard sees that."""
+        """Raise if the inputs share memory or history in a way that matters. No guard sees that."""
+        if self.captured.autograd:
+            self.captured.autograd.check(inputs)
         for i in self.captured.written:
             if any(j != i and overlap(inputs[i], inputs[j]) for j in range(self.input_count)):
                 raise CaptureError(
@@ -112,6 +114,8 @@ class Graph:
         for i in captured.written:
             if torch.is_grad_enabled():  # backward may need the value that is about to go
                 args[i] = args[i].clone()
+        for i in captured.autograd.detached if captured.autograd else ():
+            args[i] = args[i].clone()  # autograd cannot save a tensor that is detached later
         for i in self.made_contiguous:
             args[i] = args[i].contiguous()
         sizes: Any = captured.measure(inputs) if captured.measure else ()
@@ -150,6 +154,8 @@ class Graph:
         results = self._events.run(run, args) if self._events else run(args)
         if captured.written:
             self._write(inputs, results)
+        if captured.autograd:
+            captured.autograd.apply(inputs, results := list(results))
         if monitor and monitor.kept:
             monitor.start()
         if self._pick:

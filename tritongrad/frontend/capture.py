@@ -29,8 +29,9 @@ from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, R
 from tritongrad.frontend.draw_order import DrawOrder, DrawPlan
 from tritongrad.frontend.events import recording as events
 from tritongrad.frontend.events.completion import Events, without_events
+from tritongrad.frontend.inner_gradients import effects, hidden_paths
 from tritongrad.frontend.intercept import missing_gpu
-from tritongrad.frontend.intercept.interception import recording
+from tritongrad.frontend.intercept.interception import recording, unsupported_transform
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.phis import questions
 from tritongrad.frontend.python.values import copies
@@ -67,6 +68,7 @@ class Captured:
     written: Sequence[int]  # the inputs that the call writes in place
     unrecorded: Sequence[int]  # the inputs whose autograd history a write does not change
     new_leaves: Sequence[int]  # the inputs that it calls requires_grad_() on
+    autograd: effects.AutogradEffects | None  # of its other calls to autograd
     literals: Sequence[int]  # the inputs that it makes with `torch.tensor`, which never change
     host_made: Sequence[int]  # the inputs that the guard makes, from Python's numbers
     draws: DrawPlan | None  # from Python's and NumPy's generators
@@ -132,7 +134,7 @@ def _attempt(
             torch_modes.without_modes(),
             torch.inference_mode(False),
             torch.set_grad_enabled(is_grad_enabled),
-            build.block() as ops,
+            build.block(tracer.root.ops) as ops,
             recording(tracer),
         ):
             for argument in (*args, *kwargs.values()):
@@ -149,6 +151,7 @@ def _attempt(
                 outputs = Outputs(tracer, result, state)
                 draw_plan = draws.plan(outputs.objects, outputs.unwrapped)
                 questions.ask_again(tracer)
+                autograd = effects.summary(tracer, hidden_paths.check(tracer), outputs.values)
             device = _device(
                 [x.real.device for x in tracer.inputs.values()]
                 + [x.device for x in outputs.leaves if isinstance(x, Returned)]
@@ -165,16 +168,13 @@ def _attempt(
     except RuntimeError as error:
         if not torch_errors.is_transform_under_hooks(error):  # ours, from `recording`
             raise
-        cause = "torch.func is not supported inside a compiled function"
-        raise CaptureError(
-            cause, "Use tritongrad.gradients, or transform the compiled function."
-        ) from None
+        raise unsupported_transform(source.location_in(error)) from None
     finally:
         state.undo_changes()
 
     refuse_across_iterations(ops)
     inputs = list(tracer.inputs.values())
-    leaves = [x.param for x in inputs if x.fake.requires_grad]
+    leaves = [x.param for x in inputs if x.fake.requires_grad or x.real.requires_grad]
     tracer.saved.refuse_overwritten(ops, outputs.values, leaves)
     for real, _, param in inputs:
         param.name = _identifier(label) if (label := state.label_of(real)) else param.name
@@ -200,6 +200,7 @@ def _attempt(
         outputs.written,
         outputs.unrecorded,
         [i for i, x in enumerate(inputs) if any(x.fake is leaf for leaf in tracer.new_leaves)],
+        autograd,
         [i for i, x in enumerate(reals) if id(x) in tracer.literals],
         [i for i, x in enumerate(reals) if id(x) in tracer.host.tensors],
         draw_plan,

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.inner_gradients import effects
 from tritongrad.frontend.phis import broadcasts, tensor_attributes
 from tritongrad.frontend.python.values import abstract_values, lists, optionals
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -90,6 +91,9 @@ class Outputs:
         self.tensors_by_storage = Counter(map(self.memory_of, tensors.values()))
         self.bases: dict[Storage, int] = {}
         returned = {key: self.with_attributes(x) for key, x in tensors.items()}
+        for key, x in tensors.items():
+            if effects.is_returned_leaf(tracer, x, tensors.values()):
+                returned[key] = Unwrapped([returned[key]], effects.as_leaf)
         self.leaves = [returned.get(id(x), x) for x in leaves]
         self.written = [i for storage, i in self.inputs.items() if storage.is_written]
         self.unrecorded = [i for x, i in self.inputs.items() if not x.has_new_history]
@@ -194,9 +198,6 @@ class Outputs:
         storage, steps = self.memory_of(tensor), {op.name for op in alias.chain}
         if storage is not alias.storage:
             steps.add("stop_gradient")
-        if not storage.is_input and any(tensor is leaf for leaf in self.tracer.new_leaves):
-            cause = "the function returns a tensor that it made require grad"
-            raise CaptureError(cause, "Return it detached, or make it outside and pass it in.")
         is_shared = storage.is_input or self.tensors_by_storage[storage] > 1
         layout = (*tensor.shape, *storage.strides, offset := tensor.storage_offset())
         is_known = all(map(self.tracer.sizes.is_known, layout))

@@ -341,7 +341,7 @@ def closures_share_a_comprehensions_variable(x):
     return [fn(x[0]) for fn in [lambda v: v * i for i in range(3)]]  # noqa: B023
 
 
-@refused("detach_")
+@agrees
 def a_tensor_is_detached_in_place(x):
     return (x * 2).detach_() * x
 

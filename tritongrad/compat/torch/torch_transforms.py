@@ -6,10 +6,20 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch._functorch import eager_transforms
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 # The name of the function that a function mode sees when a tensor is given a tangent.
 MAKE_DUAL = "_make_dual"
+
+# What the functions made by `torch.func.grad` and `grad_and_value` call, with the arguments
+# (func, argnums, has_aux, args, kwargs).
+GRAD, GRAD_AND_VALUE = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
+# The modules that define those two wrappers and `functional_call`, which are plain Python.
+PLAIN_MODULES = (
+    *("torch._functorch.apis.", "torch._functorch.functional_call."),
+    *("torch.nn.utils.stateless.", "torch.nn.utils._named_member_accessor."),
+)
 
 under_functorch = torch._C._are_functorch_transforms_active
 # Takes the wrapper off a tensor that has outlived the `torch.func` transform that made it.

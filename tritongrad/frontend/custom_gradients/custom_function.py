@@ -90,7 +90,8 @@ def _capture(tracer: Tracer, cls: Any, ctx: Context, args: Sequence[Any]) -> Any
     with events.allowed(tracer, False):
         with recorder.recording(applied, cls) if recorder else contextlib.nullcontext() as site:
             regions = [applied.backward()]
-        if tracer.tracks_all and cls.jvp is not FunctionBase.jvp:
+        needs_tangents = tracer.tracks_all or tracer.autograd.forward_levels
+        if needs_tangents and cls.jvp is not FunctionBase.jvp:
             regions.append(applied.jvp(cls.jvp, args))
     operands = [*values, *inputs.values()]
     results = build.emit("custom_gradient", operands, applied.result_types, applied.attrs, regions)

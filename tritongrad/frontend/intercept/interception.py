@@ -8,7 +8,7 @@ known only at run time, and refuses autograd's own API.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.aten import empty_operands
 from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.custom_gradients import custom_function
+from tritongrad.frontend.inner_gradients import autograd_calls, leaves
 from tritongrad.frontend.intercept import (
     dynamic_indexing,
     host_arguments,
@@ -44,6 +45,7 @@ from tritongrad.frontend.regions import branches
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.trace import caught_errors
 from tritongrad.frontend.trace.tracer import Tracer, active, current
+from tritongrad.ir import Location
 
 _TENSOR: Any = Tensor
 _READS_VALUES = {
@@ -58,7 +60,6 @@ _READS_VALUES = {
     Tensor.__reduce_ex__: "pickling or `copy.copy`",
 }
 _AUTOGRAD_API = {
-    torch.autograd.grad: "torch.autograd.grad",
     torch.autograd.backward: "torch.autograd.backward",
     Tensor.backward: ".backward()",
     Tensor.register_hook: "a gradient hook",
@@ -66,8 +67,14 @@ _AUTOGRAD_API = {
     _TENSOR.grad.__get__: "reading .grad",
     _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
-    _TENSOR.data.__set__: "setting .data",
-    Tensor.detach_: ".detach_()",
+}
+# These change a tensor's history in place.
+_HISTORY_SETTERS: dict[Any, Callable[..., None]] = {
+    Tensor.requires_grad_: leaves.set_requires_grad,
+    _TENSOR.requires_grad.__set__: leaves.set_requires_grad,
+    Tensor.detach_: leaves.detach,
+    torch.detach_: leaves.detach,
+    _TENSOR.data.__set__: leaves.set_data,
 }
 
 
@@ -145,8 +152,11 @@ class _FunctionCapture(TorchFunctionMode):
                 return result
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*dynamic_indexing.apply(*fake_args[:2]), *fake_args[2:])
-            if func in (Tensor.requires_grad_, _TENSOR.requires_grad.__set__):
-                self.note_leaf(*fake_args, **fake_kwargs)
+            if func is torch.autograd.grad:
+                return autograd_calls.grad(self.tracer, *fake_args, **fake_kwargs)
+            if setter := _HISTORY_SETTERS.get(func):
+                setter(self.tracer, *fake_args, **fake_kwargs)
+                return args[0]
             try:
                 result = self.call(func, fake_args, fake_kwargs)
             except CaptureError as error:
@@ -158,8 +168,8 @@ class _FunctionCapture(TorchFunctionMode):
                 raise
             if func in iterables.SPLITS and args:
                 iterables.note_pieces(func, result, *fake_args, **fake_kwargs)
-        if fake_kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
-            self.tracer.new_leaves.append(result)
+            if fake_kwargs.get("requires_grad"):
+                leaves.note_leaf(self.tracer, result)
         is_self = args and isinstance(args[0], Tensor) and result is fake_args[0]
         if is_self and func is not Tensor.__getitem__:
             return args[0]
@@ -179,11 +189,14 @@ class _FunctionCapture(TorchFunctionMode):
             tracer.saved.through_data.update(storages)
         return result
 
-    def note_leaf(self, x: Tensor, requires_grad: bool = True) -> None:
-        if x.requires_grad and not requires_grad:
-            raise CaptureError("requires_grad_(False) cannot be compiled", "Use .detach().")
-        if requires_grad and not x.requires_grad:
-            self.tracer.new_leaves.append(x)
+
+def unsupported_transform(location: Location | None = None) -> CaptureError:
+    return CaptureError(
+        "a compiled function cannot make dual tensors, or use a torch.func transform other than "
+        "grad, grad_and_value, vjp and jvp",
+        "Use one of those, or transform the compiled function from outside.",
+        location,
+    )
 
 
 def _refuse_unsupported(func: Any) -> None:
@@ -194,7 +207,7 @@ def _refuse_unsupported(func: Any) -> None:
         torch_transforms.under_functorch()
         or getattr(func, "__name__", "") == torch_transforms.MAKE_DUAL
     ):
-        what = "a torch.func transform or a dual tensor"
+        raise unsupported_transform()
     if what:
         error = CaptureError(f"{what} is not supported in a compiled function", "Do it outside.")
         raise active().staging.note_unavoidable(error)

@@ -42,6 +42,17 @@ def requires_grad(tracer: Tracer, x: Tensor) -> Any:
     return answer
 
 
+def may_lack_history(tracer: Tracer, x: Tensor) -> bool:
+    """Whether eager's `x.requires_grad` may be False, although the fake says True."""
+    return _condition(tracer, tracer.storage(x).value) is not True
+
+
+def deciding_phis(tracer: Tracer, x: Tensor) -> set[Phi]:
+    """The phis on which it depends whether `x` requires grad."""
+    condition = _condition(tracer, tracer.storage(x).value)
+    return set() if condition is True else set(_sources(tracer, condition))
+
+
 def _lacks_history(x: Tensor) -> bool:
     return x.is_floating_point() and not x.requires_grad
 

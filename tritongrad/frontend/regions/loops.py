@@ -370,6 +370,7 @@ class LoopCapture:
         with self.tracer.paused():
             pairs = {i: (state[i], nexts[i]) for i in carries if isinstance(i, int)}
             gained = {i for i, (old, new) in pairs.items() if new.requires_grad > old.requires_grad}
+        gained -= self.with_history  # the body may have detached the carry in place
         self.broadcasted |= newly_broadcasted
         self.with_history |= gained
         return bool(newly_broadcasted or gained)

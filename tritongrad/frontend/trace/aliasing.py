@@ -43,6 +43,7 @@ class Scope:
     parent: Scope | None = None
     index: Value | None = None  # the loop's index, if this is a loop's body
     is_open: bool = True  # whether it is still being traced
+    ops: list[Op] = field(default_factory=list)  # what it has emitted so far
     touched: set[Storage] = field(default_factory=set)  # used here, or in a region inside
     # For each outer storage that is written here: its value at the start, and at the end.
     before: dict[Storage, Value] = field(default_factory=dict)
@@ -150,6 +151,15 @@ def unrecorded_write(old: Value, new: Value, **attrs: bool) -> Value:
         return new
     identity = build.region(lambda _, gradient: [gradient], [old.type] * 2)
     return build.emit("custom_gradient", [new, old], [old.type], attrs, [identity])[0]
+
+
+def before_unrecorded_writes(value: Value) -> Value:
+    """The value that gets the gradient of `value`, and that autograd takes for the same tensor."""
+    while (op := value.made_by("custom_gradient")) and len(op.operands) == 2:
+        if "function" in op.attrs or op.regions[0].results[0] is not op.regions[0].params[1]:
+            break
+        value = op.operands[1]
+    return value
 
 
 def _write_through(view: Op, new: Value) -> Value:

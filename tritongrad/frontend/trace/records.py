@@ -18,6 +18,7 @@ from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.ir import Location, Op, Value
+from tritongrad.ir.analysis.derivatives import Request
 
 # An object that must not change, the loops whose unrolling would let it, and the line that made it.
 WatchedCopy: TypeAlias = tuple[WatchedObject, frozenset[LoopSite], Location | None]
@@ -139,6 +140,19 @@ class EventRecord:
     counts: Counter[Any] = field(default_factory=Counter)  # of errors, by region and line
     rows: set[int] = field(default_factory=set)  # the ids of a tensor's items (grad_labels.py)
     has_texts: bool = False  # whether any `Text` has been made
+
+
+@dataclass
+class AutogradRecord:
+    """What frontend/inner_gradients remembers of the program's calls to autograd."""
+
+    leaves: set[Value] = field(default_factory=set)  # made by `requires_grad_()`, except inputs
+    # The parameter of each input that is detached in place, by its key in `Tracer.inputs`.
+    detached_inputs: dict[int, Value] = field(default_factory=dict)
+    requests: dict[Op, Request] = field(default_factory=dict)  # by the op that marks its place
+    # The tensors that a region has used and then made leaves, each with a mark of the place.
+    late_leaves: list[tuple[Any, Value]] = field(default_factory=list)
+    forward_levels: int = 0  # how many calls of `torch.func.jvp` enclose this point
 
 
 @dataclass

@@ -29,10 +29,10 @@ from tritongrad import source
 from tritongrad.compat.torch.torch_autograd import RESULT_SAVING_NODES
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.trace.aliasing import Alias, Storage
-from tritongrad.ir import Location, Op, Value, build
+from tritongrad.ir import Location, Loop, Op, Value, build
 from tritongrad.ir.analysis import dataflow
-from tritongrad.ir.analysis.derivatives import gradient_edges
-from tritongrad.ir.nodes import walk
+from tritongrad.ir.analysis.derivatives import Request, gradient_edges
+from tritongrad.ir.nodes import defined_in, walk
 from tritongrad.ir.ops import Trait, has_trait
 
 Derivative = Callable[[Value, Value], Value]  # (result, cotangent) -> gradient
@@ -70,6 +70,7 @@ class _Write(NamedTuple):
     through_data: bool
     call: Hashable  # the method and its arguments if it is idempotent, or else None
     location: Location | None
+    serial: int  # that of a value made at the time
 
 
 class SavedValues:
@@ -108,6 +109,10 @@ class SavedValues:
         """The custom backward of `results` reads `storage`. `is_checked` is as in `_Save`."""
         self._saves.setdefault(storage.value, []).append(_Save(results, is_checked=is_checked))
 
+    def note_same_memory(self, old: Value, new: Value) -> None:
+        """A storage's value changes from `old` to `new`, but its contents do not."""
+        self._saves.setdefault(new, []).extend(self._saves.get(old, ()))
+
     def overwrite(
         self, storage: Storage, new: Value, tensor: Tensor, alias: Alias, is_certain: bool
     ) -> Value:
@@ -117,7 +122,9 @@ class SavedValues:
         region that made the storage, so that it runs whenever the saves have.
         """
         old, call = storage.value, None if alias.is_view else self._call
-        write = _Write(old, alias.storage in self.through_data, call, source.caller())
+        write = _Write(
+            old, alias.storage in self.through_data, call, source.caller(), Value(old.type).serial
+        )
         saves, part = self._saves.get(old, []), _part(tensor, alias)
         if is_certain and saves and all(_are_disjoint(part, save.part) for save in saves):
             self._saves[new] = self._saves.pop(old)
@@ -153,13 +160,28 @@ class SavedValues:
         data_writes = [write for write in self._writes if write.through_data]
         if not data_writes and (not self._writes or all(save.is_checked for _, save in saves)):
             return
-        asked = (x for op in walk(ops) if op.name == "gradients" for x in op.operands)
-        ends = [*results, *asked]
-        active = dataflow.sources(ops, ends, gradient_edges)
-        if len(ends) == len(results):  # otherwise a `gradients` op may ask about any value
-            active &= dataflow.dependents(ops, leaves, gradient_edges)
+        active = dataflow.sources(ops, results, gradient_edges)
+        active &= dataflow.dependents(ops, leaves, gradient_edges)
+        self._refuse_among(ops, saves, self._writes, active)
+        # A request has read what it needs by the time of a later write, unless a loop repeats it.
+        for op, loop in _requests(ops, None):
+            active = Request.of(op).reached()
+            earlier = [write for write in self._writes if write.serial < op.results[0].serial]
+            self._refuse_among(ops, saves, earlier, active)
+            if loop:
+                outer = active - defined_in(loop)
+                self._refuse_among(ops, [x for x in saves if x[1].results], self._writes, outer)
+
+    def _refuse_among(
+        self,
+        ops: Sequence[Op],
+        saves: Sequence[tuple[Value, _Save]],
+        writes: Sequence[_Write],
+        active: set[Value],
+    ) -> None:
+        """Refuse any of `writes` that matters to a gradient which flows through `active`."""
         needed = [(x, s) for x, s in saves if not s.results or not active.isdisjoint(s.results)]
-        saved = [x for x, _ in needed]
+        saved, data_writes = [x for x, _ in needed], [x for x in writes if x.through_data]
         if write := self._first_to_reach(ops, saved, data_writes) or self._used_before(ops, active):
             raise CaptureError(
                 "this write through .data changes a tensor that an earlier op saved for backward",
@@ -167,7 +189,7 @@ class SavedValues:
                 write.location,
             )
         read = [x for x, save in needed if not save.is_checked]
-        if write := self._first_to_reach(ops, read, self._writes):
+        if write := self._first_to_reach(ops, read, writes):
             raise CaptureError(
                 "this in-place write changes a tensor that an earlier custom backward will read",
                 "Write out of place, or give the custom function a clone.",
@@ -198,6 +220,15 @@ class SavedValues:
             edge for op in walk(ops) if op not in self._redefined for edge in gradient_edges(op)
         )
         return next((writes[x] for x, target in edges if x in writes and target in active), None)
+
+
+def _requests(ops: Sequence[Op], loop: Loop | None) -> Iterator[tuple[Op, Loop | None]]:
+    """Each `gradients` op, with the innermost loop around it."""
+    for op in ops:
+        if op.name == "gradients":
+            yield op, loop
+        for region in op.regions:
+            yield from _requests(region.ops, op if isinstance(op, Loop) else loop)
 
 
 def _same_memory_edges(op: Op) -> Iterable[tuple[Value, Value]]:

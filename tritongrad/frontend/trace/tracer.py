@@ -38,6 +38,7 @@ from tritongrad.frontend.trace.draw_record import DrawRecord
 from tritongrad.frontend.trace.input_shapes import InputShapes
 from tritongrad.frontend.trace.phi_record import Phis
 from tritongrad.frontend.trace.records import (
+    AutogradRecord,
     CallContext,
     CheckRecord,
     Downgrades,
@@ -121,7 +122,7 @@ class Tracer:
         self.literals: set[int] = set()  # the keys of the `inputs` that `torch.tensor` made
         self.new_leaves: list[Tensor] = []  # the tensors that `requires_grad_()` was called on
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # by the id of the fake tensor
-        self._without_history: set[Value] = set()  # the values that were made under `no_grad`
+        self.without_history: set[Value] = set()  # the values that were made under `no_grad`
 
         # Random numbers
         self.seed: Value | None = None  # a parameter of the function, once anything is drawn
@@ -149,7 +150,7 @@ class Tracer:
         self.staging, self.downgrades = Staging(), Downgrades()
         self.checks, self.scalars = CheckRecord(), ScalarRecord()
         self.phis, self.saved = Phis(), SavedValues()
-        self.events = EventRecord()
+        self.events, self.autograd = EventRecord(), AutogradRecord()
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -241,7 +242,7 @@ class Tracer:
         """
         outer = self.scope
         self.scope = scope = scope or Scope(outer, index)
-        scope.is_open = True
+        scope.is_open, scope.ops = True, ops
         for storage, value in scope.after.items():
             storage.value = value
         for storage, error in scope.invalidated.items():
@@ -310,7 +311,7 @@ class Tracer:
     def bind(self, tensor: Tensor, value: Value) -> None:
         """Let `tensor` stand for `value`, in memory of its own."""
         if not torch.is_grad_enabled():
-            self._without_history.add(value)
+            self.without_history.add(value)
         storage = Storage(value, self.scope, tensor.stride())
         self._aliases[id(tensor)] = tensor, Alias(storage, self.scope)
 
@@ -348,9 +349,13 @@ class Tracer:
         fake = self.fake(tensor)
         return self._aliases[id(fake)][1].serial * (1 if self.original(fake) is fake else -1)
 
+    def scope_of(self, tensor: Tensor) -> Scope:
+        """The region that made `tensor`."""
+        return self._aliases[id(self.fake(tensor))][1].scope
+
     def indices_around(self, tensor: Tensor) -> list[Value]:
         """The indices of the loops that `tensor` was made in."""
-        return self._aliases[id(self.fake(tensor))][1].scope.indices
+        return self.scope_of(tensor).indices
 
     def is_made_here(self, tensor: Tensor) -> bool:
         """Whether the innermost region that is being traced has made `tensor`."""
@@ -387,7 +392,7 @@ class Tracer:
                 f"the backward of {maker.__name__} cannot be captured with this version of torch"
             )
             raise CaptureError(cause, "Apply it outside the compiled function.")
-        if torch.is_grad_enabled() or alias.storage.value in self._without_history:
+        if torch.is_grad_enabled() or alias.storage.value in self.without_history:
             return alias.read()
         return build.stop_gradient(alias.read(), reverse_only=True)
 

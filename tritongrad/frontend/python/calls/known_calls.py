@@ -36,6 +36,7 @@ import torch
 
 from tritongrad import source
 from tritongrad.compat.torch import torch_modes
+from tritongrad.frontend.inner_gradients import transforms
 from tritongrad.frontend.python.calls import (
     collection_rules,
     default_rules,
@@ -124,6 +125,7 @@ _QUERIES = (
     *(os.getpid, os.getcwd, os.listdir, threading.get_ident, threading.current_thread),
 )
 _RULES: dict[Any, Rule] = {
+    **transforms.RULES,
     **dict.fromkeys(_QUERIES, repeated_calls.repeated),
     **dict.fromkeys(
         (

@@ -25,6 +25,7 @@ import torch
 from tritongrad import source
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.cpython.python_library import PATH_TEXT_FUNCTIONS
+from tritongrad.compat.torch import torch_transforms
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
@@ -39,6 +40,7 @@ from tritongrad.ir import Location
 # necessary.
 _REWRITTEN_LIBRARIES = (
     *("torch.nn.modules.", "torch.nn.utils.parametrize.", "torch.optim.", "torch.backends."),
+    *torch_transforms.PLAIN_MODULES,
     *("tritongrad.recurrence.", "tritongrad.driver.module."),
     *("collections.", "contextlib.", "functools.", "os.", "threading.", "weakref."),
 )
