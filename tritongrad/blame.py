@@ -68,6 +68,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.python.calls.assertions",
     "tritongrad.frontend.python.calls.draws",
     "tritongrad.frontend.python.calls.formatting",
+    "tritongrad.frontend.python.calls.lines",
     "tritongrad.frontend.events.stacks",
     *CALL_AND_ATTRIBUTE_HOOKS,
     "tritongrad.frontend.python.comprehensions",

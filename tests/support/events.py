@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import logging
+import math
 import traceback
 import warnings
 
@@ -14,6 +15,14 @@ from support import oracle
 
 log = logging.getLogger("tritongrad_tests.events")
 log.propagate = False
+
+
+def steps(length=12, nan_at=None):
+    """Multiples of a quarter, so that sums of them print alike on every target."""
+    xs = (torch.arange(length * 6.0).view(length, 2, 3) % 5 - 1) / 4
+    if nan_at is not None:
+        xs[nan_at, 1, 2] = math.nan
+    return (xs.requires_grad_(),)
 
 
 class _Lines(logging.Handler):

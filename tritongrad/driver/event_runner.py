@@ -8,14 +8,14 @@ frontend/events/lowering.py for the results.
 from __future__ import annotations
 
 import itertools
-import traceback
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritongrad.compat.cpython.python_frames import frame_at
+from tritongrad import source
 from tritongrad.compat.torch import torch_operators
 from tritongrad.driver.autograd.differentiable import Differentiable
 from tritongrad.driver.critical_section import compiling
@@ -24,7 +24,6 @@ from tritongrad.driver.program_store import Compiler
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.events import logs, lowering, stacks
-from tritongrad.frontend.events.recipes import Hole, Slot
 from tritongrad.frontend.events.recording import Event
 from tritongrad.ir import check_errors
 from tritongrad.ir.errors import NumberLimitError, TapeLimitError
@@ -33,24 +32,27 @@ _GROWTH = 8  # of the buffers' capacity, each time that one is full
 
 
 class _Occurrence(NamedTuple):
-    order: Sequence[int]
+    order: tuple[int, ...]  # each enclosing loop's place and iteration, and then its own place
+    row: int
     entry: logs.Entry
     values: Sequence[Tensor]  # for each hole, the rows of all this event's occurrences
-    row: int
 
 
 class EventRunner:
     def __init__(self, captured: Captured, compiler: Compiler) -> None:
         assert captured.events
-        self.source, self.layout = captured.events
+        self.source, self.layout, self.objects = captured.events
         self.compiler, self.is_transformed = compiler, captured.is_transformed
         self.may_rerun = bool(captured.handlers or captured.deferred)
         self.leaves_errors_to_python = False  # whether any call that fails is made again
         self._detailed: dict[int, tuple[Differentiable, lowering.Layout]] = {}  # by capacity
         self._capacity = logs.FIRST_CAPACITY
 
-    def run(self, program: Callable[[Any], list[Tensor]], args: Sequence[Any]) -> list[Tensor]:
-        """Return `program(args)`, after carrying out its events."""
+    def run(
+        self, program: Callable[[Any], list[Tensor]], args: Sequence[Any], objects: Sequence[Any]
+    ) -> list[Tensor]:
+        """Return `program(args)`, after carrying out its events. The guard fetched `objects`."""
+        known: dict[Any, Any] = {x: objects[i] for x, i in self.objects.items()}
         try:
             results = program(args)
         except (TapeLimitError, MemoryError, CaptureError):
@@ -60,16 +62,16 @@ class EventRunner:
         else:
             if self._has_failed(results):
                 del results
-                self._fail(args)
+                self._fail(args, known)
                 cause = "a check has failed in the compiled program, but not when it was repeated"
                 remedy = "It is within rounding of its limit. Give it some margin."
                 raise NeedsEagerCall(CaptureError(cause, remedy, self.layout.location))
             if self.layout.entries:
                 found = _occurrences(self.layout, results)
-                _carry_out(self._in_detail(args) if found is None else found)
+                _carry_out(self._in_detail(args) if found is None else found, known)
             return results
         if not self.is_transformed:
-            self._fail(args)
+            self._fail(args, known)
         raise failure
 
     def _has_failed(self, results: Sequence[Tensor]) -> bool:
@@ -78,7 +80,7 @@ class EventRunner:
         count = results[self.layout.failures]
         return not torch_operators.is_all_true(count == 0) if self.is_transformed else bool(count)
 
-    def _fail(self, args: Sequence[Any]) -> None:
+    def _fail(self, args: Sequence[Any], known: dict[Any, Any]) -> None:
         """Raise the first error of the call, after the lines that come before it."""
         if self.leaves_errors_to_python:
             raise NeedsEagerCall(CaptureError("a check has failed", "", self.layout.location))
@@ -94,13 +96,16 @@ class EventRunner:
         if isinstance(event, str):
             error = check_errors.failure(event)
         else:
-            error, stack = event.recipe.make(_filled(event, found[len(lines)])), [*event.stack]
+            error, stack = (
+                event.recipe.make(known | _filled(event, found[len(lines)])),
+                [*event.stack],
+            )
             if isinstance(error, CaptureError):
                 raise NeedsEagerCall(error)
             if event.handler:
                 raise NeedsEagerCall(handler_may_catch(error, event.handler)) from error
         if not self.may_rerun and not isinstance(error, NumberLimitError):
-            _carry_out(lines)  # otherwise the call may be made again
+            _carry_out(lines, known)  # otherwise the call may be made again
         stacks.raise_from(stack, error)
 
     def _in_detail(self, args: Sequence[Any]) -> list[_Occurrence]:
@@ -122,31 +127,47 @@ class EventRunner:
 
 def _occurrences(layout: lowering.Layout, results: Sequence[Tensor]) -> list[_Occurrence] | None:
     """All that has happened, in order. None if a buffer may have been too small for that."""
-    found = []
+    found: list[_Occurrence] = []
     for entry in layout.entries:
+        if not entry.count:
+            found.append(_Occurrence((*entry.places, 0), 0, entry, ()))
+            continue
         flags, *rest = results[entry.start : entry.start + entry.count]
         if not flags.any():
             continue
         if any(flags.select(axis, -2).any() for axis in entry.buffers):
             return None
         rows, depth = [x.detach()[flags].cpu() for x in rest], len(entry.places) - 1
-        steps = zip(*(x.tolist() for x in rows[:depth]), strict=True) if depth else [()]
-        for row, iterations in enumerate(steps):
-            pairs = zip(entry.places, (*iterations, 0), strict=True)
-            found.append(_Occurrence([*itertools.chain(*pairs)], entry, rows[depth:], row))
-    return sorted(found, key=lambda x: x.order)
+        steps = [*(x.tolist() for x in rows[:depth]), itertools.repeat(0) if depth else [0]]
+        columns = itertools.chain(*zip(map(itertools.repeat, entry.places), steps, strict=True))
+        values = rows[depth:]
+        found += (
+            _Occurrence(order, row, entry, values)
+            for row, order in enumerate(zip(*columns, strict=False))
+        )
+    return sorted(found, key=operator.itemgetter(0))
 
 
-def _filled(event: Event, occurrence: _Occurrence) -> dict[Hole | Slot, Any]:
+def _filled(event: Event, occurrence: _Occurrence) -> dict[Any, Any]:
     pairs = zip(event.holes, occurrence.values, strict=True)
     return {hole: hole.filled(rows[occurrence.row]) for hole, rows in pairs}
 
 
-def _carry_out(lines: Sequence[_Occurrence]) -> None:
-    known: dict[Hole | Slot, Any] = {}
+def _callers() -> Iterator[stacks.Frame]:
+    """The frames around the compiled call, without the wrappers that eager code would not have."""
+    yield from itertools.dropwhile(
+        lambda frame: source.is_library(frame.globals.get("__name__")), stacks.running()
+    )
+
+
+def _carry_out(lines: Sequence[_Occurrence], known: dict[Any, Any]) -> None:
+    """`known` has the objects from before the call, and gains the events' results."""
     for line in lines:
         event = line.entry.what
         assert isinstance(event, Event)
+        if event.advances:
+            next(known[event.advances], None)
+            continue
         known |= _filled(event, line)
         stack = [*itertools.islice(itertools.chain(event.stack, _callers()), event.depth)]
         try:
@@ -157,7 +178,3 @@ def _carry_out(lines: Sequence[_Occurrence]) -> None:
             raise
         if event.result:
             known[event.result] = result
-
-
-def _callers() -> Iterator[stacks.Frame]:
-    yield from stacks.of(traceback.walk_stack(frame_at(0)))

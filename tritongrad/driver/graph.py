@@ -151,7 +151,9 @@ class Graph:
             args.append(draw(captured.device))
         monitor = ReadMonitor(self.revisions, fetched) if self.revisions else None
         run = functools.partial(monitor.run, self.compiled) if monitor else self._run
-        results = self._events.run(run, args) if self._events else run(args)
+        results = (
+            self._events.run(run, args, fetched[self.input_count :]) if self._events else run(args)
+        )
         if captured.written:
             self._write(inputs, results)
         if captured.autograd:

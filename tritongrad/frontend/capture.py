@@ -22,6 +22,7 @@ from torch import Tensor
 
 from tritongrad import source
 from tritongrad.compat.cpython.python_events import audible
+from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch import torch_errors, torch_modes, torch_symbols
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import pruning
@@ -144,6 +145,7 @@ def _attempt(
                 result = _call_with_events(tracer, fn, *_with_placeholders(args, kwargs, state))
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
+            events.refuse_stale_reads(tracer)
             backward_reads.refuse_changes(ops)
             tracer.name_variables()
             draws = DrawOrder(tracer, ops)
@@ -187,7 +189,9 @@ def _attempt(
     if symbolic:
         size_equations.reconcile(tracer.sizes, function)
     position = len(function.results) - len(outputs.written)
-    function, found_events = without_events(tracer, ops, function, position, renamed)
+    function, found_events = without_events(
+        tracer, ops, function, position, outputs.objects, renamed
+    )
     late_reads = backward_reads.summary(tracer, outputs.objects, renamed)
     return Captured(
         function,
@@ -222,12 +226,12 @@ def _call_with_events(
     tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """An error that the function is sure to raise must wait for the events that come before it."""
-    handled = sys.exception()
+    handled, tracer.events.root = sys.exception(), frame_at(0)
     with events.allowed(tracer, True):
         try:
             return call_program(tracer, fn, args, kwargs)
         except Exception as error:
-            has_events = tracer.events.found or tracer.events.has_texts
+            has_events = tracer.events.found or tracer.events.has_placeholders
             if not has_events or not events.is_deliberate(error, handled):
                 raise
             events.raise_later(error)

@@ -8,6 +8,7 @@ Each attempt has strictly more such decisions than the one before, so the loop e
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tritongrad import blame, source
@@ -102,7 +103,7 @@ def _deferring(tracer: Tracer, error: Exception, sizes: SizeDecision) -> Decisio
     if error.location in deferred:
         return None
     tracer.host.start_afresh()
-    return Decisions(sizes, deferred=deferred | {error.location})
+    return replace(tracer.decisions.afresh(sizes), deferred=deferred | {error.location})
 
 
 def _with_constant_numbers(tracer: Tracer, error: Exception, varying: Varying) -> Decisions | None:
@@ -115,9 +116,7 @@ def _with_constant_numbers(tracer: Tracer, error: Exception, varying: Varying) -
         return None
     location = error.location if isinstance(error, CaptureError) else source.location_in(error)
     host.downgrades[location, f"all numbers are constant, as {blame.cause_of(error)}"] = None
-    return Decisions(
-        varying.decision, deferred=tracer.decisions.deferred, has_constant_numbers=True
-    )
+    return replace(tracer.decisions.afresh(varying.decision), has_constant_numbers=True)
 
 
 def _suspects(tracer: Tracer, error: Exception) -> set[LoopSite]:

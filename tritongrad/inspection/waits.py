@@ -73,10 +73,11 @@ def of_transfers(captured: Captured) -> Iterator[Wait]:
     def of_result(what: str, value: Value) -> Wait:
         return Wait(what, _origin(value), False, "forward")
 
-    if captured.events:
-        layout = captured.events.layout
-        what = "the lines to print" if layout.entries else "whether a check has failed"
-        yield Wait(what, layout.location, False, "forward")
+    if layout := captured.events and captured.events.layout:
+        if any(entry.count for entry in layout.entries):
+            yield Wait("the lines to show", layout.location, False, "forward")
+        elif layout.failures is not None:
+            yield Wait("whether a check has failed", layout.location, False, "forward")
     for leaf in captured.leaves:
         yield from of_leaf(leaf)
     for position, i in enumerate(captured.written, -len(captured.written)):

@@ -13,17 +13,10 @@ import torch.distributions as D
 
 import tritongrad
 from support import events
+from support.events import steps
 from support.targets import Target
 
 REFERENCE = Target("reference")
-
-
-def steps(length=12, nan_at=None):
-    """Multiples of a quarter, so that sums of them print alike on every target."""
-    xs = (torch.arange(length * 6.0).view(length, 2, 3) % 5 - 1) / 4
-    if nan_at is not None:
-        xs[nan_at, 1, 2] = math.nan
-    return (xs.requires_grad_(),)
 
 
 class Diverged(ArithmeticError):

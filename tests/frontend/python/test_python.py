@@ -3,7 +3,6 @@
 import importlib.util
 import io
 import linecache
-import logging
 import re
 import time
 
@@ -152,11 +151,6 @@ def test_torchs_recurrent_layers_are_loops(target, layer, options):
 LOG, HISTORY = io.StringIO(), []
 
 
-def prints(x):
-    print("step")
-    return x
-
-
 def writes_a_file(x):
     for row in x:
         LOG.write("row")
@@ -164,19 +158,8 @@ def writes_a_file(x):
     return x
 
 
-def logs(x):
-    if x.sum() > 0:
-        logging.getLogger(__name__).error("positive")
-    return x
-
-
 def reads_the_clock(x):
     return x * time.time()
-
-
-def asserts(x):
-    assert x.sum() > 0
-    return x
 
 
 def advances_an_iterator(x):
@@ -208,7 +191,7 @@ def differs_by_branch(x):
 def swallows_the_refusal(x):
     try:
         if x.sum() > 0:
-            print("positive")
+            LOG.write("positive")
     except Exception:
         x = x * 0
     return x
@@ -217,16 +200,13 @@ def swallows_the_refusal(x):
 @pytest.mark.parametrize(
     ("fn", "line"),
     [
-        (prints, "print("),
         (writes_a_file, "LOG.write"),
-        (logs, ".error("),
         (reads_the_clock, "time.time()"),
-        (asserts, "assert x"),
         (advances_an_iterator, "while x"),
         (adds_to_a_set, "if x"),
         (keeps_a_history, "HISTORY"),
         (differs_by_branch, '"a" if'),
-        (swallows_the_refusal, "print("),
+        (swallows_the_refusal, "LOG.write"),
     ],
 )
 def test_what_cannot_be_staged_is_refused_with_its_line(fn, line, capsys):

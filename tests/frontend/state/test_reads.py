@@ -464,13 +464,14 @@ def test_a_weak_dictionary_is_filled_as_it_would_be_eagerly():
     assert table[box].tolist() == [2, 2]
 
 
-def test_logging_that_is_switched_on_later_is_noticed():
+def test_logging_that_is_switched_on_later_is_noticed(caplog):
     logger = make_world().logger
     compiled = compile(lambda x: (logger.debug("called"), x + 1)[1])
     compiled(X)
     logger.setLevel(logging.DEBUG)
-    with pytest.raises(CaptureError, match="`debug` only once"):
-        compiled(X)
+    compiled(X)
+    compiled(X)
+    assert caplog.messages == ["called"] * 2
 
 
 def test_a_cache_is_filled_as_it_would_be_eagerly():

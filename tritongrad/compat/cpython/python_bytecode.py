@@ -102,6 +102,20 @@ def may_catch(frame: FrameType) -> bool:
     return is_guarded and any(x.opname == "POP_EXCEPT" for x in dis.get_instructions(frame.f_code))
 
 
+def discards_result(frame: FrameType) -> bool:
+    """Whether the call that `frame` is making is a statement, so that nothing uses its result."""
+    later = (x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
+    following = next(later)
+    if following.opname == "CALL":  # Python 3.11 may make a call from the `PRECALL` before it
+        following = next(later) if _is_at_precall(frame) else following
+    return following.opname == "POP_TOP"
+
+
+def _is_at_precall(frame: FrameType) -> bool:
+    earlier = (x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti)
+    return [*earlier][-1].opname == "PRECALL"
+
+
 def failed_operation(entry: TracebackType) -> Literal["raise", "lookup", "call", "other"]:
     """What the frame of a traceback's entry was doing when the exception passed through it.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tritongrad.frontend.checks import pruning
 from tritongrad.frontend.events import grad_labels, logs, lowering
+from tritongrad.frontend.events.recipes import Existing
 from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Function, Op
 from tritongrad.ir.nodes import walk
@@ -17,14 +18,21 @@ class Events(NamedTuple):
 
     source: lowering.Source
     layout: lowering.Layout
+    objects: dict[Existing, int]  # the position of each among those that the guard fetches
 
 
 def without_events(
-    tracer: Tracer, traced: list[Op], function: Function, position: int, renamed: Rewriter
+    tracer: Tracer,
+    traced: list[Op],
+    function: Function,
+    position: int,
+    objects: list[int],
+    renamed: Rewriter,
 ) -> tuple[Function, Events | None]:
     """Lower any events of `function`, with new results at `position`, and update `renamed`.
 
-    That maps the values of the ops as they were `traced` to those of the function.
+    That maps the values of the ops as they were `traced` to those of the function. The objects
+    from before the call that the events need are appended to `objects`.
     """
     if not tracer.events.found or not any(op.name == "event" for op in walk(function.ops)):
         return function, None
@@ -34,4 +42,7 @@ def without_events(
     grad_labels.name_phis(tracer, traced, labels)
     function, layout, new = lowering.lowered(source, position, logs.FIRST_CAPACITY)
     renamed.mapping = new.mapping | {old: new[x] for old, x in renamed.mapping.items()}
-    return function, Events(source, layout)
+    shared = {x for event in source.events for x in event.recipe.parts_of(Existing)}
+    found = {x: len(objects) + i for i, x in enumerate(sorted(shared))}
+    objects += (x.position for x in found)
+    return function, Events(source, layout, found)

@@ -139,7 +139,9 @@ class _Lowering(Rewriter):
         if event.is_error:
             self.found.terms.append(build.constant(1, _COUNT))
             self.found.always_fails = self.counts_checks = True
-        if self.is_detailed or not event.is_error:
+        if self.found is self.outermost and not event.is_error and not op.operands:
+            self.found.logs.append(Log(logs.Entry(event, [self.places[op]]), ()))  # the host knows
+        elif self.is_detailed or not event.is_error:
             self.log(op, event, build.constant(True, PREDICATE), self.values(op.operands))
         inputs = self.source.function.params
         sizes = (size for x in op.operands for size in x.type.symbols if size not in inputs)

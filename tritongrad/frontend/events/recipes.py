@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,10 +22,8 @@ from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state import templates
 from tritongrad.frontend.state import value_kinds as kinds
-from tritongrad.frontend.state.reads import Reads
-from tritongrad.frontend.state.snapshot import read, read_parts, will_change
+from tritongrad.frontend.state.snapshot import read_parts, will_change
 from tritongrad.frontend.state.value_kinds import is_a
-from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.sizes import SYMBOLIC
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Value, build
@@ -40,8 +38,7 @@ class Hole:
     value: Value
     device: torch.device | None = None  # None for a number
     label: grad_labels.Label | None = None
-    sites: frozenset[LoopSite] = frozenset()  # the loops whose unrolling would make it known
-    number: SymbolicScalar | None = None  # if it is on the host, or one of NumPy's
+    number: SymbolicScalar | None = None
 
     def filled(self, x: Tensor) -> Any:
         if self.device is None:
@@ -55,32 +52,44 @@ class Slot:
     """Stands for what an earlier event of the same call has returned."""
 
 
+class Existing(NamedTuple):
+    """An object from before the call, which the guard fetches on each call."""
+
+    position: int  # of its path in the snapshot
+
+
+Known: TypeAlias = Mapping[Hole | Slot | Existing, Any]
+
+
 class Recipe(NamedTuple):
     """Makes the result of `function(*args, **kwargs)`."""
 
     template: templates.Template  # of those three
-    leaves: Sequence[Any]  # each is a `Hole`, a `Slot`, a `Recipe`, or an object to use as it is
+    leaves: Sequence[Any]  # each is a `Hole`, a `Slot`, an `Existing`, a `Recipe` or the function
 
     def holes(self) -> Iterator[Hole]:
+        return self.parts_of(Hole)
+
+    def parts_of(self, cls: type) -> Iterator[Any]:
         for leaf in self.leaves:
             if type(leaf) is Recipe:
-                yield from leaf.holes()
-            elif type(leaf) is Hole:
+                yield from leaf.parts_of(cls)
+            elif type(leaf) is cls:
                 yield leaf
 
-    def parts(self, known: Mapping[Hole | Slot, Any]) -> Any:
+    def parts(self, known: Known) -> Any:
         """The function, its arguments and its keywords. `known` fills the holes and slots."""
         return self.template.unflatten([_made(leaf, known) for leaf in self.leaves])
 
-    def make(self, known: Mapping[Hole | Slot, Any]) -> Any:
+    def make(self, known: Known) -> Any:
         function, args, kwargs = self.parts(known)
         return function(*args, **kwargs)
 
 
-def _made(leaf: Any, known: Mapping[Hole | Slot, Any]) -> Any:
+def _made(leaf: Any, known: Known) -> Any:
     if type(leaf) is Recipe:
         return leaf.make(known)
-    return known[leaf] if type(leaf) in (Hole, Slot) else leaf
+    return known[leaf] if type(leaf) in (Hole, Slot, Existing) else leaf
 
 
 class Deferred:
@@ -90,6 +99,10 @@ class Deferred:
 
     def __init__(self, source: Recipe | Slot) -> None:
         self._source = source
+
+    def concretize(self) -> NoReturn:
+        """Python needs the actual object."""
+        raise NotImplementedError
 
 
 def source_of(x: Deferred) -> Any:
@@ -136,6 +149,8 @@ def _is_leaf(x: Any) -> bool:
         return True
     if type(x) is torch.Size:
         return any(is_a(n, SYMBOLIC) for n in x)
+    if any(x is other for other, *_ in active().events.handed_over):
+        return existed(x)
     is_copied = kinds.collection_class(x) or hasattr(type(x), "__dataclass_fields__")
     return not (is_copied or kinds.is_data(x) or is_a(x, (type, *kinds.BUFFERS))) and existed(x)
 
@@ -153,24 +168,23 @@ def _leaf(x: Any) -> Any:
         return _tensor(x)
     if is_a(x, (SymbolicScalar, *SYMBOLIC)):
         number = SymbolicScalar.lift(sizes_as_ints.plain(x))
-        is_special = number.path or number.numpy_class
-        return Hole(number.value, sites=number.sites, number=number if is_special else None)
+        return Hole(number.value, number=number)
     if type(x) is torch.Size:
         return of_call(torch.Size, [*x])
     if is_a(x, BaseException):
         return of_error(x)
-    return shared(x)
+    return _existing(x)
 
 
-def shared(x: Any) -> Any:
-    """Guard that `x` is the same object on later calls, so that the host can use it."""
+def _existing(x: Any) -> Existing:
+    """The host will see `x` as it was before the call, since the call's writes come last."""
     snapshot = active().call.snapshot
-    for watched in snapshot.watched_objects if snapshot else ():
+    assert snapshot
+    for watched in snapshot.watched_objects:
         if watched.instance is x and watched.changes()[1]:
             cause = f"this line shows `{watched.label}`, which the function has changed"
             emit.refuse(cause, "Show the attributes that matter, one by one.", ())
-    read(Reads.pin, x)
-    return x
+    return Existing(snapshot.position_of(x) or 0)
 
 
 def _tensor(x: Tensor) -> Hole:

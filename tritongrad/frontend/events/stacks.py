@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from tritongrad.compat.cpython.python_frames import frame_at
 
 
 class Frame(NamedTuple):
@@ -34,6 +38,14 @@ def of(frames: Iterable[tuple[types.FrameType, int]]) -> Iterator[Frame]:
         if code.co_name[0] != "@" and not (code.co_name[0] == "<" and "@" in code.co_qualname):
             yield Frame(code.co_filename, inner_line, code.co_name, frame.f_globals)
             inner_line = None
+
+
+def running(until: types.FrameType | None = None) -> Iterator[Frame]:
+    yield from of(running_frames(until))
+
+
+def running_frames(until: types.FrameType | None) -> Iterator[tuple[types.FrameType, int]]:
+    return itertools.takewhile(lambda x: x[0] is not until, traceback.walk_stack(frame_at(1)))
 
 
 def call_from(

@@ -29,7 +29,7 @@ METHODS = (
 
 def later(function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Any:
     """The placeholder for the string that `function(*args, **kwargs)` returns."""
-    active().events.has_texts = True
+    active().events.has_placeholders = True
     return Text(recipes.of_call(function, *args, **kwargs))
 
 
@@ -55,15 +55,15 @@ class Text(recipes.Deferred):
 
     def concretize(self, *_: Any, **__: Any) -> NoReturn:
         """Python needs the actual string. That is refused, which may unroll a loop."""
-        numbers = [hole.number for hole in recipes.source_of(self).holes()]
-        if numbers and all(map(is_on_host, numbers)):
-            specialize_and_retry(numbers)
+        numbers = [x.number for x in recipes.source_of(self).holes() if x.number is not None]
+        if on_host := [*filter(is_on_host, numbers)]:
+            specialize_and_retry(on_host)
         emit.refuse(
             "Python needs a string here that is known only at run time, because it is formatted "
             "from a tensor or a loop counter",
             "Such a string serves for printing, for logging, and in a warning or an error. "
             "Otherwise return the values, and format them outside.",
-            (site for hole in recipes.source_of(self).holes() for site in hole.sites),
+            (site for number in numbers for site in number.sites),
             None if active().events.are_allowed else self._location,  # it is being returned
         )
 

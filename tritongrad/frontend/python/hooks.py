@@ -1,7 +1,7 @@
 """Every function that rewritten code can call. frontend/syntax emits the calls, by these names."""
 
 from tritongrad.frontend.checks.handlers import managed
-from tritongrad.frontend.python.calls.callees import callee, header
+from tritongrad.frontend.python.calls.callees import callee, header, inside
 from tritongrad.frontend.python.calls.formatting import field, joined
 from tritongrad.frontend.python.calls.operators import (
     binary,
@@ -70,6 +70,7 @@ __all__ = [
     "header",
     "identical",
     "imported",
+    "inside",
     "items",
     "iterated",
     "joined",

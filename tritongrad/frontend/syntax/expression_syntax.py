@@ -17,6 +17,7 @@ at a list's items, and refuses a list that a compiled loop has appended to.
 from __future__ import annotations
 
 import ast
+import copy
 from typing import Any
 
 from tritongrad.compat.cpython.python_features import (
@@ -31,6 +32,7 @@ from tritongrad.source import HOOKS
 _BOUND_TO_FRAME = ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await
 # A generator expression that is passed straight to one of these can become a compiled loop.
 _CONSUMERS = "sum", "prod", "min", "max", "any", "all", "list", "tuple", "extend"
+_ADAPTERS = "enumerate", "zip", "reversed"
 
 
 def _is_range(node: ast.expr) -> bool:
@@ -46,6 +48,19 @@ def _mark_zipped(call: ast.Call) -> None:
 
 def _is_literal_range(call: ast.Call) -> bool:
     return _is_range(call) and all(isinstance(arg, ast.Constant) for arg in call.args)
+
+
+def _wrapped_calls(node: ast.Call) -> list[ast.Call]:
+    """The inner calls of `f(enumerate(zip(a, b)))`, if `f` is a name and so may be read twice."""
+    owner = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+    if not isinstance(owner, ast.Name) or owner.id in ("self", *_ADAPTERS, *_CONSUMERS):
+        return []
+    found: list[ast.Call] = []
+    while node.args and isinstance(inner := node.args[0], ast.Call):
+        if getattr(inner.func, "id", None) not in _ADAPTERS:
+            break
+        found.append(node := inner)
+    return found
 
 
 def _is_closure(element: ast.expr) -> bool:
@@ -190,8 +205,13 @@ class ExpressionRewriter(ast.NodeTransformer):
                     node.func = ast.Attribute(load(HOOKS), "consume", ast.Load())
                     return node
         _mark_zipped(node)
+        inner = _wrapped_calls(node) if self.is_lazy else []
+        wrapper = copy.deepcopy(node.func) if inner else node.func
         self.generic_visit(node)
         node.func = hook("callee", node.func)
+        for call in inner:  # its function is `callee(zip)` by now
+            hooked: Any = call.func
+            call.func = hook("inside", self.visit(copy.deepcopy(wrapper)), *hooked.args)
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:

@@ -72,6 +72,8 @@ class Decisions:
     has_constant_numbers: bool = False  # whether all of them are, as a last resort
     # The loops that run up to a bound on their trip count, and skip the surplus iterations.
     masked: frozenset[LoopSite] = frozenset()
+    # The classes and generators that look like progress bars, but that the program depends on.
+    not_bars: frozenset[object] = frozenset()
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -79,7 +81,12 @@ class Decisions:
         peeled = sum(map(self.peeled_iterations, self.peeled), len(self.masked))
         numbers = self.constant_numbers, sum(self.streams.values())
         rest = len(self.unrolled), len(self.tracked), peeled, *numbers
-        return len(self.deferred), self.has_constant_numbers, self.sizes.symbols, *rest
+        lasting = len(self.not_bars), len(self.deferred)
+        return *lasting, self.has_constant_numbers, self.sizes.symbols, *rest
+
+    def afresh(self, sizes: SizeDecision) -> Decisions:
+        """Only the decisions that hold whatever else has been given up."""
+        return Decisions(sizes, deferred=self.deferred, not_bars=self.not_bars)
 
     def unrolling(self, sites: set[LoopSite], cause: str) -> Decisions:
         return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, cause)})

@@ -6,6 +6,7 @@ comment names the module that uses it.
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
@@ -136,10 +137,16 @@ class EventRecord:
     """The errors and the lines that the host is to raise and print. See frontend/events."""
 
     are_allowed: bool = False  # in the code that is being traced
+    root: FrameType | None = None  # that calls the function
     found: list[Any] = field(default_factory=list)  # each `Event`, also those of discarded traces
     counts: Counter[Any] = field(default_factory=Counter)  # of errors, by region and line
     rows: set[int] = field(default_factory=set)  # the ids of a tensor's items (grad_labels.py)
-    has_texts: bool = False  # whether any `Text` has been made
+    # `sys.stdout` and the warnings' filters, as the call found them and as the host will.
+    stdout: Any = field(default_factory=lambda: sys.stdout)
+    filters: Any = field(default_factory=lambda: warnings.filters)
+    # The objects that events may change. See `recording.hand_over`.
+    handed_over: list[tuple[Any, Any, str | None]] = field(default_factory=list)
+    has_placeholders: bool = False  # whether a `Text` or its like has been made
 
 
 @dataclass

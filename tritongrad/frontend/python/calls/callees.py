@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import types
 import warnings
 from collections.abc import Iterator
@@ -21,8 +22,9 @@ from tritongrad import source
 from tritongrad.compat.cpython import python_library
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
-from tritongrad.frontend.python.calls import draws, known_calls, natives, operators
+from tritongrad.frontend.python.calls import draws, known_calls, lines, natives, operators
 from tritongrad.frontend.python.objects import attributes, side_effects
+from tritongrad.frontend.python.progress import bars
 from tritongrad.frontend.python.values import choices, iterables
 from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
@@ -43,10 +45,11 @@ def callee(function: Any) -> Any:
     if type(function) is choices.Choice:
         return function
     if function is warnings.warn:
-        side_effects.refuse_in_region("warn")
-        return function
+        return lines.warn
     if draw := draws.override_of(function):
         return draw
+    if bars.wrapper_of(function):
+        return functools.partial(bars.make, function)
     if type(function) is functools.partial:
         args = passed_on(function.args, Reads.field, function, "args", function.args)
         keywords = operators.mapping(function.keywords)
@@ -66,6 +69,10 @@ def callee(function: Any) -> Any:
 
 def _method(method: Any) -> Any:
     owner = method.__self__
+    if lines.is_on_a_stream(method):
+        return functools.partial(lines.on_a_stream, method)
+    if is_a(method, types.MethodType) and (on_a_bar := bars.method(method)):
+        return on_a_bar
     inner: Any = getattr(method, "__func__", None)
     is_patch = is_a(inner, types.FunctionType) and not source.is_library(kinds.module_of(inner))
     is_tensor = is_a(owner, Tensor) and kinds.is_data(owner)
@@ -119,6 +126,11 @@ def _with_defaults(rewritten: types.FunctionType, function: types.FunctionType) 
     return rewritten
 
 
+def inside(outer: Any, function: Any) -> Any:
+    """Like `callee`, for the inner call of `outer(zip(a, b))`. A bar leads to a loop's header."""
+    return header(function) if current() and bars.wrapper_of(outer) else callee(function)
+
+
 def header(function: Any) -> Any:
     """Like `callee`, for a call in the header of a `for` loop. It may give a symbolic iterable."""
     unbound, bound = natives.unbind(function)
@@ -126,13 +138,17 @@ def header(function: Any) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = [x.iterator if isinstance(x, iterables.HeaderIterator) else x for x in args]
+        if any(function is x for x in (enumerate, zip)) and any(map(bars.is_bar, args)):
+            inner, passes = zip(*map(bars.unwrapped, args), strict=True)
+            return bars.Wrapped(call(*inner, **kwargs), [*itertools.chain(*passes)])
+        if bars.wrapper_of(function):
+            return bars.make(function, *args, **kwargs)
         if is_known and "axis" not in kwargs:
             takes_iterables = any(function is x for x in (enumerate, zip, reversed))
             given = [*map(operators.iterated, given)] if takes_iterables else given
             items = iterables.HEADERS[unbound](*bound, *given, **kwargs)
         else:
-            made = (x.native() if isinstance(x, iterables.SymbolicIterable) else x for x in given)
-            items = callee(function)(*made, **kwargs)
+            items = callee(function)(*map(iterables.as_argument, given), **kwargs)
         is_own = any(function is x for x in (enumerate, zip, map, reversed))
         if (
             is_own

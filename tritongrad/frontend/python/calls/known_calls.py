@@ -41,6 +41,7 @@ from tritongrad.frontend.python.calls import (
     collection_rules,
     default_rules,
     formatting,
+    lines,
     reflection_rules,
     repeated_calls,
 )
@@ -91,8 +92,8 @@ def _rule_by_class(function: Any) -> Rule | None:
         return repeated_calls.query
     if module == "logging":
         return (
-            repeated_calls.log
-            if name in repeated_calls.LEVELS
+            lines.log
+            if name in lines.LEVELS
             else repeated_calls.repeated
             if name in _LOGGING_QUERIES
             else default_rules.reads_trees
@@ -164,6 +165,7 @@ _RULES: dict[Any, Rule] = {
     functools.reduce: collection_rules.iterates(slice(1, 2)),
     **dict.fromkeys((dict, collections.OrderedDict), collection_rules.make_dict),
     **dict.fromkeys((str.format, str.format_map, pickle.dumps), default_rules.reads_attributes),
+    print: lines.show,
     getattr: reflection_rules.get_attribute,
     hasattr: reflection_rules.has_attribute,
     setattr: lambda _, x, name, value: attributes.put(x, name, value),

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tritongrad import source
 from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.frontend.events.recipes import Deferred
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import builtins, number_rules
 from tritongrad.frontend.python.histories import list_functions
@@ -40,7 +41,7 @@ _DUCK_TYPED_MODULES = {
 _TAKE_A_FUNCTION_FIRST = map, filter, functools.reduce, itertools.starmap
 _LOOPS = *_TAKE_A_FUNCTION_FIRST, itertools.accumulate, sum
 _TAKE_A_KEY_FUNCTION = sorted, min, max, list.sort
-_STORE_OR_CLASSIFY = isinstance, type, len, zip, enumerate, functools.partial, types.SimpleNamespace
+_ONLY_STORE_OR_ITERATE = iter, len, sum, zip, enumerate, functools.partial, types.SimpleNamespace
 
 
 def unbind(function: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -62,12 +63,14 @@ def _checks_classes(function: Any) -> bool:
     return module.lstrip("_").partition(".")[0] not in _DUCK_TYPED_MODULES
 
 
-def _only_stores(function: Any) -> bool:
-    """Whether `function` would treat a `Text` as it does the string that this stands for."""
+def _may_take(function: Any, x: Deferred) -> bool:
+    """Whether `function` would treat `x` as it does the object that this stands for."""
+    if type(x) is Text and (function is isinstance or function is type):
+        return True
     cls = getattr(function, "__objclass__", None) or getattr(function, "__self__", function)
     if isinstance(cls, type) and issubclass(cls, (BaseException, tuple, list, dict)):
         return True
-    return any(function is x for x in _STORE_OR_CLASSIFY)
+    return any(function is x for x in _ONLY_STORE_OR_ITERATE)
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,9 +114,10 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if override is function and _checks_classes(function):
         for x in pytree.tree_leaves((args, kwargs)):
             x.concretize() if isinstance(x, SymbolicScalar) else sizes_as_ints.constant(x)
-    if tracer.events.has_texts and not _only_stores(unbound):
+    if tracer.events.has_placeholders:
         for x in pytree.tree_leaves((args, kwargs)):
-            x.concretize() if type(x) is Text else None
+            if kinds.is_a(x, Deferred) and not _may_take(unbound, x):
+                x.concretize()
     if not tracer.staging.has_segments:
         return override(*args, **kwargs)
     given = [*bound, *args, *kwargs.values()]

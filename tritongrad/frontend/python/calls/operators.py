@@ -31,7 +31,15 @@ from tritongrad.frontend.python.calls import formatting
 from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
-from tritongrad.frontend.python.values import abstract_values, choices, copies, leaks, lists, tables
+from tritongrad.frontend.python.values import (
+    abstract_values,
+    choices,
+    copies,
+    iterables,
+    leaks,
+    lists,
+    tables,
+)
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant
 from tritongrad.frontend.scalars.varying_numbers import passed_on
 from tritongrad.frontend.state import value_kinds as kinds
@@ -238,12 +246,7 @@ def _is_index(key: Any, rank: int) -> bool:
 items = _Items
 
 
-class _Iterable:
-    """A proxy for an object whose iteration is written in Python."""
-
-    def __init__(self, x: Any) -> None:
-        self.x = x
-
+class _Iterable(iterables.Proxy):
     def __iter__(self) -> Iterator[Any]:
         if method := special(self.x, "__iter__"):
             return iter(_stepped(method()))

@@ -1,14 +1,13 @@
 """Rules for calls that the guard makes again, to see that their results are the same.
 
 os.path.exists(path)        the guard calls it again, and recompiles if the answer differs
-logger.debug(...)           the guard asks again whether that level is enabled
+logger.isEnabledFor(level)  likewise, so a logger that is switched on later logs
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from tritongrad import source
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_pytree import pytree
-from tritongrad.frontend.python.calls import default_rules, natives
+from tritongrad.frontend.python.calls import default_rules
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called
 from tritongrad.frontend.state import library_state, watches
@@ -123,23 +122,3 @@ def memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _misses(function: Any) -> bool:
     """Whether eager code has filled the cache, and so may have changed what is in it."""
     return bool(function.cache_info().misses)
-
-
-def log(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A logging call is a side effect only if its level is enabled."""
-    is_method = "." in function.__qualname__
-    logger, rest = (args[0], args[1:]) if is_method else (logging.root, args)
-    level = LEVELS[function.__name__] or rest[0]
-    if not is_method:
-        read(Reads.constant, logger, "logging.root")
-    if recording_snapshots()[0].label_of(logger) is None:
-        logger = getattr(logger, "logger", logger)  # an adapter that the call has made
-    if repeated(type(logger).isEnabledFor, logger, level):
-        side_effects.refuse_unless_installed(function.__name__)
-    return natives.call(function, *args, **kwargs)
-
-
-LEVELS = {
-    **{name.lower(): level for name, level in logging.getLevelNamesMapping().items()},
-    **{"exception": logging.ERROR, "log": None},
-}

@@ -19,7 +19,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tritongrad import source
@@ -30,6 +30,7 @@ from tritongrad.frontend.python.control.lvalues import RESULT, Changes, Lvalue
 from tritongrad.frontend.python.control.staged_if import stage_branch
 from tritongrad.frontend.python.control.staged_loop import NotWorthStaging, StagedLoop
 from tritongrad.frontend.python.histories import slots
+from tritongrad.frontend.python.progress import bars
 from tritongrad.frontend.python.values import abstract_values, lists
 from tritongrad.frontend.python.values.iterables import (
     HeaderIterator,
@@ -172,6 +173,9 @@ class Flow:
         otherwise: Body | None,
         site: LoopSite | None = None,
     ) -> None:
+        items, passes = bars.unwrapped(items)
+        if passes:
+            body, site = functools.partial(_after_advancing, passes, body), site or body.__code__
         if isinstance(items, range) and len(items) <= SHORT:
             self._unroll(items, body, f"it is a literal range of up to {SHORT}")
         elif (symbolic := as_symbolic(items)) is None:
@@ -181,6 +185,7 @@ class Flow:
             self._for_from(0, symbolic, body, site or body.__code__)
             if self._running() is not False:
                 symbolic.check()
+        bars.finish(passes, passes and self._running())
         self._leave(otherwise)
 
     def _for_from(
@@ -330,6 +335,11 @@ def _note_unrolled(cause: str, calls_before: int) -> None:
     is_users = not source.is_library(source.acting_frame().f_globals.get("__name__"))
     if is_users and tracer.torch_calls > calls_before and (location := source.caller()):
         tracer.downgrades.unrolled.setdefault(location, cause)
+
+
+def _after_advancing(passes: Sequence[bars.Pass], body: Callable[[Any], Any], item: Any) -> Any:
+    bars.advance(passes)
+    return body(item)
 
 
 def _nothing(*_: Any) -> None:

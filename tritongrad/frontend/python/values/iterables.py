@@ -91,6 +91,13 @@ class HeaderIterator:
         return self.iterator
 
 
+class Proxy:
+    """The base of the proxies for an object `x` whose iteration is written in Python."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+
 def as_symbolic(x: Any) -> SymbolicIterable | None:
     """`x` as a symbolic iterable, or None if a loop over it must be unrolled."""
     if isinstance(x, range):
@@ -104,6 +111,22 @@ def as_symbolic(x: Any) -> SymbolicIterable | None:
     if has_items and len(x) > SHORT:
         return active().staging.split_pieces.get(id(x)) or _table(x) or _tensors(x)
     return x if isinstance(x, SymbolicIterable) else None
+
+
+def bounds_of(x: Any) -> tuple[Any, ...] | None:
+    """The arguments of `range`, if `x` is a plain or a symbolic one."""
+    if type(x) is range:
+        return x.start, x.stop, x.step
+    native = x.native if isinstance(x, SymbolicIterable) else None
+    return native.args if isinstance(native, functools.partial) and native.func is range else None
+
+
+def as_argument(x: Any) -> Any:
+    """What a function gets for `x`, which a call in a loop's header has returned."""
+    if not isinstance(x, SymbolicIterable):
+        return x
+    is_known = all(type(bound) is int for bound in bounds_of(x) or ())
+    return x.native() if is_known else SymbolicRange(**vars(x))
 
 
 def _sized(items: Sequence[Any]) -> tuple[tuple[list[Any], int], ...]:
@@ -196,7 +219,7 @@ def of_range(*bounds: Any) -> SymbolicIterable:
     length = distance if abs(step) == 1 else (distance + abs(step) - 1) // abs(step)
     if not isinstance(length, SymbolicScalar) and length < 0:
         length = 0
-    return SymbolicIterable(length, lambda t: start + t * step, lambda: range(*bounds))
+    return SymbolicIterable(length, lambda t: start + t * step, functools.partial(range, *bounds))
 
 
 def _count(start: Any = 0, step: Any = 1) -> Any:
