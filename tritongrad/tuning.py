@@ -59,6 +59,7 @@ class Tuning:
     # Tiles and loops, on any machine
     fused_tile_lanes: int = _guess(8192, "The largest tile of a straight-line kernel.")
     span_block: int = _guess(1024, "An axis too long for one tile is looped over in such blocks.")
+    min_tape_block: int = _guess(32, "The least such block of a sum over an inner loop's tape.")
     transpose_block: int = _estimate(32, "The side of a block that is read across its rows.")
     max_row_work: int = _guess(65536, "Most elements of a value, per program and loop iteration.")
     launch_elements: int = _guess(8192, "Elements that a program computes in the time of a launch.")

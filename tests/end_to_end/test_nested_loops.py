@@ -1,5 +1,7 @@
 """Inner `while` loops, lookups and tables of cells keep a loop one kernel each way."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import tritongrad
 from support import kernel_audit
 from support.samples import nested_loops as samples
 from support.targets import TRITON, Target
+from tritongrad.runtime import buffers
 
 ARGUMENTS = {
     **dict.fromkeys(samples.SOLVERS, samples.solver_arguments),
@@ -59,15 +62,20 @@ def repeated_sines(h, counts):
     return h
 
 
-def test_the_inner_tape_has_room_for_the_longest_run_and_no_more():
-    h = torch.randn(8, dtype=torch.float64, requires_grad=True)
+def test_the_inner_tape_has_room_for_the_longest_run_and_no_more(monkeypatch):
+    h, sizes, empty = torch.randn(8, dtype=torch.float64, requires_grad=True), [], buffers.empty
+
+    def allocate(shape, dtype):
+        sizes.append(math.prod(shape))
+        return empty(shape, dtype)
+
+    monkeypatch.setattr(buffers, "empty", allocate)
     compiled = Target("cpu").compile(repeated_sines, dynamic=True)
-    for counts in ([2, 0, 3], [0, 0], [1, 5000, 2, 700], [1, 1]):
+    for counts in ([2, 0, 3], [0, 0, 0], [1, 500, 2, 70], [1, 1]):
         loss = compiled(h, counts := torch.tensor(counts)).sum()
-        with torch.profiler.profile(profile_memory=True) as profile:
-            (gradient,) = torch.autograd.grad(loss, h)
-        allocated = sum(max(x.self_cpu_memory_usage, 0) for x in profile.events())
-        assert 0 <= allocated - int(counts.max()) * h.nbytes < 1000
+        sizes.clear()
+        (gradient,) = torch.autograd.grad(loss, h)
+        assert 0 <= sum(sizes) - int(counts.max()) * len(h) < 20
         (expected,) = torch.autograd.grad(repeated_sines(h, counts).sum(), h)
         torch.testing.assert_close(gradient, expected)
 

@@ -62,7 +62,8 @@ TERMS = {
         "torch.where({M}, {BH}, row)", "{BH} * {M}", "{BH}.scatter(1, {J}[:, None], {B}[:, None])",
         "w[{J}] * {BH}", "{BH}[:, ::2].repeat_interleave(2, 1)[:, :H]", "{BH}.cummax(1)[0]",
         "{BH}.double().sin().to(x.dtype)", "xs[k % T].flip(0)", "{BH}.tril()",
-        "{BH}.T.reshape(B, H)",
+        "{BH}.T.reshape(B, H)", "{BH}[token % B]", "{BH}.gather(1, ({integers}) % H)",
+        "{BH}.index_add(0, token % B, row) / B", "row[token % B, {J}][:, None] * bias",
     ],
     "B": [
         *["{of_a_load}"] * 5, "{BH}.mean(1)", "{BH}.logsumexp(1)", "({BH} + row).amax(1)", "{B}",
@@ -71,6 +72,7 @@ TERMS = {
         "({integers}).sum(1).remainder(7) * scale",
         "{BH}.gather(1, {J}[:, None])[:, 0]", "row.max(1)[0] * {B}", "{B} * {M}.any(1)",
         "{M}.sum(1) * scale / H", "({integers}).amin(1).clamp(-3, 3) * {B}", "{BH}.var(1)",
+        "row[torch.arange(B), {J}]", "{BH}[torch.arange(B), token % H]", "w[{J}, token % H]",
     ],
     "I": ["{integers}", "{I} - {shift}", "{I} + token[:, None]", "{shift} - {I}", "{I} + {range}"],
     "M": [
@@ -133,7 +135,16 @@ LOOPS = [
     ["while k < 2 or (k < 6 and c0.sin().mean() > 0.013):", "row, token, k = x, tokens[0], k + 1"],
     ["for row, token in [(xs[0], tokens[0])]:"],  # no loop: a kernel of straight-line code
 ]  # fmt: skip
-INNER = "if token[0] > 1:", "if k > 1:", "if scale > 0:", "for _ in range(n):", "for _ in range(9):"
+INNER = [
+    *("if token[0] > 1:", "if k > 1:", "if scale > 0:", "for _ in range(n):", "for _ in range(9):"),
+    *["for _ in range(token[0]):"] * 2,  # its length differs from one iteration to the next
+]
+# Each fills some cells of `cells`, a table of B by 4 by 4, from their neighbours.
+FILLS = [
+    ["for j in range(1, T % 3 + 2):", "    cells[:, i, j] = (cells[:, i, j - 1] + {B}).sin()"],
+    ["for j in range(token[0] % 5):", "    cells[:, i, j] += (cells[:, i - 1, j] * {B}).tanh()"],
+    ["if token[0] > 1:", "    cells[:, token[-1] % 4, i] = cells[:, i].sum(1).sin() - {B}"],
+]
 EXITS = "break", "continue"
 
 
@@ -181,6 +192,8 @@ class Writer:
             body += [] if is_a_copy else [self.update(name, may_be_bare=True)]
             if self.random.random() < 0.17:
                 body += [self.pick(INNER), "    " + self.update(name, may_be_bare=False)]
+        if fills := self.random.random() < 0.1:
+            body += ["i = token[0] % 4", *map(self.fill, self.pick(FILLS))]
         if self.random.random() < 0.06 and "xs[0]" not in header:
             body += ["if row.mean() > 0.05:", f"    {self.pick(EXITS)}", self.update("c0", False)]
         stacks = header.startswith("for") and "if row.mean() > 0.05:" not in body
@@ -190,8 +203,9 @@ class Writer:
             output = self.pick([self.fill(f"{{{kind}}}"), self.term(kind)])
             body.insert(self.pick((len(body), header.startswith("for t"))), f"ys.append({output})")
         yield "(T, B, H), K, k, ys = xs.shape, u.shape[1], torch.zeros_like(n), []"
+        yield from ["cells = x[:, :1, None].repeat(1, 4, 4)"] * fills
         yield from (*self.starts(), header, *("    " + line for line in body))
-        yield f"return {'torch.stack(ys), ' * stacks}{', '.join(self.carries)},"
+        yield f"return {'torch.stack(ys), ' * stacks}{'cells, ' * fills}{', '.join(self.carries)},"
 
     def sizes(self, text):
         """Of all the sizes at which `text` stays cheap, one at random."""

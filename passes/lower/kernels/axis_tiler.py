@@ -162,4 +162,8 @@ class AxisTiler:
             size = sum(scalars[tile.variable] * factor for tile, factor in extent.terms)
             typical = power_of_two(dims.estimate(size + extent.offset))
             block = min(block, max(typical, machine.least_span_block))
+        elif any(self._tiles.is_in_a_body(tile) for tile, _ in extent.terms):
+            # An inner loop's tape may be short, so a block is the rows of one of its iterations.
+            rows = power_of_two(max(factor for _, factor in extent.terms))
+            block = min(block, max(rows, machine.tuning.min_tape_block))
         return block

@@ -97,6 +97,10 @@ class TileBuilder:
     def is_visible(self, tile: Tile) -> bool:
         return self._homes[tile.variable].is_open
 
+    def is_in_a_body(self, tile: Tile) -> bool:
+        """Whether a loop or a branch defines `tile`."""
+        return self._homes[tile.variable] is not self.root
+
     def emit(self, statement: Statement, *within: KernelScope) -> KernelScope:
         """Append `statement` to the outermost scope that has its operands, and is inside both the
         hoisting limit and every scope of `within`. Returns that scope."""
