@@ -46,6 +46,7 @@ ARCHITECTURES = "sm_90", "sm_80"
 GENERAL_SHARE = 0.1  # of programs come from the general generator, whose loops are often stepped
 CELL_SHARE = 0.06  # are recurrent cells that get a cooperative kernel
 CHUNKED_EVERY = 17  # one program in so many has a large state, and runs in chunks of steps
+INDEXING_EVERY = 9  # one program in so many has lookups, a table, and loops of varying length
 REPLAYED_EVERY = 11  # one program in so many has its loops replayed as CUDA graphs
 RECURRENCE_SHARE = 0.06  # are loops that run parallel in time
 CPU_SECONDS = 120  # for one program. After that its compiler counts as hung.
@@ -55,6 +56,8 @@ def write_program(seed, folder):
     draw = random.Random(seed)
     if seed % CHUNKED_EVERY == CHUNKED_EVERY - 1:
         text = large_state_loops.write_module(draw)
+    elif seed % INDEXING_EVERY == INDEXING_EVERY - 1:
+        text = kernels.write_module(draw, kernels.IndexingWriter)
     elif (lot := draw.random()) < GENERAL_SHARE:
         text = programs.write_module(draw, is_wide=True)
     elif lot < GENERAL_SHARE + RECURRENCE_SHARE:

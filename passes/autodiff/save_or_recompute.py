@@ -20,6 +20,7 @@ from tritongrad.ir import Loop, Op, Value, build, dims
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.ops import Trait, has_trait
 from tritongrad.ir.rewrite import Rewriter
+from tritongrad.ir.types import INDEX
 
 _SOURCE, _SINK = -1, -2
 
@@ -69,11 +70,12 @@ def choose(
     for op in ops:
         inputs = [exit[x] for x in op.reads if x in exit] if can_recompute(op) else [_SOURCE]
         # A `while` is recomputed for its saved trip count, so that it takes the same path again.
+        # Its other integers are saved too, as one may be the longest run of a loop inside it.
         count = op.count if isinstance(op, Loop) and op not in invariant else None
         if count:
             inputs.append(exit[count])
         for result in op.results:
-            predecessors = [_SOURCE] if result is count else inputs
+            predecessors = [_SOURCE] if count and result.type == INDEX else inputs
             graph.add_edges_from((node, entry[result]) for node in predecessors)
     nbytes = {x: dims.estimate(x.type.nbytes) for x in entry}
     costs = {x: 0 if x in stored or x in (scanned or ()) else n for x, n in nbytes.items()}
@@ -107,4 +109,5 @@ class Replay(Rewriter):
         loop = self.open_loop(op, build.as_dim(self.saved[op.count]))  # the `while` becomes a scan
         with build.block(loop.ops):
             self.run(op.body.ops)
-        return [self.saved[op.count], *self.close_loop(op, loop)[1:]]
+        results = zip(op.results, self.close_loop(op, loop), strict=True)
+        return [self.saved.get(old, new) if old.type == INDEX else new for old, new in results]

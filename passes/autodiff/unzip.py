@@ -46,6 +46,7 @@ import torch
 from tritongrad.ir import Carry, Function, Loop, Op, Region, Sequenced, TensorType, Value, build
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.in_place import find_in_place_buffers
+from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, can_fault, has_trait
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.autodiff import save_or_recompute, shifted_tapes
@@ -79,6 +80,15 @@ def _as_word(predicate: Value) -> Value:
     return word
 
 
+def _running_maximum(length: Value, before: list[Op], body: list[Op]) -> Carry:
+    """A carry that ends as the largest `length` of any iteration."""
+    current, final = Value(length.type, "longest"), Value(length.type, "longest")
+    with build.block(before):
+        init = build.size(0)
+    with build.block(body):
+        return Carry(init, current, build.apply("max", current, length), final)
+
+
 class _Unzipper(Rewriter):
     """Splits inner ops first, so that each op of a body belongs to one half when it is reached."""
 
@@ -94,6 +104,9 @@ class _Unzipper(Rewriter):
         self.least_gain = least_gain  # see `shifted_tapes.cheapest`
         self.linear = dataflow.dependents(function.ops, function.params[primal_count:])
         self.in_place = set(find_in_place_buffers(function.ops))
+        outer = (op for op in walk(function.ops) if isinstance(op, Loop))
+        whiles = (op for loop in outer for op in walk(loop.body.ops) if op.name == "while")
+        self.inner_counts = {op.results[0] for op in whiles}
 
     def unzipped(self) -> Function:
         function = self.original
@@ -109,7 +122,7 @@ class _Unzipper(Rewriter):
         """A copy of a value is in the same sets as the value."""
         olds = list(olds)
         super().bind(olds, news)
-        for values in (self.linear, self.in_place):
+        for values in (self.linear, self.in_place, self.inner_counts):
             values.update([self[old] for old in olds if old in values])
 
     def block(self, ops: Sequence[Op]) -> tuple[list[Op], list[Op]]:
@@ -172,6 +185,11 @@ class _Unzipper(Rewriter):
             if item not in stacks and item not in scanned:
                 stacks[item] = Value(item.type.stacked(loop.trips), f"{item.label}_tape")
                 primal_ys.append(Sequenced(stacks[item], item))
+        # An inner `while` keeps no tape until backward. But the host must know how long the loops
+        # inside it get, in order to allocate theirs: see `inner_lengths`.
+        lengths = {x for op in walk(linear) for x in op.sizes if loop.count in self.inner_counts}
+        longest = {x: _running_maximum(x, hoisted, primal) for x in saved if x in lengths}
+        primal_carries += longest.values()
         primal_loop = loop.replace(carries=primal_carries, xs=primal_xs, ys=primal_ys, ops=primal)
         build.insert(*hoisted, primal_loop)
 
@@ -182,7 +200,8 @@ class _Unzipper(Rewriter):
             index = new_params[loop.index]
             shifted = shifted_tapes.emit_shifted(loop, primal, tapes, stacks | scanned, index)
             predicates = {x: build.cast(new_params[word], x.dtype) for x, word in words.items()}
-            replay = save_or_recompute.Replay(new_params | shifted | predicates)
+            bounded = {x: build.apply("min", new_params[x], c.final) for x, c in longest.items()}
+            replay = save_or_recompute.Replay(new_params | shifted | predicates | bounded)
             replay.recompute(primal, needed)
             replay.run(linear)
         return Loop(

@@ -78,7 +78,7 @@ def at_most(dim: Dim, inside: Collection[Value]) -> Dim | None:
 
 
 def _sources(length: Value, inside: Collection[Value], rows: Mapping[Value, Value]) -> list[Value]:
-    """The outer tensors of which `length` is an element, or none if it may be anything else."""
+    """Outer tensors whose largest element is at least `length`, or none if that is not known."""
     found, pending = [], [length]
     while pending:
         value = pending.pop()
@@ -90,7 +90,7 @@ def _sources(length: Value, inside: Collection[Value], rows: Mapping[Value, Valu
             return []
         elif op.name == "cond":
             pending += [branch.results[op.results.index(value)] for branch in op.regions]
-        elif op.name == "select":
+        elif op.name in ("select", "min"):
             pending += op.operands[1:]
         elif op.name == "gather" or (has_trait(op, Trait.VIEW) and len(op.operands) == 1):
             pending.append(op.operands[0])

@@ -18,7 +18,7 @@ ARGUMENTS = {
 }
 # Between them, these take each way in which a kernel can hold a tape or a table.
 EXECUTED = [
-    *(samples.adaptive_steps, samples.dense_output, samples.while_in_branch),
+    *(samples.adaptive_steps, samples.dense_output, samples.while_in_branch, samples.three_deep),
     *(samples.by_repeated_rows, samples.resampled, samples.shuffled_columns),
     *(samples.lookup_in_inner_while, samples.banded, samples.two_rows),
 ]

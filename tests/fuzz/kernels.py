@@ -62,8 +62,7 @@ TERMS = {
         "torch.where({M}, {BH}, row)", "{BH} * {M}", "{BH}.scatter(1, {J}[:, None], {B}[:, None])",
         "w[{J}] * {BH}", "{BH}[:, ::2].repeat_interleave(2, 1)[:, :H]", "{BH}.cummax(1)[0]",
         "{BH}.double().sin().to(x.dtype)", "xs[k % T].flip(0)", "{BH}.tril()",
-        "{BH}.T.reshape(B, H)", "{BH}[token % B]", "{BH}.gather(1, ({integers}) % H)",
-        "{BH}.index_add(0, token % B, row) / B", "row[token % B, {J}][:, None] * bias",
+        "{BH}.T.reshape(B, H)",
     ],
     "B": [
         *["{of_a_load}"] * 5, "{BH}.mean(1)", "{BH}.logsumexp(1)", "({BH} + row).amax(1)", "{B}",
@@ -72,7 +71,6 @@ TERMS = {
         "({integers}).sum(1).remainder(7) * scale",
         "{BH}.gather(1, {J}[:, None])[:, 0]", "row.max(1)[0] * {B}", "{B} * {M}.any(1)",
         "{M}.sum(1) * scale / H", "({integers}).amin(1).clamp(-3, 3) * {B}", "{BH}.var(1)",
-        "row[torch.arange(B), {J}]", "{BH}[torch.arange(B), token % H]", "w[{J}, token % H]",
     ],
     "I": ["{integers}", "{I} - {shift}", "{I} + token[:, None]", "{shift} - {I}", "{I} + {range}"],
     "M": [
@@ -135,17 +133,30 @@ LOOPS = [
     ["while k < 2 or (k < 6 and c0.sin().mean() > 0.013):", "row, token, k = x, tokens[0], k + 1"],
     ["for row, token in [(xs[0], tokens[0])]:"],  # no loop: a kernel of straight-line code
 ]  # fmt: skip
-INNER = [
-    *("if token[0] > 1:", "if k > 1:", "if scale > 0:", "for _ in range(n):", "for _ in range(9):"),
-    *["for _ in range(token[0]):"] * 2,  # its length differs from one iteration to the next
+INNER = "if token[0] > 1:", "if k > 1:", "if scale > 0:", "for _ in range(n):", "for _ in range(9):"
+EXITS = "break", "continue"
+# For `IndexingWriter`: terms that are scatters or whose gradients are, and loops of varying length.
+LOOKUPS = {
+    "BH": [
+        "{BH}[token % B]", "{BH}.gather(1, ({integers}) % H)", "w[{J}] * {BH}",
+        "{BH}.index_add(0, token % B, row) / B", "row[token % B, {J}][:, None] * bias",
+        "{BH}.scatter_add(1, ({integers}) % H, row) / H",
+    ],
+    "B": ["row[torch.arange(B), {J}]", "{BH}[torch.arange(B), token % H]", "w[{J}, token % H]"],
+    "H": ["{H}[({integers})[0] % H]"],
+}  # fmt: skip
+NESTS = [
+    ["for _ in range(token[0]):"],
+    ["for i in range(token[-1] % 3):", "for _ in range(i + token[0] % 2):"],
+    ["if token[0] > 1:", "for _ in range(token[-1]):"],
 ]
-# Each fills some cells of `cells`, a table of B by 4 by 4, from their neighbours.
+# Each writes some of `cells`, a table of B by 4 by 4, from their neighbours.
 FILLS = [
     ["for j in range(1, T % 3 + 2):", "    cells[:, i, j] = (cells[:, i, j - 1] + {B}).sin()"],
-    ["for j in range(token[0] % 5):", "    cells[:, i, j] += (cells[:, i - 1, j] * {B}).tanh()"],
+    ["for j in range(token[0] % 5):", "    cells[:, i, j] += (cells[:, i - 1, j] + {B}).tanh()"],
     ["if token[0] > 1:", "    cells[:, token[-1] % 4, i] = cells[:, i].sum(1).sin() - {B}"],
+    ["cells[torch.arange(B), i, token % 4] = (cells[:, i - 1, i] + {B}).sin()"],
 ]
-EXITS = "break", "continue"
 
 
 class Writer:
@@ -192,8 +203,6 @@ class Writer:
             body += [] if is_a_copy else [self.update(name, may_be_bare=True)]
             if self.random.random() < 0.17:
                 body += [self.pick(INNER), "    " + self.update(name, may_be_bare=False)]
-        if fills := self.random.random() < 0.1:
-            body += ["i = token[0] % 4", *map(self.fill, self.pick(FILLS))]
         if self.random.random() < 0.06 and "xs[0]" not in header:
             body += ["if row.mean() > 0.05:", f"    {self.pick(EXITS)}", self.update("c0", False)]
         stacks = header.startswith("for") and "if row.mean() > 0.05:" not in body
@@ -203,9 +212,8 @@ class Writer:
             output = self.pick([self.fill(f"{{{kind}}}"), self.term(kind)])
             body.insert(self.pick((len(body), header.startswith("for t"))), f"ys.append({output})")
         yield "(T, B, H), K, k, ys = xs.shape, u.shape[1], torch.zeros_like(n), []"
-        yield from ["cells = x[:, :1, None].repeat(1, 4, 4)"] * fills
         yield from (*self.starts(), header, *("    " + line for line in body))
-        yield f"return {'torch.stack(ys), ' * stacks}{'cells, ' * fills}{', '.join(self.carries)},"
+        yield f"return {'torch.stack(ys), ' * stacks}{', '.join(self.carries)},"
 
     def sizes(self, text):
         """Of all the sizes at which `text` stays cheap, one at random."""
@@ -223,8 +231,25 @@ class Writer:
                 return {"B": rows, "H": width, "K": depth, "T": self.pick(TRIPS), "R": 5}
 
 
-def write_module(random):
-    writer, pick = Writer(random), random.choice
+class IndexingWriter(Writer):
+    """Its kernels hold tapes of inner loops, and tables that they scatter to."""
+
+    def term(self, kind):
+        looks_up = kind in LOOKUPS and self.random.random() < 0.5
+        return self.fill(self.pick((LOOKUPS if looks_up else TERMS)[kind]))
+
+    def lines(self):
+        *lines, returned = super().lines()
+        nest = [*self.pick(NESTS), self.update(self.pick([*self.carries]), may_be_bare=False)]
+        body = ["    " * depth + line for depth, line in enumerate(nest)]
+        body += ["i = token[0] % 4", *map(self.fill, self.pick(FILLS))]
+        yield from ("cells = x[:, :1, None].repeat(1, 4, 4)", *lines)
+        yield from ("    " + line for line in body)
+        yield returned + " cells"
+
+
+def write_module(random, writer_class=Writer):
+    writer, pick = writer_class(random), random.choice
     lines = ["    " + line for line in writer.lines()]
     sizes, precision = writer.sizes("\n".join(lines)), pick(PRECISIONS)
     needs_gradient = random.random() < 0.7  # a tape gives a value one more use, which hides faults

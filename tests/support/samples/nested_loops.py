@@ -103,6 +103,19 @@ def two_whiles_in_two_loops(xs, w):
     return h
 
 
+def three_deep(xs, w):
+    """An implicit solve in each adaptive step, up to each output time."""
+    h = xs[0]
+    for x in xs:
+        t = x.new_zeros(())
+        while t < 1:
+            z = h + x
+            while z.abs().max() > 0.7:
+                z = 0.8 * z.sin() * w[0].cos()
+            h, t = z, t + 0.3 + z.abs().mean().detach()
+    return h
+
+
 def substeps_from_data(xs, w):
     h = xs[0]
     for x, count in zip(xs, (xs[:, 0, 0].abs() * 3).long(), strict=True):
@@ -121,7 +134,7 @@ def triangle(xs, w):
 
 SOLVERS = [
     *(newton, fixed_point, adaptive_steps, dense_output, while_in_while, while_in_branch),
-    *(two_whiles_in_two_loops, substeps_from_data, triangle),
+    *(two_whiles_in_two_loops, three_deep, substeps_from_data, triangle),
 ]
 
 # Lookups, whose gradients are scatters. Each takes (xs, w, labels).
@@ -313,4 +326,16 @@ def two_rows(cost):
     return before
 
 
-TABLES = [soft_dtw, by_columns, banded, one_pair, pair_by_pair, two_tables, two_rows]
+def spans(cost):
+    """The inside algorithm, which sums over the ways to split each span."""
+    n, chart = cost.shape[1], torch.zeros_like(cost)
+    for width in range(1, n):
+        for i in range(n - width):
+            j, total = i + width, cost[:, i, i + width]
+            for k in range(i, j):
+                total = torch.logaddexp(total, chart[:, i, k] + chart[:, k + 1, j])
+            chart[:, i, j] = total
+    return chart[:, 0, n - 1]
+
+
+TABLES = [soft_dtw, by_columns, banded, one_pair, pair_by_pair, two_tables, two_rows, spans]
