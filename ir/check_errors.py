@@ -8,12 +8,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from tritongrad.ir.errors import (
-    NumberLimitError,
-    OutOfRangeError,
-    RefusedLineError,
-    UnsetVariableError,
-)
+from tritongrad.ir.errors import NumberLimitError, OutOfRangeError, UnsetVariableError
 from tritongrad.ir.nodes import Op
 
 ERRORS: dict[str, type[Exception]] = {
@@ -21,7 +16,7 @@ ERRORS: dict[str, type[Exception]] = {
     for error in (
         *(AssertionError, IndexError, NotImplementedError, OverflowError, RuntimeError),
         *(AttributeError, TypeError, ValueError, ZeroDivisionError),
-        *(NumberLimitError, OutOfRangeError, RefusedLineError, UnsetVariableError),
+        *(NumberLimitError, OutOfRangeError, UnsetVariableError),
     )
 }
 

@@ -13,10 +13,6 @@ class NoDerivativeError(TritongradError, NotImplementedError):
     """A custom function lacks a derivative that is asked for. Torch raises a RuntimeError too."""
 
 
-class RefusedLineError(RuntimeError):
-    """A compiled program has come to a branch that was left out, as a line in it was refused."""
-
-
 class NumberLimitError(OverflowError):
     """A Python number in compiled code has left the range of int64 and float64."""
 

@@ -51,6 +51,8 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.compat.torch.torch_transforms",
     "tritongrad.frontend.aten.dispatch",
     "tritongrad.frontend.aten.preconditions",
+    "tritongrad.frontend.aten.rules.masks",
+    "tritongrad.frontend.aten.stand_in_sizes",
     "tritongrad.frontend.scalars.sizes_as_ints",
     "tritongrad.frontend.intercept.interception",
     "tritongrad.frontend.intercept.recurrent_layers",

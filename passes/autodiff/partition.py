@@ -60,7 +60,8 @@ def partition(
     body = Region(tangents, linear, function.results[result_count:])
 
     saved = save_or_recompute.choose(primal, body.captures, state=params, stored=params)
-    saved = list(dict.fromkeys([*sizes_of([*saved, *tangents]), *saved]))  # sizes come first
+    sizes = sizes_of([*saved, *tangents, *body.results])
+    saved = list(dict.fromkeys([*sizes, *saved]))  # sizes come first
 
     copies: dict[Value, Value] = {}
     replay = save_or_recompute.Replay(copies)

@@ -108,8 +108,8 @@ def test_unknown_options(call, phrase):
     "case",
     [
         (lambda x: x if x.sum() > 0 else None, "None if not"),
-        (lambda x: x[: int(x.sum())], "Python needs a number"),
-        (lambda x: x[x > 0], "not known while compiling"),
+        (lambda x: x.repeat(int(x.sum())), "Python needs a number"),
+        (lambda x: x.unique(), "not known while compiling"),
         (lambda x: repr(x), "printing"),
         (lambda x: x.tolist(), ".tolist()"),
         (lambda x: (x * 2).register_hook(print), "a gradient hook"),

@@ -43,7 +43,7 @@ class EventRunner:
         assert captured.events
         self.source, self.layout, self.objects = captured.events
         self.compiler, self.is_transformed = compiler, captured.is_transformed
-        self.may_rerun = bool(captured.handlers or captured.deferred)
+        self.may_rerun = bool(captured.handlers)
         self.leaves_errors_to_python = False  # whether any call that fails is made again
         self._detailed: dict[int, tuple[Differentiable, lowering.Layout]] = {}  # by capacity
         self._capacity = logs.FIRST_CAPACITY

@@ -12,7 +12,7 @@ import copy
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.ir import Location
-from tritongrad.ir.errors import NumberLimitError, RefusedLineError, TapeLimitError
+from tritongrad.ir.errors import NumberLimitError, TapeLimitError
 from tritongrad.options import Options
 
 
@@ -39,13 +39,6 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
         if options.fullgraph:
             raise copy.copy(error.reason) from error.__cause__
         return error.reason
-    # A program may run on past a failed check, so any error may come of a branch that it left out.
-    if captured.deferred and (isinstance(error, RefusedLineError) or not options.fullgraph):
-        reached = (x for x in captured.deferred if str(error).endswith(f" at {x.location}"))
-        refusal = copy.copy(next(reached, captured.deferred[0]))
-        if options.fullgraph:
-            raise refusal from None
-        return refusal
     if isinstance(error, NumberLimitError) and not options.fullgraph:
         return CaptureError(str(error), "Compute it outside the function.")
     if not captured.handlers or isinstance(error, TapeLimitError):

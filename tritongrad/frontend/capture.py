@@ -39,6 +39,7 @@ from tritongrad.frontend.python.values import copies
 from tritongrad.frontend.regions.gradient_requests import refuse_across_iterations
 from tritongrad.frontend.retries import Varying, until_captured
 from tritongrad.frontend.scalars import varying_numbers
+from tritongrad.frontend.selections.padding import pad_selections
 from tritongrad.frontend.state.host_values import HostValues
 from tritongrad.frontend.state.paths import ARGUMENTS
 from tritongrad.frontend.state.snapshot import Snapshot
@@ -83,7 +84,7 @@ class Captured:
     handlers: Sequence[pruning.Handler]  # of the errors that `function` may raise
     backward_reads: BackwardReads | None  # of its custom backwards, if it has any
     events: Events | None  # the errors that it may raise and the lines that it may print
-    deferred: Sequence[CaptureError] = ()  # the refusals of the branches that it leaves out
+    deferred: bool = False  # whether it leaves out a branch, and refuses the calls that take it
 
 
 def capture(
@@ -160,6 +161,7 @@ def _attempt(
             )
             if not tracer.refusal:
                 body, handlers, renamed = pruning.finalize(ops, outputs.values, device)
+                body = pad_selections(body, renamed) if tracer.selections.sizes else body
             if not tracer.shapes.keep_symbolic:
                 tracer.sizes.specialize_cell_widths(ops)
         if tracer.refusal:
@@ -218,7 +220,7 @@ def _attempt(
         handlers,
         late_reads,
         found_events,
-        deferred=list(tracer.checks.deferred.values()),
+        deferred=bool(tracer.decisions.deferred),
     )
 
 

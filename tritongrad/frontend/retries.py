@@ -25,6 +25,7 @@ from tritongrad.frontend.trace.decisions import (
 )
 from tritongrad.frontend.trace.input_shapes import InputShapes
 from tritongrad.frontend.trace.size_equations import NeedsConstantSizes
+from tritongrad.frontend.trace.sizes import is_about_a_size
 from tritongrad.frontend.trace.tracer import Tracer
 
 R = TypeVar("R")
@@ -87,6 +88,9 @@ def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
         return decisions.with_fewer_symbols(None, str(error))
     if blame.is_ours(error) or error is tracer.staging.unavoidable:
         return None
+    may_assume = tracer.selections.could_assume and not decisions.assumes_sizes
+    if may_assume and is_about_a_size(error):
+        return replace(decisions, assumes_sizes=True)
     if suspects := _suspects(tracer, error) - decisions.unrolled.keys():
         return decisions.unrolling(suspects, blame.cause_of(error))
     if not tracer.shapes.axes:

@@ -315,7 +315,7 @@ def test_capture_notes_the_loops_that_it_unrolls():
         for w in weights:
             xs = xs * w
         for i in range(len(xs)):
-            xs = xs + xs[: i + 1].sum()
+            xs = xs + xs.new_ones(i + 1).sum()
         for x in xs:  # this one is staged
             xs = xs + x
         for name in ("no", "torch"):

@@ -221,7 +221,7 @@ def columns(xs, w):
     return out, torch.cat(parts, dim=1), w
 
 
-@loops(2)
+@loops(3)
 def windows_that_move_with_the_index(xs, w):
     out, parts = xs.clone(), []
     for i in range(len(xs) // 2):
@@ -387,7 +387,7 @@ def index_that_python_needs(xs, w):
         total = functions[t](total) + xs[: t + 1].sum(0)
     for t in range(len(xs)):
         total = total * xs[t].cos()
-    return total[: t - 3]
+    return total * len(str(t))
 
 
 @loops(0)

@@ -116,6 +116,17 @@ def replaced_symbols(env: Any) -> Any:
     return env.replacements.keys()
 
 
+def assumed_equalities(env: Any) -> list[Any]:
+    """The equations in data-dependent sizes that torch relies on, and leaves to be checked."""
+    assumed = (x.expr for group in env.deferred_runtime_asserts.values() for x in group)
+    return [x for x in assumed if isinstance(x, sympy.Eq)]
+
+
+def promise(condition: Any) -> None:
+    """Let torch rely on a `condition` on data-dependent sizes."""
+    torch._check(condition)
+
+
 def size_guards(env: Any) -> list[Any]:
     """All that torch has assumed of the inputs' sizes, as sympy expressions."""
     guards = [sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items()]
@@ -125,7 +136,8 @@ def size_guards(env: Any) -> list[Any]:
             guards.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
         if bounds.upper.is_Integer:
             guards.append(sympy.Le(symbol, bounds.upper, evaluate=False))
-    return [*guards, *(guard.expr for guard in env.guards)]
+    guards += (guard.expr for guard in env.guards)
+    return [guard for guard in guards if not data_dependent_symbols(guard)]
 
 
 def _hints(env: Any) -> Any:

@@ -27,11 +27,13 @@ from tritongrad.compat.torch.torch_operators import OpOverload, schema
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.compat.torch.torch_tensors import storage_id
 from tritongrad.errors import CaptureError, InputError
-from tritongrad.frontend.aten import argument_errors, empty_operands, preconditions
+from tritongrad.frontend.aten import argument_errors, empty_operands, preconditions, stand_in_sizes
 from tritongrad.frontend.aten.guarded_tensors import guarded_value
 from tritongrad.frontend.aten.rules import REPLACEMENTS, RULES, decomposition_for
+from tritongrad.frontend.aten.rules.masks import BY_POSITIONS
 from tritongrad.frontend.aten.rules.table import Rule, takes
 from tritongrad.frontend.checks import emit, handlers, size_arithmetic
+from tritongrad.frontend.selections import padding
 from tritongrad.frontend.trace.sizes import SYMBOLIC
 from tritongrad.frontend.trace.torch_settings import TORCH_GENERATOR
 from tritongrad.frontend.trace.tracer import Tracer, type_of
@@ -114,6 +116,11 @@ class DispatchCapture(TorchDispatchMode):
             # inference_mode, nor inside a decomposition.
             with self.substituting() if str(func) in REPLACEMENTS else self:
                 return composite(*args, **kwargs)
+        # What a pass traces, such as an extern's gradient, would not be padded.
+        if self.tracer.global_state and (by_positions := BY_POSITIONS.get(func)):
+            with self.substituting():
+                if (selected := by_positions(*args, **kwargs)) is not NotImplemented:
+                    return selected
         if schema(func).is_mutable and not decomposition_for(func):
             return self.mutation(func, args, kwargs)
         if (empty := empty_operands.result_of(func, args, kwargs)) is not None:
@@ -175,7 +182,11 @@ class DispatchCapture(TorchDispatchMode):
         sizes = self.tracer.sizes
         try:
             with torch_symbols.symbolic_kernels(sizes.has_symbols):
-                result = func(*args, **kwargs)
+                try:
+                    result = func(*args, **kwargs)
+                except torch_symbols.UNDECIDABLE:
+                    if (result := stand_in_sizes.results(func, args, kwargs, sizes)) is None:
+                        raise
             sizes.check()
             return result
         except torch_fakes.DATA_DEPENDENT:
@@ -265,6 +276,7 @@ class DispatchCapture(TorchDispatchMode):
             raise CaptureError(str(error), "Call it outside the compiled function.") from None
         build.insert(*ops)
         emit.note_extern(*ops)
+        padding.require_padded_form(*ops)
         return list(results)
 
     def symbolic(self, number: Any) -> Any:

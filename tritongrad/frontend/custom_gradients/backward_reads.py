@@ -97,7 +97,8 @@ class Recorder:
             parts = rule, vars(applied.ctx), applied.outputs
             leaves, template = templates.flatten(parts, is_hole)
             site.holes = [self._hole(applied.tracer, x) for x in leaves]
-            site.template = template
+            # Once a selection has been padded, no backward can be traced on it again.
+            site.template = None if applied.tracer.selections.sizes else template
         with self.snapshot.recording():
             backward_of(cls)
             yield site

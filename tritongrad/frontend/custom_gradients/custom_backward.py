@@ -24,7 +24,6 @@ from tritongrad.compat.torch import torch_autograd, torch_errors
 from tritongrad.compat.torch.torch_autograd import FunctionBase
 from tritongrad.compat.torch.torch_modes import without_autocast
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.checks import untaken_branches
 from tritongrad.frontend.python.objects import attributes
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.trace.aliasing import Storage, unrecorded_write
@@ -142,14 +141,14 @@ class Application:
             probes = dict(zip(self.tracked, cotangents[len(given) :], strict=False))
             return self._branch_on_probes(results, given, probes)
 
-        with without_autocast(), untaken_branches.in_backward():
+        with without_autocast():
             return build.region(body, self.result_types * 2)
 
     def jvp(self, rule: Callable[..., Any], args: Sequence[Any]) -> Region:
         tracer, ops = self.tracer, list[Op]()
         results = [*map(Value, self.result_types)]
         tangents = {i: Value(x.type) for i, x in self.inputs.items()}
-        with tracer.region(ops), untaken_branches.in_backward():
+        with tracer.region(ops):
             ctx = self._context(self.ctx.saved_for_forward, self.differentiable_outputs(results))
             incoming = [
                 tracer.wrap(tangents[i], x.device) if i in tangents else None

@@ -22,6 +22,7 @@ from tritongrad.compat.torch import (
     torch_modes,
     torch_operators,
     torch_patches,
+    torch_symbols,
     torch_transforms,
 )
 from tritongrad.errors import CaptureError
@@ -44,6 +45,7 @@ from tritongrad.frontend.python.values import iterables
 from tritongrad.frontend.regions import branches
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.trace import caught_errors
+from tritongrad.frontend.trace.sizes import depends_on_data
 from tritongrad.frontend.trace.tracer import Tracer, active, current
 from tritongrad.ir import Location
 
@@ -162,6 +164,9 @@ class _FunctionCapture(TorchFunctionMode):
             except CaptureError as error:
                 error.args = (f"{error}\nThis was inside `{getattr(func, '__name__', func)}`.",)
                 raise
+            except torch_symbols.UNDECIDABLE:
+                name = getattr(func, "__name__", func)
+                raise depends_on_data(f"what torch does in `{name}`") from None
             except RuntimeError as error:
                 if torch_errors.is_read_of_fake_memory(error):
                     raise reads_values(getattr(func, "__name__", "this call")) from None

@@ -22,8 +22,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongrad.frontend.checks import emit
-from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
+from tritongrad.frontend.checks import emit, index_bounds
+from tritongrad.frontend.intercept import scalar_arguments
 from tritongrad.frontend.intercept.host_arguments import constants
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, class_of, is_on_host
 from tritongrad.ir.types import compute_dtype
@@ -315,7 +315,7 @@ def _arange(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
         return NotImplemented
     distance = end - start
     if isinstance(distance, SymbolicScalar) and not is_on_host(distance):
-        bounds = (dynamic_indexing.polynomial(SymbolicScalar.lift(x).value) for x in (end, start))
+        bounds = (index_bounds.polynomial(SymbolicScalar.lift(x).value) for x in (end, start))
         if not isinstance(distance := operator.sub(*bounds), int):
             return NotImplemented
     offsets = torch.arange(0, constants(distance), constants(step), **options)

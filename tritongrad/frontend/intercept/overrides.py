@@ -18,8 +18,10 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
 from tritongrad.frontend.intercept.recurrent_layers import LAYERS
+from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, value_of
 from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir.errors import OutOfRangeError
 from tritongrad.ir.types import compute_dtype
 
 
@@ -54,9 +56,18 @@ def _select(input: Tensor, dim: int, index: Any) -> Any:
 
 
 def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
-    if type(start) is not SymbolicScalar:
+    if not any(map(dynamic_indexing.is_run_time, (start, length))):
         return NotImplemented
-    return dynamic_indexing.window(input, range(input.ndim)[dim], slice(start, start + length))
+    start, length = map(dynamic_indexing.settled, (start, length))
+    if not any(map(dynamic_indexing.is_run_time, (start, length))):
+        return input.narrow(dim, start, length)
+    axis, size = range(input.ndim)[dim], input.shape[dim]
+    start, length = (SymbolicScalar.lift(SymbolicScalar.of(n, int)) for n in (start, length))
+    if emit.known_ranges().of(start.value).low < 0:
+        start = symbolic_scalars.select(start < 0, start + size, start)
+    fits = (start >= 0) & (length >= 0) & (start + length <= size)
+    emit.require(fits.value, OutOfRangeError, "start and length exceed the axis", fits.sites)
+    return dynamic_indexing.window(input, axis, slice(start, start + length))
 
 
 def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
@@ -64,6 +75,16 @@ def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
     is_empty = input.ndim and type(length := input.size(dim)) is int and length == 0
     is_even = type(split_size) is int and split_size > 0
     return input.split([0], dim) if is_empty and is_even else NotImplemented
+
+
+def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Torch's own asks whether a selection is empty."""
+    if active().sizes.is_known(input.numel()) or not isinstance(p, int | float) or not 0 <= p < 1:
+        return NotImplemented
+    if not training or not p:
+        return input
+    result = torch.native_dropout(input, p, True)[0]
+    return input.copy_(result) if inplace else result
 
 
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
@@ -122,6 +143,7 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _truth,
     Tensor.item: _item,
     torch_operators.is_all_true: torch.all,
+    F.dropout: _dropout,
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,
     torch.where: _where,

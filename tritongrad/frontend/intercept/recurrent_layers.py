@@ -132,4 +132,24 @@ def _layers(
     return xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*finals, strict=True))
 
 
-LAYERS = {getattr(torch, kind): functools.partial(_override, kind) for kind in cells.BY_LAYER}
+def _cell(
+    kind: str,
+    input: Tensor,
+    hx: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Any:
+    """One step on a selection of rows. Torch's own cells need to know how many there are."""
+    if active().sizes.is_known(input.shape[0]):
+        return NotImplemented
+    state = [hx] if isinstance(hx, Tensor) else hx
+    new = cells.BY_LAYER[kind](F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+    return new[0] if isinstance(hx, Tensor) else tuple(new)
+
+
+LAYERS = {
+    **{getattr(torch, kind): functools.partial(_override, kind) for kind in cells.BY_LAYER},
+    **{getattr(torch, f"{kind}_cell"): functools.partial(_cell, kind) for kind in cells.BY_LAYER},
+}

@@ -270,7 +270,8 @@ class LoopCapture:
         }
         after = self.finish(loop)
 
-        loop_runs = bool(self.length) if go is None else go.constant is True
+        is_counted = tracer.sizes.is_known(self.length)
+        loop_runs = is_counted and bool(self.length) if go is None else go.constant is True
         for storage, carried in hidden.items():
             tracer.assign(storage, carried.result(after, loop_runs))
         for item, stack in zip(outputs.values(), stacks.values(), strict=True):

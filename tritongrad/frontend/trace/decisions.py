@@ -65,6 +65,7 @@ class Decisions:
     # For each loop: how many of its first iterations are traced before it, and why.
     peeled: Mapping[LoopSite, tuple[int, str]] = field(default_factory=dict)
     tracked: frozenset[str] = frozenset()  # the questions that phis answer at run time
+    assumes_sizes: bool = False  # see `assumes` in events/untaken_branches.py
     deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
     # For each random generator that is read as a stream, the length of its table (draw_order.py).
     streams: Mapping[AccessPath, int] = field(default_factory=dict)
@@ -82,7 +83,7 @@ class Decisions:
         numbers = self.constant_numbers, sum(self.streams.values())
         rest = len(self.unrolled), len(self.tracked), peeled, *numbers
         lasting = len(self.not_bars), len(self.deferred)
-        return *lasting, self.has_constant_numbers, self.sizes.symbols, *rest
+        return *lasting, self.has_constant_numbers, self.assumes_sizes, self.sizes.symbols, *rest
 
     def afresh(self, sizes: SizeDecision) -> Decisions:
         """Only the decisions that hold whatever else has been given up."""

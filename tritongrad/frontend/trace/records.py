@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
-from tritongrad.errors import CaptureError
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.decisions import LoopSite
-from tritongrad.ir import Location, Op, Value
+from tritongrad.ir import Location, Op, Size, Value
 from tritongrad.ir.analysis.derivatives import Request
 
 # An object that must not change, the loops whose unrolling would let it, and the line that made it.
@@ -126,10 +125,7 @@ class CheckRecord:
     managers: list[Any] = field(default_factory=list)  # of the open `with` blocks (handlers.py)
     # The results of Python's integer arithmetic, which must not wrap, with the loops they are from.
     python_integers: dict[Value, frozenset[LoopSite]] = field(default_factory=dict)
-    # For untaken_branches.py: the refusals that arms have raised, and those that are now checks.
-    refused_in_arms: set[Exception] = field(default_factory=set)
-    deferred: dict[Location | None, CaptureError] = field(default_factory=dict)
-    is_in_backward: bool = False
+    refused_in_arms: set[Exception] = field(default_factory=set)  # see untaken_branches.py
 
 
 @dataclass
@@ -160,6 +156,14 @@ class AutogradRecord:
     # The tensors that a region has used and then made leaves, each with a mark of the place.
     late_leaves: list[tuple[Any, Value]] = field(default_factory=list)
     forward_levels: int = 0  # how many calls of `torch.func.jvp` enclose this point
+
+
+@dataclass
+class SelectionRecord:
+    """What frontend/selections knows of the sizes that masks and lengths decide."""
+
+    sizes: dict[Any, Size] = field(default_factory=dict)  # by how each is computed
+    could_assume: bool = False  # whether `Decisions.assumes_sizes` would make a difference
 
 
 @dataclass

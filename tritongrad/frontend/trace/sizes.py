@@ -40,10 +40,19 @@ def same_size(a: Any, b: Any) -> bool:
     return is_symbolic and bool(expression_of(a) == expression_of(b))
 
 
+class _DependsOnData(CaptureError):
+    """The program needs the value of a data-dependent size."""
+
+
+def is_about_a_size(error: Exception) -> bool:
+    """Whether `depends_on_data` made `error`."""
+    return isinstance(error, _DependsOnData)
+
+
 def depends_on_data(what: str, location: Location | None = None) -> CaptureError:
     """The refusal for `what`, which needs the value of a data-dependent size."""
-    return CaptureError(
-        f"{what} depends on the length of a list or loop, which the data decides",
+    return _DependsOnData(
+        f"{what} depends on the length of a list, a loop or a selection, which the data decides",
         "Reduce over that axis, or return the tensor and do this after the call.",
         location,
     )
@@ -92,10 +101,27 @@ class Sizes:
         The IR emitted so far still has the old symbol, so equal sizes would have different types.
         Call this after anything that may compare sizes.
         """
-        if len(torch_symbols.replaced_symbols(self.env)) != self._learned:
-            if not all(map(self._is_known, torch_symbols.replaced_symbols(self.env))):
+        for equation in torch_symbols.assumed_equalities(self.env) if self._locals else ():
+            if all(map(self._is_in_use, torch_symbols.data_dependent_symbols(equation))):
                 raise depends_on_data("whether these shapes fit")
+        if len(replaced := torch_symbols.replaced_symbols(self.env)) == self._learned:
+            return
+        new = [*replaced][self._learned :]
+        if any(map(self._is_in_use, new)):
+            raise depends_on_data("whether these shapes fit")
+        if any(map(self._is_known, new)):
             raise StartOver
+        self._learned = len(replaced)  # they belong to a trace that has failed, and is left out
+
+    def _is_in_use(self, symbol: Any) -> bool:
+        """Whether `symbol` is a data-dependent size of a region that is still being traced."""
+        return symbol in self._locals and self._homes[self._locals[symbol]].is_open
+
+    def has_ended(self, shape: Iterable[Any]) -> bool:
+        """Whether a size in torch's `shape` belongs to a region that is not being traced."""
+        sizes = (expression_of(size) for size in shape if isinstance(size, torch.SymInt))
+        symbols = (x for size in sizes for x in torch_symbols.data_dependent_symbols(size))
+        return any(x in self._locals and not self._is_in_use(x) for x in symbols)
 
     def note_constant(self, cause: str = "Python needs its value") -> None:
         """Note for `explain` that the user's current line makes a size constant."""

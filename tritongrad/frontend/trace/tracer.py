@@ -44,6 +44,7 @@ from tritongrad.frontend.trace.records import (
     Downgrades,
     EventRecord,
     ScalarRecord,
+    SelectionRecord,
     Staging,
 )
 from tritongrad.frontend.trace.saved_values import SavedValues
@@ -151,6 +152,7 @@ class Tracer:
         self.checks, self.scalars = CheckRecord(), ScalarRecord()
         self.phis, self.saved = Phis(), SavedValues()
         self.events, self.autograd = EventRecord(), AutogradRecord()
+        self.selections = SelectionRecord()
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

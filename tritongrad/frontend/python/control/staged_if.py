@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.checks import emit, untaken_branches
+from tritongrad.frontend.checks import emit
+from tritongrad.frontend.events import untaken_branches
 from tritongrad.frontend.python.control import number_branches, raising_arms
 from tritongrad.frontend.python.control.growth import in_branches
 from tritongrad.frontend.python.control.lvalues import (
@@ -95,8 +96,7 @@ class _StagedBranch:
             except CaptureError as error:
                 if not untaken_branches.is_deferred(error):
                     raise
-                value = self.condition.value
-                untaken_branches.require_untaken(~value if holds else value, error)
+                untaken_branches.refuse_if(self.condition.value, holds, error)
                 with optionals.assuming(self.condition, not holds):
                     return arms[holds]()
             if result is raising_arms.RAISED:

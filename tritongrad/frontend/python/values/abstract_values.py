@@ -275,7 +275,7 @@ def _as_node_of(abstract: _Node, value: Any) -> Any:
 
 def leaf_of(x: Any) -> Leaf | None:
     if isinstance(x, Tensor):
-        if active().storage(x).invalidation:
+        if active().storage(x).invalidation or active().sizes.has_ended(active().fake(x).shape):
             raise Conflict
         return Leaf(type_of(active().fake(x)), x.device)
     if cls := class_of(x):

@@ -94,7 +94,7 @@ def test_a_call_that_does_not_take_the_branch_is_compiled(fn):
     report = REFERENCE.explain(fn, rand(10, 3), HIGH)
     assert " scan " in report.stages["capture"] or " while " in report.stages["capture"]
     assert not report.unrolled
-    assert "a call that comes to this line does not run compiled" in str(report)
+    assert "a call that comes to this does not run compiled" in str(report)
 
 
 @pytest.mark.parametrize("fn", PROGRAMS)
@@ -108,14 +108,14 @@ def test_a_call_that_takes_it_is_made_again(fn):
     assert f"{__file__}:{DISTINCT_LINE}" in str(warning.message)
 
 
-def test_with_fullgraph_it_raises_the_refusal_of_that_line():
+def test_with_fullgraph_it_raises_the_refusal_of_that_line(target):
     def fn(xs, limit, calls):
         calls += 1
         if limit > 1000:
             xs = xs + len(xs.tolist())
         return in_the_first_arm(xs, limit)
 
-    compiled, calls = Target("cpu").compile(fn), torch.zeros(())
+    compiled, calls = target.compile(fn), torch.zeros(())
     compiled(torch.ones(10, 3), HIGH, calls)
     with pytest.raises(tritongrad.CaptureError, match="unique") as raised:
         compiled(torch.ones(10, 3), LOW, calls)
