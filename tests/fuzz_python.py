@@ -27,16 +27,17 @@ from fuzz.python.programs import write_script
 
 C_EVERY = 100  # one program in so many is compiled to C
 CPU_SECONDS = 60  # for one program. After that it counts as hung.
-AGREEMENTS = "loop", "downgraded", "no loop", "unrolled", "eager", "raises"
+AGREEMENTS = "loop", "downgraded", "no loop", "unrolled", "partly", "eager", "raises"
 
 
 class Hung(BaseException):
     pass
 
 
-def write_program(seed, folder):
+def write_program(seed, folder, has_break=False):
     target = "cpu" if seed % C_EVERY == C_EVERY - 1 else "reference"
-    (path := folder / f"{target}_{seed}.py").write_text(write_script(random.Random(seed)))
+    script = write_script(random.Random(seed), has_break=has_break)
+    (path := folder / f"{target}_{seed}.py").write_text(script)
     return path
 
 
@@ -82,7 +83,7 @@ def run(options):
         ledger = Ledger(options.output)  # other processes may have added to it
         if sum(map(ledger.tally().__getitem__, [*AGREEMENTS, "FAIL"])) >= options.count:
             break
-        path, start = write_program(seed, options.output), time.process_time()
+        path, start = write_program(seed, options.output, options.breaks), time.process_time()
         record = {"seed": seed, "program": digest(path), **check(path)}
         ledger.add(record | {"seconds": round(time.process_time() - start, 2)})
         if record["outcome"] == "FAIL":
@@ -93,9 +94,8 @@ def run(options):
             print(dict(ledger.tally()), flush=True)
     tally = ledger.tally()
     print(f"{ledger.path}: {dict(tally)}")
-    return bool(tally["FAIL"]) or 2 * (tally["loop"] + tally["downgraded"]) < sum(
-        tally[x] for x in AGREEMENTS
-    )
+    kept = tally["partly"] if options.breaks else tally["loop"] + tally["downgraded"]
+    return bool(tally["FAIL"]) or 2 * kept < sum(tally[x] for x in AGREEMENTS)
 
 
 def main():
@@ -103,6 +103,7 @@ def main():
     parser.add_argument("--count", type=int, default=5000, help="of programs that eager can judge")
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--shrink", action="store_true", help="make each failing program small")
+    parser.add_argument("--breaks", action="store_true", help="give each program a graph break")
     parser.add_argument("--again", type=Path, nargs="+", metavar="FILE", help="check only these")
     parser.add_argument("--output", type=Path, default=Path("build/fuzz_python"))
     options = parser.parse_args()

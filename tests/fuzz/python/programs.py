@@ -19,7 +19,7 @@ STEPS = 4
 LENGTH = 6  # of `xs`. A loop is left of it after its first iterations are peeled.
 
 MODULES = "argparse array collections contextlib contextvars copy dataclasses enum functools io"
-MODULES += " json logging math numbers operator os threading types typing torch"
+MODULES += " json logging math numbers operator os threading types typing torch tritongrad"
 DEFINITIONS = {name: f"import {name}\n" for name in MODULES.split()}
 DEFINITIONS |= {"np": "import numpy as np\n", "nn": "from torch import nn\n"}
 DEFINITIONS |= {"F": "import torch.nn.functional as F\n"}
@@ -350,11 +350,12 @@ class Writer:
 
     # The script.
 
-    def script(self):
+    def script(self, has_break=False):
         self.state()
         body = [self.expand("$main"), *[self.expand("$statement") for _ in range(self.one_in(4))]]
         source = self.pick("batch", "batch", "upstream", "fed back" * ("cuts" in self.habits))
         lines = ["h = h.detach()"] * (source == "fed back") + [*self.entry, *body, "return RESULTS"]
+        lines[:0] = ["tritongrad.disable(len)(xs)"] * has_break
         text = "\n".join(lines).replace("RESULTS", f"({', '.join(self.results)},)")
         parameters = ", ".join(["xs", "h", *self.arguments])
         base, method, callee = self.pick(
@@ -407,7 +408,7 @@ def with_definitions(script):
     return "".join(text for name, text in DEFINITIONS.items() if name in needed) + "\n" + script
 
 
-def write_script(random, habits=()):
-    """With no `habits`, it picks a few."""
+def write_script(random, habits=(), has_break=False):
+    """With no `habits`, it picks a few. A break leaves each loop to be compiled on its own."""
     writer = Writer(random, habits)
-    return f"# {', '.join(writer.habits)}\n" + with_definitions(writer.script())
+    return f"# {', '.join(writer.habits)}\n" + with_definitions(writer.script(has_break))

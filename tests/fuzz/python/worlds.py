@@ -307,7 +307,8 @@ def check(path, target, compiler=tritongrad.compile):
         )
     refusals = [x.message for x in caught if issubclass(x.category, tritongrad.FallbackWarning)]
     if refusals:
-        return {"outcome": "eager", "detail": str(refusals[0])}
+        is_partly = "has compiled these loops" in str(refusals[0])
+        return {"outcome": "partly" if is_partly else "eager", "detail": str(refusals[0])}
     if not seen.made:
         return {"outcome": "raises"}
     loops = [i for i, line in enumerate(source.split("\n"), 1) if re.match(" +(for|while) ", line)]

@@ -251,7 +251,7 @@ def case_try_and_with(xs):
 def case_error_inside_the_loop(xs):
     note()
     h, done = xs[0], 0
-    index = torch.arange(len(xs)) + 3
+    index = torch.arange(len(xs)) + len(xs) - 10
     try:
         for i in index:
             h = cell(h, xs[i])

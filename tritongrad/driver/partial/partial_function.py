@@ -45,7 +45,7 @@ class PartialFunction:
         if calls & (calls - 1) and calls % _EXPLORES_EVERY:
             return self._follower.callee(fn)  # type: ignore[no-any-return]
         for site in [*self.sites.values()]:
-            site.misses = 0
+            site.wake()
         return self._explorer.callee(fn)  # type: ignore[no-any-return]
 
     def add_site(self, key: Hashable, fn: Fn, location: Location | None) -> Site:

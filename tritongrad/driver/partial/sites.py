@@ -91,6 +91,9 @@ class Site:
     def is_resting(self) -> bool:
         return not self.has_graphs and (self.misses >= _MOST_MISSES or self._errors >= _MOST_ERRORS)
 
+    def wake(self) -> None:
+        self.misses, self._errors = 0, min(self._errors, _MOST_ERRORS - 1)
+
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_inspected: bool) -> Any:
         """The compiled loop's result. If it is EMPTY nothing has happened, and Python must run it.
 
