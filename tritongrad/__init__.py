@@ -12,9 +12,10 @@ from tritongrad.errors import (
     InternalError,
     OptionError,
     RecompileWarning,
+    UnrollWarning,
 )
 from tritongrad.inspection.comparison import Comparison, compare
-from tritongrad.inspection.explanation import explain
+from tritongrad.inspection.explanation import compilations, explain
 from tritongrad.inspection.report import Report
 from tritongrad.ir.errors import (
     NoDerivativeError,
@@ -42,8 +43,10 @@ __all__ = [
     "TapeLimitError",
     "TensorArray",
     "TritongradError",
+    "UnrollWarning",
     "VerifyError",
     "compare",
+    "compilations",
     "compile",
     "cond",
     "disable",

@@ -9,7 +9,7 @@ from tritongrad.source import caller, describe
 
 class _LocatedError(TritongradError):
     def __init__(self, cause: str, remedy: str = "", location: Location | None = None) -> None:
-        self.cause, self.location = cause, location or caller()
+        self.cause, self.remedy, self.location = cause, remedy, location or caller()
         super().__init__(describe(self.location, cause, remedy) if remedy else cause)
 
 
@@ -31,6 +31,10 @@ class OptionError(_LocatedError, ValueError, TypeError):
 
 class FallbackWarning(UserWarning):
     """A function could not be compiled whole, and runs in Python."""
+
+
+class UnrollWarning(UserWarning):
+    """A long loop is compiled one iteration at a time. Its results are right."""
 
 
 class RecompileWarning(UserWarning):

@@ -82,10 +82,20 @@ def quote(location: Location) -> str:
     return printable(linecache.getline(location.file, location.line).strip())
 
 
+def short_name(file: str) -> str:
+    """The name of `file`, with its package's if it would say nothing alone."""
+    folder, name = os.path.split(file)
+    is_generic = name in ("__init__.py", "__main__.py")
+    return printable(os.path.join(os.path.basename(folder), name) if is_generic else name)
+
+
+def place(location: Location) -> str:
+    return f"{short_name(location.file)}:{location.line}"
+
+
 def citation(location: Location) -> str:
-    """The same, after the name of its file and its number."""
-    file = printable(os.path.basename(location.file))
-    return f"{file}:{location.line}: {quote(location)}".rstrip(": ")
+    """The text of a line, after its place."""
+    return f"{place(location)}: {quote(location)}".rstrip(": ")
 
 
 def printable(text: str) -> str:

@@ -151,7 +151,8 @@ def test_the_summary_names_unrolled_loops_host_reads_and_externs():
         return x.lgamma()
 
     lines = summary(fn, rand(4), [2.0, 3.0], target="triton")
-    assert lines[2] == "@1 for scale in scales:" and lines[3].startswith(" unrolled as ")
+    assert lines[2] == "@1 for scale in scales: [2 iterations]"
+    assert lines[3].startswith(" unrolled as ")
     assert "@3 while x.sum() < 100: [the data decides its trip count]" in lines
     inner = lines[lines.index("@4 for _ in range(20): [20 iterations]") :]
     assert inner[1] == " forward inside the kernel around it"

@@ -20,11 +20,7 @@ def energy(w, x):
 def lost_loops(fn, *args):
     """The reasons for which loops over time were unrolled."""
     reasons = (x[1] for x in capture(fn, args, {}, take_snapshot(fn, args, {}), "auto").unrolled)
-    return [
-        why
-        for why in reasons
-        if not why.startswith(("it runs over", "it is a literal", "it is in"))
-    ]
+    return [why for why in reasons if not why.startswith(("it runs over", "it is a literal"))]
 
 
 def named(*programs):

@@ -22,17 +22,26 @@ from tritongrad import blame, source, targets
 from tritongrad.compat.torch import torch_dynamo, torch_nn
 from tritongrad.driver import call_to_programs, failed_calls, observers
 from tritongrad.driver.autotuning.autotuner import tuned_graph
+from tritongrad.driver.compile_history import CompileHistory, CompileRecord
 from tritongrad.driver.critical_section import compiling
+from tritongrad.driver.dump import Dump
 from tritongrad.driver.graph import Graph
 from tritongrad.driver.guards import Guard, Settings
 from tritongrad.driver.partial.partial_function import PartialFunction
 from tritongrad.driver.partial.sites import NO_OBSTACLE, Obstacle
 from tritongrad.driver.shape_history import ShapeHistory
-from tritongrad.errors import CaptureError, FallbackWarning, InputError, RecompileWarning
+from tritongrad.errors import (
+    CaptureError,
+    FallbackWarning,
+    InputError,
+    RecompileWarning,
+    UnrollWarning,
+)
 from tritongrad.frontend.breaks.progress import StaysInPython
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.trace import tracer
+from tritongrad.ir import Location
 from tritongrad.ir.errors import TritongradError
 from tritongrad.options import Options
 from tritongrad.passes.lower.machine.model import power_of_two
@@ -83,6 +92,8 @@ class CompiledFunction:
         self._by_sizes: weakref.WeakKeyDictionary[Graph, dict[tuple[int, ...], _Fallback | None]]
         self._by_sizes = weakref.WeakKeyDictionary()
         self._compiles = 0
+        self._history = CompileHistory()
+        self._lost_loops: set[Location] = set()  # those that the user has been warned of
         self._failures: Counter[str] = Counter()  # by the guard that led to them
         self._warned: set[str] = set()
         # those already run eagerly once
@@ -242,7 +253,7 @@ class CompiledFunction:
             captured, graph = call_to_programs.compile_call(
                 *(fn, args, kwargs, state),
                 *(self.options, self._tuning, self.shapes, settings.is_transformed),
-                tuned_graph if self.options.chosen_mode.autotunes else call_to_programs.build_graph,
+                self._build,
             )
         except _NeedsEagerCall:
             return _Fallback(""), ()
@@ -258,13 +269,28 @@ class CompiledFunction:
         self.shapes.learn(captured)
         self._remember(_Entry(Guard(state.paths, captured.inputs, settings, captured), graph))
         self._compiles += 1
+        record = self._history.add(changed, state.paths, settings)
         if self._compiles == _WARN_AFTER_COMPILES:
-            cause = (
-                f"{self._compiles} compilations so far, the last as the guard on `{changed}` failed"
-            )
+            cause = f"{self._compiles} compilations so far, the last as {record.cause}"
             remedy = "`explain` says why that is constant. Give it fewer values, as by padding."
             self._warn(RecompileWarning, source.describe(source.caller(), cause, remedy))
         return graph, [*captured.inputs, *map(state.value_at, captured.objects)]
+
+    def _build(self, captured: Captured, target: targets.Target, dump: Dump | None) -> Graph:
+        """Warn of unrolled loops first, since it is those that take long to build."""
+        for location, loop in captured.unrolled_loops.items():
+            if loop.is_lost and location not in self._lost_loops:
+                warnings.warn_explicit(loop.warning(location), UnrollWarning, *location)
+                self._lost_loops.add(location)
+        build = tuned_graph if self.options.chosen_mode.autotunes else call_to_programs.build_graph
+        return build(captured, target, dump)
+
+    def compilations(self) -> dict[int, CompileRecord]:
+        """Those of the function and of its separately compiled loops, by their order in time."""
+        found = dict(self._history.records)
+        for site in [*self._partial.sites.values()] if self._partial else ():
+            found |= cast(CompiledFunction, site.compiled).compilations()
+        return found
 
     def _load_for_sizes(self, graph: Graph, inputs: Sequence[Tensor]) -> _Fallback | None:
         """Load the programs that these sizes need, so that a failure comes before the call."""
@@ -318,6 +344,6 @@ class _CompiledPart(CompiledFunction):
     """A loop of a call that runs in Python. Where it cannot be compiled, Python runs it too."""
 
     def fall_back(self, error: Any) -> _Fallback:
-        if isinstance(error, MemoryError | FallbackWarning | RecompileWarning):
+        if isinstance(error, MemoryError | FallbackWarning | RecompileWarning | UnrollWarning):
             raise error
         return _Fallback("", obstacle=Obstacle.of(error))

@@ -15,6 +15,12 @@ from tritongrad.frontend.state.paths import AccessPath
 
 # What a guard raises when an access path no longer leads to a value.
 _LEADS_NOWHERE = AttributeError, LookupError, TypeError, ValueError, OSError, ArithmeticError
+SETTINGS_CHANGED = "grad mode, autocast or another setting of torch"
+# Of `Settings.others`, in order.
+_SETTING_NAMES = (
+    *("grad mode", "inference mode", "autocast", "the default dtype", "the default device"),
+    *("TF32", "deterministic algorithms", "cuDNN", "the global module hooks"),
+)
 
 
 def _properties(x: Tensor) -> tuple[Any, ...]:
@@ -53,6 +59,10 @@ class Settings(NamedTuple):
         )
         return Settings(torch_transforms.under_transform(), others)
 
+    def by_name(self) -> dict[str, str]:
+        named = dict(zip(_SETTING_NAMES, map(str, self.others), strict=True))
+        return {"under torch.func": str(self.is_transformed), **named}
+
 
 def _autocast() -> tuple[Any, ...]:
     return (
@@ -84,7 +94,7 @@ class Guard:
     def __call__(self, roots: Sequence[Any], settings: Settings) -> list[Tensor] | str:
         """The graph's inputs for this call, or the name of something that differs."""
         if settings != self._settings:
-            return "grad mode, autocast or another setting of torch"
+            return SETTINGS_CHANGED
         try:
             inputs = self._check(roots)
         except _LEADS_NOWHERE:

@@ -50,6 +50,7 @@ from tritongrad.frontend.trace.records import CallContext, Downgrades
 from tritongrad.frontend.trace.sizes import depends_on_data
 from tritongrad.frontend.trace.torch_settings import GlobalState
 from tritongrad.frontend.trace.tracer import Tracer
+from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
 from tritongrad.ir import Function, Location, build
 from tritongrad.tuning import Tuning
 
@@ -78,13 +79,18 @@ class Captured:
     symbolic: Sequence[int]  # the inputs whose shapes may vary
     measure: Measure | None  # computes the `Measured` leaves, then the symbolic sizes
     size_count: int
-    unrolled: Sequence[tuple[Location, str]]  # the loops that were unrolled, and why
+    unrolled_loops: Mapping[Location, UnrolledLoop]
     downgrades: Sequence[tuple[Location | None, str]]  # other lines that do not get the best code
     sizes: SizeDecision
     handlers: Sequence[pruning.Handler]  # of the errors that `function` may raise
     backward_reads: BackwardReads | None  # of its custom backwards, if it has any
     events: Events | None  # the errors that it may raise and the lines that it may print
     deferred: bool = False  # whether it leaves out a branch, and refuses the calls that take it
+
+    @property
+    def unrolled(self) -> list[tuple[Location, str]]:
+        """Each loop that was unrolled, and why."""
+        return [(location, loop.cause) for location, loop in self.unrolled_loops.items()]
 
 
 def capture(
@@ -214,7 +220,7 @@ def _attempt(
         symbolic,
         tracer.shapes.measure(reals, names, [*outputs.sizes, *sizes]) if symbolic else None,
         len(sizes),
-        list(tracer.downgrades.unrolled.items()),
+        tracer.downgrades.unrolled,
         list(tracer.downgrades.others | tracer.shapes.downgrades | tracer.host.downgrades),
         tracer.decisions.sizes,
         handlers,

@@ -27,6 +27,7 @@ from tritongrad.frontend.trace.input_shapes import InputShapes
 from tritongrad.frontend.trace.size_equations import NeedsConstantSizes
 from tritongrad.frontend.trace.sizes import is_about_a_size
 from tritongrad.frontend.trace.tracer import Tracer
+from tritongrad.frontend.trace.unrolled_loops import Reason
 
 R = TypeVar("R")
 
@@ -92,7 +93,7 @@ def _after_failure(tracer: Tracer, error: Exception) -> Decisions | None:
     if may_assume and is_about_a_size(error):
         return replace(decisions, assumes_sizes=True)
     if suspects := _suspects(tracer, error) - decisions.unrolled.keys():
-        return decisions.unrolling(suspects, blame.cause_of(error))
+        return decisions.unrolling(suspects, Reason.of(error))
     if not tracer.shapes.axes:
         return None
     location = error.location if isinstance(error, CaptureError) else source.location_in(error)

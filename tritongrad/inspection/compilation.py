@@ -18,6 +18,7 @@ from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.dump import Dump
 from tritongrad.driver.partial.sites import has_dependent_results
 from tritongrad.driver.program_store import Compiler
+from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
 from tritongrad.inspection import waits
 from tritongrad.ir import Location
 from tritongrad.ir.host import ArgumentKind
@@ -27,7 +28,7 @@ from tritongrad.ir.nodes import walk
 class Notes(NamedTuple):
     """What capture has to say that the IR does not show."""
 
-    unrolled: Sequence[tuple[Location, str]]
+    unrolled: Mapping[Location, UnrolledLoop]
     downgrades: Sequence[tuple[Location | None, str]]
     waits: Sequence[waits.Wait]
     autotuning: Outcome | None = None  # under a mode that autotunes
@@ -62,7 +63,7 @@ class Compilation:
             assert isinstance(graph.compiled, Differentiable)
             transfers = [*waits.of_transfers(captured)]
             notes = Notes(
-                captured.unrolled,
+                captured.unrolled_loops,
                 captured.downgrades,
                 transfers,
                 tuned,
@@ -92,7 +93,7 @@ class Compilation:
         """Every line of the user's that an op, or an unrolled loop, came from."""
         functions = [self.differentiable.function, *(x.function for x in self.programs.values())]
         found = [op.location for x in functions for op in walk(x.ops) if op.location]
-        noted = [location for location, _ in self.notes.unrolled]
+        noted = [*self.notes.unrolled]
         return list(dict.fromkeys([*found, *noted]))
 
     def other_waits(self) -> list[waits.Wait]:

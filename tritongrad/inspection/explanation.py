@@ -1,14 +1,17 @@
-"""Compile a call without running it, and report what came out."""
+"""Compile a call without running it, and report what came out, or say why it compiled."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from tritongrad.compat.torch import torch_fakes
-from tritongrad.driver.module import compiled_function
+from tritongrad.driver.compile_history import CompileRecord
+from tritongrad.driver.module import compiled_function, unwrap
+from tritongrad.errors import InputError
 from tritongrad.inspection.compilation import Compilation
 from tritongrad.inspection.partial_report import PartialReport
 from tritongrad.inspection.reachable import Reachable
@@ -36,6 +39,15 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
     survey.run(args, kwargs)
     name = getattr(compiled.__wrapped__, "__name__", type(compiled.__wrapped__).__name__)
     return PartialReport(name, compiled.options.target, survey)
+
+
+def compilations(compiled: Callable[..., Any], /) -> list[CompileRecord]:
+    """Each compilation of a compiled function or module so far, with the guard that led to it."""
+    compiled = compiled.__func__ if inspect.ismethod(compiled) else compiled
+    if unwrap(compiled)[1] is None:
+        cause = f"compilations got a `{type(compiled).__name__}` that is not compiled"
+        raise InputError(cause, "Pass what tritongrad.compile returned.")
+    return [record for _, record in sorted(compiled_function(compiled).compilations().items())]
 
 
 def _has_no_values(*roots: Any) -> bool:

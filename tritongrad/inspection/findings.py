@@ -85,7 +85,7 @@ class Findings:
             Rejected(*x, way) for way, program in lowered.items() for x in program.rejected
         ]
         self.breaks: list[tuple[Location | None, str]] = []
-        self.unrolled = list(compilation.notes.unrolled)
+        self.unrolled = [(at, str(loop)) for at, loop in compilation.notes.unrolled.items()]
         self.downgrades = list(compilation.notes.downgrades)
         tuned = compilation.notes.autotuning
         self.tried = list(tuned.tried) if tuned else []

@@ -6,11 +6,11 @@ turn, so the link reaches down to each PTX instruction.
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from tritongrad import source
 from tritongrad.inspection.diff import Line
 from tritongrad.ir import Location
 
@@ -31,7 +31,7 @@ class SourceComments:
         if not (named := _SOURCE_COMMENT.match(line)):
             return None
         choices = self.by_line[int(named[2])]
-        return max(choices, key=lambda x: os.path.basename(x.file) == named[1], default=None)
+        return max(choices, key=lambda x: source.short_name(x.file) == named[1], default=None)
 
     def kernel(self, text: str) -> list[Line]:
         """In a kernel, a comment holds until the next one, or until the end of the function."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tritongrad import source
+from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
 from tritongrad.inspection.findings import Findings
 from tritongrad.inspection.memory import Recomputed, Saved
 from tritongrad.inspection.waits import Wait
@@ -86,9 +87,8 @@ class Summary:
         locations |= {location for location, _ in report.unrolled}
         files = list(self.files)
         for at in sorted(locations, key=lambda x: (files.index(x.file), x.line) if x else (-1, 0)):
-            rows = [
-                SummaryRow("unrolled", "", [f"as {why}"]) for x, why in report.unrolled if x == at
-            ]
+            unrolled = self.compilation.notes.unrolled.get(at) if at else None
+            rows = [*self._unrolled(unrolled, at)] if unrolled else []
             for direction in self.compilation.programs:
                 rows += self._schedule(at, direction, nested.get((direction, at)))
                 rows += self._rejected(at, direction)
@@ -97,8 +97,19 @@ class Summary:
                 rows += self._memory(at)
             code = source.quote(at) if at else ""
             note = _trip_counts(written.get(at, []))
+            note = note or (f"{unrolled.iterations:,} iterations" if unrolled else "")
             distinct = [row for i, row in enumerate(rows) if row not in rows[:i]]
             yield Section(at, self.place(at), code, note, distinct)
+
+    def _unrolled(self, loop: UnrolledLoop, at: Location | None) -> Iterator[SummaryRow]:
+        """Only a loop that could have stayed one gets the line that is at fault, and a remedy."""
+        use, remedy = loop.reason.use, loop.reason.remedy
+        headline = "over layers" if loop.is_over_layers else "over time" if loop.is_lost else ""
+        yield SummaryRow("unrolled", headline, [f"as {loop.cause}"])
+        if use and use != at and not loop.is_over_layers:
+            yield SummaryRow("caused by", "", [f"{self._nearby(use, at)}: {source.quote(use)}"])
+        if loop.is_lost or (use and not loop.is_over_layers):
+            yield SummaryRow("remedy", "", [remedy])
 
     def _schedule(
         self, at: Location | None, direction: str, is_nested: bool | None
@@ -266,8 +277,8 @@ def file_name(file: str) -> str:
     try:
         name = str(Path(file).relative_to(os.getcwd()))
     except (OSError, ValueError):
-        name = os.path.basename(file)
-    return source.printable(name if len(name) <= 40 else os.path.basename(file))
+        name = ""
+    return source.printable(name) if os.sep in name and len(name) <= 40 else source.short_name(file)
 
 
 def in_bytes(count: int, per_iteration: bool = False) -> str:

@@ -54,4 +54,5 @@ class Progress:
 
     def finish(self) -> None:
         if (tracer := current()) and not self._is_staged:
-            raise StaysInPython(tracer.downgrades.unrolled.get(self.location, ""))
+            loop = tracer.downgrades.unrolled.get(self.location)
+            raise StaysInPython(loop.cause if loop else "")

@@ -22,8 +22,10 @@ from tritongrad.frontend.python.control.expressions import choose, read, truth
 from tritongrad.frontend.python.control.statements import Flow
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.python.values.iterables import SymbolicIterable
+from tritongrad.frontend.python.values.unrolling import AS_A_STATEMENT, Unrolling
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, negate
 from tritongrad.frontend.trace.tracer import active, current
+from tritongrad.frontend.trace.unrolled_loops import Reason
 
 
 class Clause(NamedTuple):
@@ -169,14 +171,13 @@ def unrolled(items: Any, where: str) -> Iterator[Any]:
     iterator: Iterator[Any] = iter(operators.iterated(lists.whole(items)))
     if not current():
         return iterator
-    tracer, location = active(), source.caller()
+    run = Unrolling(source.caller(), Reason(f"it is in {where}", AS_A_STATEMENT))
 
-    def noting(calls: int) -> Iterator[Any]:
-        for iterations, item in enumerate(iterator):
+    def noting() -> Iterator[Any]:
+        for item in iterator:
             if type(item) is lists.ListSegment:  # the body has appended it
                 lists.refuse([item])
-            if iterations == 1 and location and tracer.torch_calls > calls:
-                tracer.downgrades.unrolled.setdefault(location, f"it is in {where}")
+            run.note_iteration(item)
             yield item
 
-    return noting(tracer.torch_calls)
+    return noting()

@@ -32,7 +32,6 @@ from tritongrad.frontend.python.control.expressions import (
     truth,
 )
 from tritongrad.frontend.python.control.statements import Flow
-from tritongrad.frontend.python.control.unstaged_loops import note_iteration
 from tritongrad.frontend.python.histories.list_functions import rows_for_zip
 from tritongrad.frontend.python.objects.attributes import (
     assigned_to,
@@ -43,6 +42,7 @@ from tritongrad.frontend.python.objects.attributes import (
     variable,
 )
 from tritongrad.frontend.python.values.lists import whole
+from tritongrad.frontend.python.values.unrolling import note_iteration
 from tritongrad.frontend.scalars.symbolic_scalars import negate
 from tritongrad.frontend.trace.caught_errors import note_error
 

@@ -18,6 +18,7 @@ from types import CodeType
 from typing import TypeAlias
 
 from tritongrad.frontend.state.paths import AccessPath
+from tritongrad.frontend.trace.unrolled_loops import Reason
 from tritongrad.ir import Location
 
 LoopSite: TypeAlias = CodeType  # identifies a loop in the user's source, by its body's code
@@ -61,7 +62,7 @@ class Decisions:
     """What earlier attempts have decided. The methods that change it return a new one."""
 
     sizes: SizeDecision = SizeDecision()
-    unrolled: Mapping[LoopSite, str] = field(default_factory=dict)  # with the reason for each
+    unrolled: Mapping[LoopSite, Reason] = field(default_factory=dict)
     # For each loop: how many of its first iterations are traced before it, and why.
     peeled: Mapping[LoopSite, tuple[int, str]] = field(default_factory=dict)
     tracked: frozenset[str] = frozenset()  # the questions that phis answer at run time
@@ -89,8 +90,8 @@ class Decisions:
         """Only the decisions that hold whatever else has been given up."""
         return Decisions(sizes, deferred=self.deferred, not_bars=self.not_bars)
 
-    def unrolling(self, sites: set[LoopSite], cause: str) -> Decisions:
-        return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, cause)})
+    def unrolling(self, sites: set[LoopSite], reason: Reason) -> Decisions:
+        return replace(self, unrolled={**self.unrolled, **dict.fromkeys(sites, reason)})
 
     def peeled_iterations(self, site: LoopSite) -> int:
         return self.peeled[site][0] if site in self.peeled else 0

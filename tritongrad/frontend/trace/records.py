@@ -17,6 +17,7 @@ from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
 from tritongrad.ir import Location, Op, Size, Value
 from tritongrad.ir.analysis.derivatives import Request
 
@@ -35,11 +36,11 @@ class CallContext(NamedTuple):
 class Downgrades:
     """The lines that compile correctly but not at their best, for `explain` to list."""
 
-    unrolled: dict[Location, str] = field(default_factory=dict)  # why each loop was unrolled
+    unrolled: dict[Location, UnrolledLoop] = field(default_factory=dict)
     # An ordered set of (line, description), for everything but unrolling.
     others: dict[tuple[Location | None, str], None] = field(default_factory=dict)
-    # `Tracer.torch_calls` at the first iteration of each `while` that Python runs itself.
-    unstaged_loops: dict[tuple[FrameType, int], int] = field(default_factory=dict)
+    # The `Unrolling` of each `while` in a function that cannot be staged (unrolling.py).
+    unstaged_loops: dict[tuple[FrameType, int], Any] = field(default_factory=dict)
     # By file: the first function whose running code differs from its source there.
     mismatches: dict[str, tuple[Location, str]] = field(default_factory=dict)
 
@@ -98,6 +99,7 @@ class Staging:
     # in a loop (growing_tensors.py).
     growing_tensors: dict[int, Any] = field(default_factory=dict)
     extensions: dict[int, Any] = field(default_factory=dict)
+    open_operators: set[str] = field(default_factory=set)  # whose kernels are being traced
     has_segments: bool = False  # whether any list holds a `ListSegment`
 
     def note_unavoidable(self, error: Exception) -> Exception:

@@ -134,6 +134,7 @@ class Tracer:
         self.hooks: ModuleType | None = None  # python/hooks.py, which rewritten code calls
         self.callee: Callable[[Any], Any] = lambda fn: fn  # gives what to call for a function
         self.torch_calls = 0  # how many it has made so far
+        self.parameter_uses: list[int] = []  # the id of each `Parameter` that those were given
         self.pinned_location: Location | None = None  # overrides the line that it is running
         self._frames: dict[FrameType, None] = {}  # whose variables have yet to name values
         self._last_location: Location | None = None
@@ -266,6 +267,8 @@ class Tracer:
         """The fake for `tensor`. A real tensor that is seen for the first time becomes an input."""
         if id(tensor) in self._aliases:
             return tensor
+        if type(tensor) is torch.nn.Parameter:
+            self.parameter_uses.append(id(tensor))
         if id(tensor) not in self.inputs:
             with self.paused(), torch.enable_grad():
                 if type(tensor) not in (Tensor, torch.nn.Parameter, FakeTensor):

@@ -21,8 +21,16 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.compat.cpython import python_library
 from tritongrad.compat.cpython.python_frames import frame_at
+from tritongrad.compat.torch import torch_library
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
-from tritongrad.frontend.python.calls import draws, known_calls, lines, natives, operators
+from tritongrad.frontend.python.calls import (
+    draws,
+    known_calls,
+    library_operators,
+    lines,
+    natives,
+    operators,
+)
 from tritongrad.frontend.python.objects import attributes, side_effects
 from tritongrad.frontend.python.progress import bars
 from tritongrad.frontend.python.values import choices, iterables
@@ -60,6 +68,8 @@ def callee(function: Any) -> Any:
         return _method(function)
     if type(function).__module__.startswith("tritongrad.driver."):  # it is compiled already
         return callee(attributes.get(function, "__wrapped__"))
+    if torch_library.is_custom_operator(function):
+        return functools.partial(library_operators.call, function)
     if call := attributes.special(function, "__call__"):
         return call
     if is_a(function, type) and kinds.can_change(function) and attributes.has_constructor(function):

@@ -24,12 +24,13 @@ from tritongrad.frontend.events.recipes import Deferred
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import builtins, number_rules
 from tritongrad.frontend.python.histories import list_functions
-from tritongrad.frontend.python.values import lists
+from tritongrad.frontend.python.values import lists, unrolling
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.syntax import conversion
 from tritongrad.frontend.trace.tracer import active
+from tritongrad.frontend.trace.unrolled_loops import Reason, UnrolledLoop
 from tritongrad.ir import Location
 from tritongrad.source import is_rewritten
 
@@ -78,11 +79,10 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     tracer = active()
     calls = tracer.torch_calls
     result = _call(function, *args, **kwargs)
-    if any(function is x for x in _LOOPS) and any(map(_has_rows, args)):
+    if any(function is x for x in _LOOPS) and (rows := max(map(_rows, args), default=0)) > 1:
         if location := source.caller():
-            tracer.downgrades.unrolled.setdefault(
-                location, f"Python's `{function.__name__}` runs it"
-            )
+            reason = Reason(f"Python's `{function.__name__}` runs it", unrolling.AS_A_STATEMENT)
+            unrolling.note(location, UnrolledLoop(reason, rows))
     elif tracer.torch_calls > calls and _has_no_source(function):
         code = function.__code__
         what = f"`{code.co_name}` has no source, so its loops and those of its callees are unrolled"
@@ -90,8 +90,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _has_rows(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 0 and active().sizes.example(x.shape[0]) > 1
+def _rows(x: Any) -> int:
+    return active().sizes.example(x.shape[0]) if isinstance(x, Tensor) and x.ndim else 0
 
 
 def _has_no_source(function: Any) -> bool:

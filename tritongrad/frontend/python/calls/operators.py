@@ -48,6 +48,7 @@ from tritongrad.frontend.state.host_values import MAY_VARY
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.frontend.state.snapshot import read, read_parts, will_change
 from tritongrad.frontend.state.value_kinds import is_a, is_data
+from tritongrad.frontend.trace.unrolled_loops import FOR_LAYERS
 
 # The targets of an unpacking: None for a name, "*" for a starred one, or a nested pattern.
 Pattern: TypeAlias = tuple[Any, ...]
@@ -195,7 +196,7 @@ class _Items:
             return choices.distribute(lambda x, key: _Items(x)[key], x, key)
         if type(key) is SymbolicScalar and key.sites and _holds_layers(x):
             cause = f"it runs over Python's `{type(x).__name__}` of modules, by an index"
-            emit.refuse(cause, "Such a loop is unrolled.", key.sites)
+            emit.refuse(cause, FOR_LAYERS, key.sites)
         if method := special(x, "__getitem__"):
             return method(key)
         if (found := tables.subscript(x, key)) is not NotImplemented:

@@ -38,9 +38,11 @@ from tritongrad.frontend.python.values.iterables import (
     as_symbolic,
 )
 from tritongrad.frontend.python.values.tables import SHORT
+from tritongrad.frontend.python.values.unrolling import Unrolling
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant, negate
 from tritongrad.frontend.trace.decisions import MOST_PEELED, LoopSite
 from tritongrad.frontend.trace.tracer import active
+from tritongrad.frontend.trace.unrolled_loops import Reason
 
 Body = Callable[[], Any]
 
@@ -51,12 +53,12 @@ _MOST_GUARDED = 1024  # the most iterations to unroll after a jump that may have
 class _Obstacle(NamedTuple):
     """Why a loop could not be staged."""
 
-    cause: str
+    reason: Reason
     is_permanent: bool  # otherwise it may be gone after an iteration
 
     def may_pass(self, done: int, earlier: str) -> bool:
         """Whether to peel one more iteration, in the hope that the state's types then settle."""
-        return not self.is_permanent and done < MOST_PEELED and self.cause != earlier
+        return not self.is_permanent and done < MOST_PEELED and self.reason.cause != earlier
 
 
 class Flow:
@@ -177,10 +179,11 @@ class Flow:
         if passes:
             body, site = functools.partial(_after_advancing, passes, body), site or body.__code__
         if isinstance(items, range) and len(items) <= SHORT:
-            self._unroll(items, body, f"it is a literal range of up to {SHORT}")
+            self._unroll(items, body, Reason(f"it is a literal range of up to {SHORT}", ""))
         elif (symbolic := as_symbolic(items)) is None:
             kind = type(items.iterator if isinstance(items, HeaderIterator) else items)
-            self._unroll(items, body, f"it runs over Python's `{kind.__name__}`")
+            remedy = "Stack the items into a tensor, and loop over that or over a `range`."
+            self._unroll(items, body, Reason(f"it runs over Python's `{kind.__name__}`", remedy))
         else:
             self._for_from(0, symbolic, body, site or body.__code__)
             if self._running() is not False:
@@ -225,20 +228,25 @@ class Flow:
                 return None
             may_peel = obstacle.may_pass(first, tried)
         if may_peel and (length is None or length > 0):
-            return peel(obstacle.cause if obstacle else "")
+            return peel(obstacle.reason.cause if obstacle else "")
         iterations = itertools.count(first) if length is None else range(first, symbolic.length)
         return self._unroll(
-            HeaderIterator(map(symbolic.item, iterations)), body, obstacle and obstacle.cause
+            HeaderIterator(map(symbolic.item, iterations)),
+            body,
+            obstacle and obstacle.reason,
+            first,
         )
 
-    def _unroll(self, items: Iterable[Any], body: Callable[[Any], Any], cause: str | None) -> None:
-        """Run the loop in Python. `cause` is the reason that `explain` will give."""
-        guarded, calls = 0, active().torch_calls
-        for iterations, item in enumerate(lists.whole(items)):
+    def _unroll(
+        self, items: Iterable[Any], body: Callable[[Any], Any], reason: Reason | None, done: int = 0
+    ) -> None:
+        """Run the loop in Python. `done` of its iterations have been peeled."""
+        guarded, run = 0, _unrolling(reason, done)
+        for item in lists.whole(items):
             if type(item) is lists.ListSegment:  # the body has appended it
                 lists.refuse([item])
-            if iterations == 1 and cause:
-                _note_unrolled(cause, calls)
+            if run:
+                run.note_iteration(item)
             if self._running() is True:
                 self._iteration(body, item)
             else:
@@ -268,14 +276,15 @@ class Flow:
                 self._later_iterations(stage)
 
         go, site, done, tried = host_constant(test()) if test else True, body.__code__, 0, ""
-        calls, is_unrolled = active().torch_calls, False
+        run, is_unrolled = None, False
         while go is True:
-            if is_unrolled:
-                _note_unrolled(tried, calls)
-            elif not active().must_peel(site, done):
+            if not is_unrolled and not active().must_peel(site, done):
                 if not (obstacle := self._speculate(iteration, [test, body], None, site)):
                     break
-                is_unrolled, tried = not obstacle.may_pass(done, tried), obstacle.cause
+                is_unrolled, tried = not obstacle.may_pass(done, tried), obstacle.reason.cause
+                run = _unrolling(obstacle.reason, done) if is_unrolled else None
+            if run:
+                run.note_iteration()
             go, done = iteration(None), done + 1
         if isinstance(go, SymbolicScalar):
             tensor_decides(go, done)
@@ -312,29 +321,29 @@ class Flow:
         tracer = active()
         if site in tracer.decisions.unrolled or not (length is None or length > 0):
             return _Obstacle(
-                tracer.decisions.unrolled.get(site, "it has no iterations"), is_permanent=True
+                tracer.decisions.unrolled.get(site, Reason("it has no iterations", "")),
+                is_permanent=True,
             )
         refusal, watched = tracer.refusal, dict(tracer.staging.copies)
         try:
             self._stage(iteration, bodies, length, True, site, may_unroll=True)
         except NotWorthStaging:
             tracer.staging.copies = watched
-            return _Obstacle("Python alone decides its iterations", is_permanent=True)
+            reason = Reason("Python alone decides its iterations", "Loop over a `range` instead.")
+            return _Obstacle(reason, is_permanent=True)
         except CaptureError as error:
             if site not in (tracer.staging.blamed.get(error) or [site]):
                 raise
             tracer.refusal, tracer.staging.copies = refusal, watched
-            return _Obstacle(error.cause, is_permanent=False)
+            return _Obstacle(Reason.of(error), is_permanent=False)
         tracer.staging.speculated[site] = length
         return None
 
 
-def _note_unrolled(cause: str, calls_before: int) -> None:
-    """List the loop in `explain` as unrolled, unless it has made no torch call."""
-    tracer = active()
+def _unrolling(reason: Reason | None, done: int) -> Unrolling | None:
+    """What lists the loop in `explain` as unrolled, unless it is one of torch's own."""
     is_users = not source.is_library(source.acting_frame().f_globals.get("__name__"))
-    if is_users and tracer.torch_calls > calls_before and (location := source.caller()):
-        tracer.downgrades.unrolled.setdefault(location, cause)
+    return Unrolling(source.caller(), reason, done) if reason and is_users else None
 
 
 def _after_advancing(passes: Sequence[bars.Pass], body: Callable[[Any], Any], item: Any) -> Any:
