@@ -25,6 +25,7 @@ from tritongrad.compat.cpython.python_events import audible
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch import torch_errors, torch_modes, torch_symbols
 from tritongrad.errors import CaptureError
+from tritongrad.frontend import counters
 from tritongrad.frontend.checks import pruning
 from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, Recorder
 from tritongrad.frontend.draw_order import DrawOrder, DrawPlan
@@ -149,12 +150,14 @@ def _attempt(
                 if isinstance(argument, Tensor):
                     tracer.fake(argument)
             with state.recording(), modes.preserved(tracer, "the function"):
+                counters.install(tracer)
                 result = _call_with_events(tracer, fn, *_with_placeholders(args, kwargs, state))
             tracer.sizes.check()  # native code may have swallowed a `StartOver`
             copies.refuse_changes()
             events.refuse_stale_reads(tracer)
             backward_reads.refuse_changes(ops)
             tracer.name_variables()
+            tracer.scalars.counters = counters.settle(tracer, state)
             draws = DrawOrder(tracer, ops)
             with torch.enable_grad(), torch_modes.without_overrides():
                 outputs = Outputs(tracer, result, state)

@@ -119,7 +119,7 @@ class Outputs:
         def is_leaf(x: Any) -> bool:
             return is_computed(x) or existed(x)
 
-        writes = replay.take_writes(state)
+        writes = replay.take_writes(state, self.tracer.scalars.counters)
         leaves, structure = pytree.tree_flatten(result, is_leaf)
         if not writes and all(is_computed(x) or isinstance(x, PLAIN) for x in leaves):
             return leaves, structure
@@ -144,7 +144,8 @@ class Outputs:
             return Existing(len(self.objects) - 1)
         if isinstance(leaf, (SymbolicScalar, *SYMBOLIC)):
             leaf = SymbolicScalar.lift(leaf)
-            return Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
+            number = Unwrapped([self.laid_out(leaf.tensor())], Tensor.item)
+            return Unwrapped([number], leaf.numpy_class) if leaf.numpy_class else number
         if isinstance(leaf, abstract_values.OrNone):
             abstract = optionals.returned(leaf)
             parts = [*map(self.laid_out, abstract_values.flatten(leaf, abstract))]

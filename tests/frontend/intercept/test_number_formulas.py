@@ -33,6 +33,7 @@ OPERANDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERANDS)
 def test_a_tensor_as_a_number(name):
     calls = [(rand(3, dtype=torch.float32), torch.tensor(r)) for r in (0.5, 0.25, 2.0)]
@@ -69,7 +70,7 @@ SIZES = {
     "size": lambda x, n: x.sum() + torch.zeros(2, n),
     "computed": lambda x, n: x.sum() + torch.ones(2 * n + 1) + torch.arange(int(n) * 2 + 1),
     "view": lambda x, n: x.repeat(n.item()).view(n, -1),
-    "list": lambda x, n: [x, x * 2, x.sin(), x.cos()][n],
+    "list": lambda x, n: [abs, abs, torch.sin, torch.cos][n](x),
     "range": lambda x, n: sum([torch.sin, torch.cos, torch.tanh][i](x) for i in range(n)),
 }
 
@@ -112,4 +113,4 @@ def test_numpy_on_an_item(name):
     for value in 0.7, 3.0, 0.0, -1.0, math.inf:
         x = torch.tensor(value, dtype=torch.float64)
         np.testing.assert_allclose(compiled(x), np.array(fn(x), float), rtol=1e-14)
-    assert compiled._compiles == 1
+    assert compiled._compiles == 1 and type(compiled(x)) is type(fn(x))

@@ -104,6 +104,7 @@ def ended_by_a_tensor(xs):
     return h * random.random()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [every_method, other_generators, nested, drawn_beforehand, under_branches, ended_by_a_tensor],

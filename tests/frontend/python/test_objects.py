@@ -150,9 +150,8 @@ def test_slots():
     kept, compiled = Slotted(torch.zeros(2)), compile(add)
     for _ in range(3):
         compiled(torch.ones(2))
-    with pytest.raises(CaptureError, match=r"kept\.calls"):
-        compile(count)(torch.ones(2))
-    assert kept.total.tolist() == [3, 3] and kept.calls == 0
+    compile(count)(torch.ones(2))
+    assert kept.total.tolist() == [3, 3] and kept.calls == 1
 
 
 def test_items_are_set_and_removed():

@@ -50,6 +50,14 @@ def converted(xs, table):
     return indexed(xs, torch.tensor(table)) + looped(xs, list(table))
 
 
+def derived(xs, betas):
+    alphas, h = np.cumprod(1 - betas / 2), xs[0]
+    ramp = np.linspace(0, betas[0], T) * np.arange(T) / np.sum(betas)
+    for t in range(T - 1, -1, -1):
+        h = cell(h * ramp[t], xs[t] * betas[t] / np.sqrt(1 - alphas[t]))
+    return h, alphas.shape
+
+
 def rows(xs, table):
     h = xs[0]
     for t, (gain, shift, _) in enumerate(table):
@@ -83,6 +91,7 @@ CASES = [
     *((indexed, KINDS[kind]) for kind in KINDS),
     *((fn, KINDS[kind]) for fn in (looped, zipped, converted) for kind in ("array", "list")),
     *((backwards, KINDS[kind]) for kind in ("array", "tuple")),
+    (derived, numbers),
     (rows, lambda seed: numbers(seed, 3)),
     (rows, lambda seed: [*map(tuple, numbers(seed, 3).tolist())]),
     (array_rows, lambda seed: numbers(seed, 3)),
@@ -97,6 +106,7 @@ def check(fn, *calls, target=REFERENCE, is_staged=True):
     return compiled._compiles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fn", "make"), CASES)
 def test_the_loop_stays_and_new_contents_cost_one_compilation(fn, make):
     assert check(fn, *((rand(T, 3), make(seed)) for seed in range(4))) == 2
@@ -134,6 +144,7 @@ def test_a_short_list_and_a_table_that_the_call_makes():
     assert check(periodic, *((rand(T, 3), scale) for scale in (0.1, 0.2, 0.3))) == 2
 
 
+@pytest.mark.slow
 def test_a_loop_that_changes_its_table():
     def spreading(xs, table):
         h = xs[0]
@@ -145,6 +156,17 @@ def test_a_loop_that_changes_its_table():
     check(spreading, *((rand(T, 3), numbers(seed).tolist()) for seed in range(3)), is_staged=False)
 
 
+@pytest.mark.slow
+def test_a_computed_table_that_the_call_changes():
+    def normalized(xs, table):
+        weights, same = table * 2, table * 2
+        weights /= weights.sum()
+        return indexed(xs, weights) + indexed(xs, same)
+
+    check(normalized, *((rand(T, 3), numbers(seed)) for seed in range(3)))
+
+
+@pytest.mark.slow
 def test_another_use_of_a_row_unrolls():
     def summed(xs, table):
         return sum(xs[t] * (table[t] * 2).max() * table[t].sum() for t in range(T))

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import random
 import types
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import nn
 
 import tritongrad
 from support import oracle
+from support.fake_cuda import fake_cuda, needs_cuda_build
 from support.targets import Target, rand
 
 REFERENCE = Target("reference")
@@ -43,6 +45,7 @@ def test_a_schedule_compiles_twice(target):
     assert compilations(decay, *((xs, r) for r in RATES), target=target, order=2) == 2
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_leave_the_loop_one_kernel():
     def cosine(xs, step):
         return decay(xs, min(1, step / 100) * 0.5 * (1 + math.cos(math.pi * step / 1000)))
@@ -86,6 +89,7 @@ SOURCES = {
     "slot": (Slotted, lambda x, c: x * c.rate),
     "getattr": (lambda r: types.SimpleNamespace(a=r), lambda x, c: x * getattr(c, "a", 1)),
     "dict": (lambda r: {"a": r}, lambda x, c: x * c["a"] + c.get("a", 2)),
+    "items": (lambda r: {"a": r, "b": 1}, lambda x, c: sum(x * w for _, w in c.items())),
     "groups": (lambda r: [{"lr": r}], lambda x, c: sum(x * g["lr"] for g in c)),
     "list": (lambda r: [1, r], lambda x, c: x * c[-1]),
     "tuple": (lambda r: (r, 2), lambda x, c: x.pow(c[1]) * c[0]),
@@ -149,6 +153,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 def test_what_it_goes_through(name):
     x = rand(3, dtype=torch.float32)
@@ -251,6 +256,7 @@ NEEDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEEDED)
 def test_a_value_that_is_needed_is_guarded(name):
     x = rand(3)
@@ -297,7 +303,60 @@ def test_a_number_that_the_call_assigns():
     calls = [(rand(3, 2), {"step": i, "time": 0.5, "dt": r}) for i, r in enumerate(RATES)]
     assert compilations(advance, *calls) == 2
     calls = [(rand(3, 2), {"step": 1, "time": r, "dt": 0.5}) for r in RATES]
-    compilations(advance, *calls)
+    assert compilations(advance, *calls) == 2
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.evaluations, self.length, self.stats = 0, 0, 3, {"loss": 0.0}
+
+    def field(self, h):
+        self.evaluations += 1
+        return h.sin() / self.evaluations
+
+    def forward(self, xs):
+        self.steps += 1
+        h, self.length = xs[0], len(xs)
+        for x in xs:
+            h = h + self.field(h * x) * min(1, self.steps / 3)
+        self.stats["loss"] = 0.9 * self.stats["loss"] + h.sum().item()
+        return h, self.steps, self.evaluations, round(self.stats["loss"] * 1e6), self.length
+
+
+def test_counters_in_a_module(target):
+    compiled = []
+    calls = [(rand(length, 2),) for length in (10, 10, 10, 12, 12, 13)]
+    oracle.agree(lambda x: compiled.append(target.compile(x)) or compiled[0], Counting(), *calls)
+    assert compiled[0]._tritongrad_call._compiles <= 3
+    assert not tritongrad.explain(compiled[0], rand(13, 2)).unrolled
+    assert compiled[0].steps == len(calls)
+
+
+def test_a_counter_whose_value_is_needed_is_refused():
+    state = types.SimpleNamespace(size=1)
+
+    def grow(x):
+        state.size += 1
+        return x.repeat(state.size)
+
+    with pytest.raises(tritongrad.CaptureError, match=r"changes `state\.size`"):
+        REFERENCE.compile(grow)(rand(2))
+    assert state.size == 1
+
+
+def test_a_counter_that_is_reset_to_the_value_it_had():
+    state = types.SimpleNamespace(count=5, last=0)
+
+    def restart(x):
+        state.last, state.count = state.count, 5
+        return x
+
+    compiled = REFERENCE.compile(restart)
+    for count in 5, 7, 5, 8, 9:
+        state.count = count
+        compiled(rand(2))
+        assert (state.last, state.count) == (count, 5)
 
 
 class Reverse(torch.autograd.Function):
@@ -330,6 +389,22 @@ def test_dropout_and_a_temperature():
     layer.p = 1.5
     with pytest.raises(ValueError, match="between 0 and 1"):
         compiled(x, 1.0)
+
+
+@needs_cuda_build
+def test_on_a_gpu_the_host_does_not_wait():
+    def annealed(xs, rate, table):
+        h = xs[0]
+        for t, x in enumerate(xs):
+            h = F.leaky_relu(h.add(x, alpha=rate), rate).clamp(-1, rate) * table[t]
+            h = F.dropout(h, rate) if random.random() < rate else h
+        return h, 2 * rate
+
+    compiled = Target("triton:sm_90").compile(annealed)
+    compiled.shapes.numbers.expect("rate")
+    report = tritongrad.explain(compiled, fake_cuda(20, 8), 0.5, np.ones(20))
+    assert "%rate: f64" in str(report.stages["capture"]) and not report.waits
+    assert [x.schedule for x in report.schedules if x.kind != "cond"] == ["resident"] * 2
 
 
 def test_dynamic_false_keeps_numbers_constant():

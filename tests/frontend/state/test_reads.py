@@ -352,7 +352,7 @@ def counted(x):
     return x * CALLS
 
 def noisy(x):
-    return x * RNG.normal()
+    return x * RNG.permutation(3)[0]
 
 def with_table(x):
     if len(x) not in TABLES:
@@ -536,7 +536,7 @@ def test_an_assignment_that_changed_nothing_is_made_on_a_later_call():
     assert box.gain == "on"
 
 
-def test_a_scheduler_from_outside_is_not_stepped_in_silence():
+def test_a_scheduler_from_outside_is_stepped_as_in_eager():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     optimizer.step()
@@ -548,10 +548,16 @@ def test_a_scheduler_from_outside_is_not_stepped_in_silence():
             scheduler.step()
         return h
 
+    def after_three_calls(call):
+        scheduler.load_state_dict(copy.deepcopy(before))
+        optimizer.param_groups[0]["lr"] = 1.0
+        results = [call(XS) for _ in range(3)]
+        return results, copy.deepcopy(scheduler.state_dict()), optimizer.param_groups[0]["lr"]
+
     before = copy.deepcopy(scheduler.state_dict())
-    with pytest.raises(CaptureError, match="changes `scheduler"):
-        compile(fn)(XS)
-    assert scheduler.state_dict() == before and optimizer.param_groups[0]["lr"] == 1
+    actual, expected = after_three_calls(compile(fn)), after_three_calls(fn)
+    torch.testing.assert_close(actual[0], expected[0])
+    assert actual[1:] == expected[1:]
 
 
 @pytest.mark.parametrize("where", ["outside", "around", "inside"])

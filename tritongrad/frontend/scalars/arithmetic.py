@@ -12,7 +12,8 @@ torch's rule for the same operator, plus checks:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator as python
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,15 @@ _DOMAIN = "math domain error"
 # `x % m` becomes `x & (m - 1)` for a power of two from this one on. A mask is right even if `x` has
 # wrapped, so it needs no check for overflow.
 _LEAST_MASKED = 256
+# Python's own function for each ATen operator that a special method applies.
+PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(python, name) for name in ("add", "sub", "mul", "pow", "neg", "abs")},
+    **{name: getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"bitwise_{name}": getattr(python, f"__{name}__") for name in ("and", "or", "xor")},
+    **{"div": python.truediv, "floor_divide": python.floordiv, "remainder": python.mod},
+    **{"__lshift__": python.lshift, "__rshift__": python.rshift, "bitwise_not": python.invert},
+    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
+}
 
 
 class Arithmetic:

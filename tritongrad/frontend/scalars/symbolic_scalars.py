@@ -16,7 +16,6 @@ becomes an input only when it meets a tensor, and if Python needs its value, a g
 from __future__ import annotations
 
 import functools
-import math
 import numbers
 import operator as python
 from collections.abc import Callable, Iterable
@@ -35,7 +34,12 @@ from tritongrad.frontend.aten.guarded_tensors import guarded_value
 from tritongrad.frontend.checks import size_arithmetic
 from tritongrad.frontend.checks.emit import refuse
 from tritongrad.frontend.scalars import disguise, numpy_arithmetic, sizes_as_ints
-from tritongrad.frontend.scalars.arithmetic import Arithmetic, is_too_wide, operand_class
+from tritongrad.frontend.scalars.arithmetic import (
+    PYTHON_OPERATORS,
+    Arithmetic,
+    is_too_wide,
+    operand_class,
+)
 from tritongrad.frontend.state.host_values import BOOLS, NUMBERS, plain_class, scalar_tensor
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.value_kinds import is_value
@@ -48,15 +52,6 @@ DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 SYMBOLIC |= {sizes_as_ints.Bool: bool, sizes_as_ints.Int: int, sizes_as_ints.Float: float}
 _CLASSES = {"b": bool, "i": int, "f": float}
-# Python's own function for each operator that `apply` takes.
-_PYTHON: dict[str, Callable[..., Any]] = {
-    **{name: getattr(python, name) for name in ("add", "sub", "mul", "pow", "neg", "abs")},
-    **{name: getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{f"bitwise_{name}": getattr(python, f"__{name}__") for name in ("and", "or", "xor")},
-    **{"div": python.truediv, "floor_divide": python.floordiv, "remainder": python.mod},
-    **{"__lshift__": python.lshift, "__rshift__": python.rshift, "bitwise_not": python.invert},
-    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
-}
 
 
 def class_of(x: Any) -> type | None:
@@ -160,11 +155,11 @@ def apply(operator: str, *operands: Any, least: type = int, result: type | None 
     It computes in the widest of `least` and the operands' classes. The result has that class too,
     unless `result` names another.
     """
-    if operator in _PYTHON and _are_on_host(operands):
-        return from_host(_PYTHON[operator], *operands)
+    if operator in PYTHON_OPERATORS and _are_on_host(operands):
+        return from_host(PYTHON_OPERATORS[operator], *operands)
     is_numeric = all(class_of(x) or type(x) in NUMBERS for x in operands)
     is_numpy = is_numeric and any(issubclass(known_class(x), np.generic) for x in operands)
-    if is_numpy and operator in _PYTHON and operator in numpy_arithmetic.UFUNCS:
+    if is_numpy and operator in PYTHON_OPERATORS and operator in numpy_arithmetic.UFUNCS:
         return apply_ufunc(numpy_arithmetic.UFUNCS[operator], *operands)
     if operator == "pow" and is_on_host(operands[1]) and class_of(operands[0]) is int:
         bool(operands[1] >= 0) or operands[1].concretize()  # a negative power is a float

@@ -42,7 +42,9 @@ def passed_on(value: Any, note: Callable[..., Any], *args: Any, **kwargs: Any) -
     if is_assigned:
         return value
     own = paths.pop() if paths and paths[-1].value is value else None
-    for path in paths:
+    if own in host.reads.hidden:  # the call has assigned a constant that equals the old value
+        return value
+    for path in (x for x in paths if x not in host.reads.hidden):
         host.reads.specialize(path)
     return at(own) if own else value
 

@@ -25,6 +25,7 @@ from torch import Tensor
 from tritongrad.compat.torch import torch_modes
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.state.contents import same_value
+from tritongrad.frontend.state.getters import buffer_contents
 from tritongrad.frontend.state.paths import AccessPath, GuardTest
 from tritongrad.frontend.state.reads import Reads
 from tritongrad.ir import Location
@@ -80,6 +81,8 @@ class HostValues:
         self.downgrades: dict[tuple[Location | None, str], None] = {}  # why numbers are constant
         self.tensors: set[int] = set()  # the ids of those that the guard makes anew on each call
         self.tables: set[AccessPath] = set()  # the lists and arrays whose contents vary
+        self.arrays: set[AccessPath] = set()  # those of them that the guard computes
+        self.computes_arrays = True  # unless the call changes such an array
         self._computed: dict[tuple[Any, ...], AccessPath] = {}
         self._ordinals: dict[AccessPath, int] = {}  # these tell apart paths with the same label
         self._labels = Counter[str]()
@@ -99,7 +102,7 @@ class HostValues:
 
     def computed(self, function: Callable[..., Any], *operands: Any) -> AccessPath:
         """The path that calls the pure `function` on `operands`, which are paths and constants."""
-        key = function, *(x if isinstance(x, AccessPath) else (type(x), repr(x)) for x in operands)
+        key = function, *map(_key, operands)
         if key not in self._computed:
             with torch_modes.without_modes(), torch_modes.without_overrides():
                 value = function(*(x.value if isinstance(x, AccessPath) else x for x in operands))
@@ -150,6 +153,18 @@ class HostValues:
         self.reads.make_known(path)
         self.tensors.add(id(path.value))
         return path.value  # type: ignore[no-any-return]
+
+
+def _key(x: Any) -> Any:
+    if type(x) is np.ndarray:
+        return buffer_contents(x)
+    return x if isinstance(x, AccessPath) else (type(x), repr(x))
+
+
+def with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
+    """Call `function`, with its last arguments as the keywords `names`."""
+    split = len(args) - len(names)
+    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
 
 
 def scalar_tensor(number: Any, dtype: torch.dtype) -> Tensor:

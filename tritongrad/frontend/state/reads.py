@@ -57,6 +57,7 @@ class Reads:
         self._by_id: set[int] = set()  # the objects whose `id` was taken
         # The paths whose real value some code has seen, so that no placeholder may stand for it.
         self.specialized: set[AccessPath] = set()
+        self.hidden: set[AccessPath] = set()  # a placeholder is stored there, for all code to see
         self._tentative: list[AccessPath] | None = None
         self._items: dict[AccessPath, list[AccessPath]] = {}  # of the tuples that were unpacked
         with self.tentatively() as self.roots:
@@ -85,7 +86,10 @@ class Reads:
             path.is_internal |= bool(path.parent and path.parent.is_internal)
             self.paths.append(path)
             self._choose_test(path)
-        self.specialize(path) if self._tentative is None else self._tentative.append(path)
+        if self._tentative is not None:
+            self._tentative.append(path)
+        elif path not in self.hidden:
+            self.specialize(path)
         return path
 
     @contextlib.contextmanager

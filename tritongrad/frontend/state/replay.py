@@ -1,18 +1,19 @@
 """Repeats a call's assignments to attributes and items after every compiled call.
 
     self.last = y           replayed: after each call, `self.last` is that call's `y`
-    self.calls += 1         refused
+    self.calls += 1         replayed if frontend/counters.py has kept the count from being guarded
     self.log.append(y)      refused
 
 Replaying an assignment is safe, because the guards check every value that it was computed from. But
-a counter or a growing list would fail its own guard, and be compiled again on every call. So those
-changes are left in place here, and capture then refuses them. They are allowed on arguments, which
-are often new objects on each call.
+a guarded counter or a growing list would fail its own guard, and be compiled again on every call.
+So those changes are left in place here, and capture then refuses them. They are allowed on
+arguments, which are often new objects on each call.
 """
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -32,20 +33,26 @@ class DeferredCall:
         return self.function, self.args
 
 
-def take_writes(state: Snapshot) -> list[DeferredCall]:
+def take_writes(
+    state: Snapshot, counters: Collection[tuple[WatchedObject, Any]] = ()
+) -> list[DeferredCall]:
     """Undo the changes that can be replayed, and return the calls that will repeat them."""
     writes = []
     for watched in state.watched_objects:
         now, keys = watched.changes()
         keys = [key for key in keys if not watched.is_cache(key)]
-        if keys and (write := _write(state, watched, now, keys)):
+        if keys and (write := _write(state, watched, now, keys, counters)):
             writes.append(write)
             watched.restore(watched.before)
     return writes
 
 
 def _write(
-    state: Snapshot, watched: WatchedObject, now: dict[Any, Any], keys: list[Any]
+    state: Snapshot,
+    watched: WatchedObject,
+    now: dict[Any, Any],
+    keys: list[Any],
+    counters: Collection[tuple[WatchedObject, Any]],
 ) -> DeferredCall | None:
     """The call that repeats the changes at `keys`, or None if they cannot be replayed."""
     target = watched.owner if watched.instance is None else watched.instance
@@ -57,6 +64,7 @@ def _write(
     is_counter = any(
         type(watched.before.get(key)) in (int, float) and not isinstance(new, bool | Tensor)
         for key, new in assigned.items()
+        if (watched, key) not in counters
     )
     grows = is_sequence and len(now) != len(watched.before)
     if (is_counter or grows) and not state.is_argument(target):

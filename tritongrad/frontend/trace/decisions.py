@@ -15,9 +15,10 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tritongrad.frontend.state.paths import AccessPath
+from tritongrad.frontend.state.watches import WatchedObject
 from tritongrad.frontend.trace.unrolled_loops import Reason
 from tritongrad.ir import Location
 
@@ -70,6 +71,8 @@ class Decisions:
     deferred: frozenset[Location | None] = frozenset()  # the lines refused only if they are reached
     # For each random generator that is read as a stream, the length of its table (draw_order.py).
     streams: Mapping[AccessPath, int] = field(default_factory=dict)
+    # The numbers from before the call that it changes, each with its path (counters.py).
+    counters: Mapping[tuple[WatchedObject, Any], AccessPath] = field(default_factory=dict)
     constant_numbers: int = 0  # how many numbers that vary have been specialized by starting over
     has_constant_numbers: bool = False  # whether all of them are, as a last resort
     # The loops that run up to a bound on their trip count, and skip the surplus iterations.
@@ -81,7 +84,7 @@ class Decisions:
     def rank(self) -> tuple[int, ...]:
         """A measure of progress. Each new decision raises it, and it is bounded, so retries end."""
         peeled = sum(map(self.peeled_iterations, self.peeled), len(self.masked))
-        numbers = self.constant_numbers, sum(self.streams.values())
+        numbers = self.constant_numbers, len(self.counters), sum(self.streams.values())
         rest = len(self.unrolled), len(self.tracked), peeled, *numbers
         lasting = len(self.not_bars), len(self.deferred)
         return *lasting, self.has_constant_numbers, self.assumes_sizes, self.sizes.symbols, *rest

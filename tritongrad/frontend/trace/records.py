@@ -179,4 +179,6 @@ class ScalarRecord:
     # host computes (varying_numbers.py).
     placeholders: dict[AccessPath, Any] = field(default_factory=dict)
     has_tensor_bounds: bool = False  # whether a guard could make some `range` constant
+    # The numbers that the call changes, and no guard tests (counters.py).
+    counters: set[tuple[WatchedObject, Any]] = field(default_factory=set)
     indices: list[Any] = field(default_factory=list)  # the host's numbers that index a tensor

@@ -13,6 +13,7 @@ from tritongrad.frontend.python.calls.operators import iterated
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called, special
 from tritongrad.frontend.python.values import abstract_values, tables
+from tritongrad.frontend.scalars.symbolic_scalars import is_on_host
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.reads import Reads
@@ -124,6 +125,31 @@ def _get(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _on_item(changes=False)(function, collection, *args, **kwargs)
 
 
+def _view(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`items` and `values`, which give placeholders for the numbers that vary."""
+    is_plain = type(collection) is dict and not args and not kwargs
+    if is_plain and any(map(is_on_host, (found := operators.mapping(collection)).values())):
+        abstract_values.require_order(collection)
+        if found is not collection:
+            return _VaryingView(collection, has_keys=function.__name__ == "items")
+    return _on_collection(Reads.contents)(function, collection, *args, **kwargs)
+
+
+class _VaryingView:
+    """A view of a dict. Like the real one, it reads each value only when its turn comes."""
+
+    def __init__(self, mapping: dict[Any, Any], has_keys: bool) -> None:
+        self.mapping, self.has_keys = mapping, has_keys
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+    def __iter__(self) -> Iterator[Any]:
+        for key in self.mapping:
+            value = operators.items(self.mapping)[key]
+            yield (key, value) if self.has_keys else value
+
+
 def _update(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_a(collection, dict):
         return consumes(function, collection, *map(iterated, args), **kwargs)
@@ -140,7 +166,8 @@ COLLECTION_METHODS: dict[str, Rule] = {
     "__contains__": operators.contains_plainly,
     "__len__": _on_collection(Reads.length),
     **dict.fromkeys(("keys", "__iter__", "__reversed__"), _on_collection(Reads.keys)),
-    **dict.fromkeys(("items", "values", "copy"), _on_collection(Reads.contents)),
+    **dict.fromkeys(("items", "values"), _view),
+    "copy": _on_collection(Reads.contents),
     **dict.fromkeys(
         ("append", "appendleft", "insert", "popleft", "popitem", "clear", "reverse", "move_to_end"),
         _on_collection(Reads.contents, changes=True),

@@ -47,7 +47,7 @@ from tritongrad.frontend.python.calls import (
 )
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects import attributes, side_effects
-from tritongrad.frontend.python.values import choices
+from tritongrad.frontend.python.values import choices, computed_tables
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.value_kinds import is_a
 
@@ -56,6 +56,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` by its rule. A method must be passed unbound, with its object first."""
     if choices.among(*args, *kwargs.values()) and not _only_stores(function, args):
         return choices.distribute(call, function, *args, **kwargs)
+    if (table := computed_tables.call(function, args, kwargs)) is not NotImplemented:
+        return table
     is_hashable = is_a(function, (type, types.FunctionType, *kinds.NATIVE_FUNCTIONS))
     if rule := (is_hashable and _RULES.get(function)) or _rule_by_class(function):
         return rule(function, *args, **kwargs)

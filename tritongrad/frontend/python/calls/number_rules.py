@@ -8,8 +8,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,18 @@ import torch
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.numpy_arithmetic import dtype_of
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, from_host, is_on_host
-from tritongrad.frontend.state.host_values import MAY_VARY, NUMBERS, common_class, plain_class
+from tritongrad.frontend.state.host_values import (
+    MAY_VARY,
+    NUMBERS,
+    common_class,
+    plain_class,
+    with_keywords,
+)
 from tritongrad.frontend.state.value_kinds import is_a, is_value
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import build
 
-_BUILTINS = abs, divmod, float, int, max, min, pow, round
+_BUILTINS = abs, float, int, max, min, pow, round
 _EXTREMES = {min: min, max: max, torch.sym_min: min, torch.sym_max: max}
 _CONVERSIONS = {torch.sym_float: float, torch.sym_int: int}
 
@@ -63,7 +67,7 @@ def _is_numerical(function: Any) -> bool:
 
 def _on_host(function: Any, operands: list[Any], keywords: tuple[str, ...]) -> Any:
     if keywords:
-        return from_host(_with_keywords, function, keywords, *operands)
+        return from_host(with_keywords, function, keywords, *operands)
     result = from_host(function, *operands)
     if function in (min, max) and is_on_host(result):
         # As after a branch, `max(0, x)` is a float whichever is larger. Its class then stays.
@@ -72,8 +76,3 @@ def _on_host(function: Any, operands: list[Any], keywords: tuple[str, ...]) -> A
             active().host.forget_class(result.path)
             return from_host(cls, result)
     return result
-
-
-def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
-    split = len(args) - len(names)
-    return operator.call(function, *args[:split], **dict(zip(names, args[split:], strict=True)))

@@ -34,6 +34,7 @@ from tritongrad.frontend.python.objects.attributes import bind, called, lookup, 
 from tritongrad.frontend.python.values import (
     abstract_values,
     choices,
+    computed_tables,
     copies,
     iterables,
     leaks,
@@ -61,7 +62,9 @@ def unary(name: str, x: Any) -> Any:
         return choices.distribute(unary, name, x)
     if method := special(x, f"__{name}__"):
         return method()
-    return opaque_calls.call(getattr(operator, name), x)
+    native = getattr(operator, name)
+    table = NotImplemented if is_data(x) else computed_tables.call(native, (x,), {})
+    return opaque_calls.call(native, x) if table is NotImplemented else table
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
@@ -73,6 +76,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return texts.later(operator.mod, a, b)
     if is_data(a) and is_data(b):
         return native(a, b)
+    if (table := computed_tables.call(native, (a, b), {})) is not NotImplemented:
+        return table
     if name in ("eq", "ne") and a is not b and _is_inherited(a, "__eq__"):
         copies.require_identity(a, b)
     plain = name.removeprefix("i")
@@ -321,7 +326,8 @@ def each_unpacked(x: Any, pattern: Pattern) -> Iterator[Any]:
 def mapping(x: Any) -> Any:
     """Like `iterated`, for `**x`."""
     if is_a(x, dict) and not special(x, "__iter__"):
-        if type(x) is dict and any(type(item) in MAY_VARY for item in x.values()):
+        is_short = type(x) is dict and len(x) <= tables.SHORT  # a longer one has a single guard
+        if is_short and any(type(item) in MAY_VARY for item in x.values()):
             read(Reads.keys, x)
             return {key: _Items(x)[key] for key in x}
         read(Reads.contents, x)

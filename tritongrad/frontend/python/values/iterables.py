@@ -109,7 +109,9 @@ def as_symbolic(x: Any) -> SymbolicIterable | None:
     x = x.table if type(x) is tables.VaryingItems else x
     has_items = type(x) in (list, tuple) or (type(x) is np.ndarray and x.ndim > 0)
     if has_items and len(x) > SHORT:
-        return active().staging.split_pieces.get(id(x)) or _table(x) or _tensors(x)
+        if tables.is_table(x):
+            return _table(x)
+        return active().staging.split_pieces.get(id(x)) or _tensors(x)
     return x if isinstance(x, SymbolicIterable) else None
 
 
@@ -161,10 +163,8 @@ def _tensors(items: Sequence[Any]) -> SymbolicIterable | None:
     return SymbolicIterable(len(items), at, lambda: items, _sized(items))
 
 
-def _table(items: Sequence[Any]) -> SymbolicIterable | None:
+def _table(items: Sequence[Any]) -> SymbolicIterable:
     """Iterate over a list or an array of numbers, such as a schedule of step sizes."""
-    if not tables.is_table(items):
-        return None
     before = list(items) if type(items) is list else items
     live = tables.VaryingItems(items)
 

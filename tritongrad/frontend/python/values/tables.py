@@ -90,8 +90,9 @@ def subscript(x: Any, key: Any) -> Any:
     if not all(class_of(part) is int or isinstance(part, np.integer) for part in parts):
         return NotImplemented
     if not any(type(part) is SymbolicScalar for part in parts):
-        is_plain = len(parts) == 1 and type(parts[0]) is int and (path := varying_path(x))
-        return item(x, parts[0]) if is_plain and path else NotImplemented
+        host = active().host  # one item has a history of its own, so the others are not compared
+        is_varying = host.reads.path_of(x) in host.tables and varying_path(x)
+        return item(x, key) if is_varying and type(key) is int else NotImplemented
     if not is_table(x):
         return NotImplemented
     for part in parts:
@@ -127,8 +128,12 @@ def length(x: Any, may_vary: bool = True) -> Any:
 
 def item(x: Any, index: Any) -> Any:
     """The item of the table `x` at `index`, which is a plain or symbolic integer."""
-    path, is_array = varying_path(x), type(x) is np.ndarray
+    is_array, reads = type(x) is np.ndarray, active().host.reads
     has_rows = x.ndim > 1 if is_array else type(x[0]) is tuple
+    if is_on_host(index) and not has_rows and type(x) is not tuple and not reads.is_read_whole(x):
+        path = reads.path_of(x)  # the guard reads that one item, and compares none
+    else:
+        path = varying_path(x)
     if not path:
         read(Reads.buffer if is_array else Reads.contents, x)
     if type(index) is not SymbolicScalar and (not path or not -len(x) <= index < len(x)):
@@ -138,7 +143,9 @@ def item(x: Any, index: Any) -> Any:
         return _view(path, index) if path and type(index) is int else _at(x, None, index)
     columns = range(len(x[0])) if has_rows else [None]
     if type(index) is int or is_on_host(index):
-        source = (_item_of, path) if path else (_item_among, *_flattened(x))
+        numbers = () if path else _flattened(x)
+        is_mixed = any(map(is_on_host, numbers))
+        source = (_item_among, *numbers) if is_mixed else (_item_of, path or tuple(x))
         found = [from_host(*source, index, j, len(columns)) for j in columns]
     else:
         found = [_at(x, column, index) for column in columns]
