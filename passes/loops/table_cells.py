@@ -34,10 +34,11 @@ first, since they decide in which order the loop carries the table's axes.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tritongrad.ir import Function, Op, Value, build
+from tritongrad.ir import Function, Loop, Op, Value, build
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.loops.table_layouts import put_written_axes_first, written_tables
 from tritongrad.passes.optimize.simplify import simplify
@@ -114,9 +115,18 @@ class _DirectAccess(Rewriter):
     def __init__(self, tables: Collection[Value]) -> None:
         super().__init__()
         self.tables = {x for x in tables if not x.made_by("transpose", "gather")}
+        self.rows: dict[Value, set[Value]] = defaultdict(set)  # that were gathered from each table
+        # Rows whose table has been written to since. To read its old version would need a copy.
+        self.stale: set[Value] = set()
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "scatter" or isinstance(op, Loop):
+            for x in op.operands:
+                self.stale |= self.rows.pop(_before_transposes(x)[0], set())
         if not _is_at_one_position(op):
+            return self.copy(op)
+        if _before_transposes(op.operands[0])[0] in self.stale:
+            self.stale.add(op.result)
             return self.copy(op)
         is_write = op.name == "scatter"
         whole = _as_part(op.operands[0])
@@ -128,6 +138,7 @@ class _DirectAccess(Rewriter):
         table, indices = self[part.table], [self[part.positions[axis]] for axis in leading]
         order = [axis - len(leading) for axis in part.axes]
         if not is_write:
+            self.rows[part.table].add(op.result)
             return [build.transpose(build.gather(table, indices), order)]
         rows = build.untranspose(self[op.operands[1]], order)
         return [build.transpose(build.scatter(op.attrs["mode"], table, rows, indices), whole.axes)]

@@ -8,7 +8,10 @@ import torch
 import tritongrad
 from support import kernel_audit
 from support.samples import nested_loops as samples
-from support.targets import TRITON, Target
+from support.targets import TRITON, Target, rand
+from tritongrad import ir
+from tritongrad.ir.analysis.in_place import find_in_place_buffers
+from tritongrad.ir.nodes import walk
 from tritongrad.runtime import buffers
 
 ARGUMENTS = {
@@ -53,6 +56,25 @@ def test_cells_agree_with_eager(fn):
 @by_name([samples.newton, samples.shuffled_columns, samples.by_columns])
 def test_second_derivatives_of_kernels(fn):
     Target("cpu").agree(fn, ARGUMENTS[fn](3), order=2)
+
+
+@pytest.mark.slow_kernels
+def test_programs_do_not_divide_an_axis_that_is_scattered_along(target):
+    target.agree(samples.binned_inputs, (rand(3, 3, 600), None, torch.randint(600, (3, 3))))
+
+
+@pytest.mark.slow_kernels
+def test_a_matmul_over_the_inner_tape(target):
+    target.agree(samples.fixed_point, samples.solver_arguments(3, 19, 17))
+
+
+@by_name([samples.soft_dtw, samples.two_tables, samples.copied_row], quick=[samples.copied_row])
+def test_cells_are_written_in_place(fn):
+    stages = Target("reference").explain(fn, *samples.table_arguments(3)).stages
+    ops = ir.parse(stages["scan_indexed"]).ops
+    writes = [op for op in walk(ops) if op.name == "scatter"]
+    assert writes and all(op.operands[1].shape == (samples.B,) for op in writes)
+    assert all(op.result in find_in_place_buffers(ops) for op in writes)
 
 
 def repeated_sines(h, counts):

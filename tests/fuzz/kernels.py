@@ -141,6 +141,7 @@ LOOKUPS = {
         "{BH}[token % B]", "{BH}.gather(1, ({integers}) % H)", "w[{J}] * {BH}",
         "{BH}.index_add(0, token % B, row) / B", "row[token % B, {J}][:, None] * bias",
         "{BH}.scatter_add(1, ({integers}) % H, row) / H",
+        "torch.zeros_like(x).index_add(0, token % B, row) / B",
     ],
     "B": ["row[torch.arange(B), {J}]", "{BH}[torch.arange(B), token % H]", "w[{J}, token % H]"],
     "H": ["{H}[({integers})[0] % H]"],

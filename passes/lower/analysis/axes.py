@@ -19,6 +19,7 @@ from tritongrad.ir import Dim, Loop, Op, Value
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, axis_links, names_with
+from tritongrad.ir.ops.axis_maps import unlinked
 from tritongrad.tuning import Tuning
 
 AxisClass: TypeAlias = tuple[Value, int]  # named by one of its members: a value, and its axis
@@ -95,6 +96,9 @@ class AxisClasses:
                 for position, x in enumerate(op.operands):
                     self._join(x, op.result, axis_links(op, position))
                 self._note_cuts(op)
+                if op.name == "scatter":  # a row may go to any position of an indexed axis
+                    indexed = unlinked(axis_links(op, 0), op.result.rank)
+                    self._read_across += [(op.result, axis) for axis in indexed]
 
     def _visit_partial(self, op: Op) -> None:
         """A `partial` couples no axis of its operand: each program reduces only its own block."""

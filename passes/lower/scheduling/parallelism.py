@@ -165,12 +165,14 @@ class Parallelism:
 
     def _weights(self, dot: Op) -> TensorType:
         """One program's part of a matmul's weights: the operand that comes from outside the loop,
-        or else the second."""
+        or else the second. Of an inner loop's tape it holds one block at a time."""
         position = int(dot.operands[0] in self.inside or dot.operands[1] not in self.inside)
         x, result = dot.operands[position], self.classes.of(dot.result)
         links = axis_links(dot, position)
         divided = {axis for axis, to in links.items() if result[to] in self.axes}
-        return x.type.with_shape(size for axis, size in enumerate(x.shape) if axis not in divided)
+        block = self.machine.tuning.min_tape_block
+        held = (n if self.inside.isdisjoint(dims.symbols(n)) else block for n in x.shape)
+        return x.type.with_shape(size for axis, size in enumerate(held) if axis not in divided)
 
 
 def _check_ops(op: Op, machine: Machine) -> None:

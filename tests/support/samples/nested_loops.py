@@ -223,6 +223,14 @@ def shuffled_columns(xs, w, labels):
     return h
 
 
+def binned_inputs(xs, w, labels):
+    """Nothing but the scatter mixes the columns of the state."""
+    h = xs[0]
+    for x, label in zip(xs, labels, strict=True):
+        h = torch.tanh(h + torch.zeros_like(h).index_add(1, label, x[:, : len(label)]))
+    return h
+
+
 def lookup_in_while(xs, w, labels):
     h, t = xs[0], 0
     while t < len(xs) and h.abs().max() < 50:
@@ -243,7 +251,7 @@ def lookup_in_inner_while(xs, w, labels):
 LOOKUPS = [
     *(by_row_and_label, by_repeated_rows, by_gather, by_several_labels, path_score, batch_first),
     *(language_model, likelihood_of_state, resampled, shuffled_columns, lookup_in_while),
-    lookup_in_inner_while,
+    *(binned_inputs, lookup_in_inner_while),
 ]
 
 # Tables that are filled from neighbouring cells. Each takes the costs of [B, N, M] cells.
@@ -326,6 +334,16 @@ def two_rows(cost):
     return before
 
 
+def copied_row(cost):
+    """The copy keeps the values that the row had before the inner loop."""
+    d = cost.clone()
+    for i in range(d.shape[1]):
+        old = d[:, i].clone()
+        for j in range(1, d.shape[2]):
+            d[:, i, j] = torch.tanh(old[:, j - 1] - d[:, i, j - 1] + d[:, i - 1, j])
+    return d
+
+
 def spans(cost):
     """The inside algorithm, which sums over the ways to split each span."""
     n, chart = cost.shape[1], torch.zeros_like(cost)
@@ -338,4 +356,7 @@ def spans(cost):
     return chart[:, 0, n - 1]
 
 
-TABLES = [soft_dtw, by_columns, banded, one_pair, pair_by_pair, two_tables, two_rows, spans]
+TABLES = [
+    *(soft_dtw, by_columns, banded, one_pair, pair_by_pair, two_tables, two_rows),
+    *(copied_row, spans),
+]
