@@ -30,26 +30,33 @@ After `index_cells(before)`:
 
 There may be transposes between those ops, as there are in `d[:, i, j]`. The writes are merged
 first, since they decide in which order the loop carries the table's axes.
+
+A table that is only read is indexed by the outer loop's counter first, for the same reason. The
+inner loop then scans one row of it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tritongrad.ir import Function, Loop, Op, Value, build
+from tritongrad.ir.nodes import walk
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.passes.loops.table_layouts import put_written_axes_first, written_tables
+from tritongrad.passes.optimize.hoist import hoist_invariants
 from tritongrad.passes.optimize.simplify import simplify
 
 
 def index_cells(function: Function) -> Function:
     """`function` must be simplified. The result is too."""
-    if not written_tables(function):
-        return function
-    function = simplify(put_written_axes_first(_WriteMerger().function(function)))
-    return simplify(_DirectAccess(written_tables(function)).function(function))
+    if written_tables(function):
+        function = simplify(put_written_axes_first(_WriteMerger().function(function)))
+        function = simplify(_DirectAccess(written_tables(function)).function(function))
+    reorderer = _OuterIndexFirst(function)
+    return hoist_invariants(simplify(reorderer.function(function))) if reorderer.reads else function
 
 
 class _Part(NamedTuple):
@@ -142,3 +149,37 @@ class _DirectAccess(Rewriter):
             return [build.transpose(build.gather(table, indices), order)]
         rows = build.untranspose(self[op.operands[1]], order)
         return [build.transpose(build.scatter(op.attrs["mode"], table, rows, indices), whole.axes)]
+
+
+class _OuterIndexFirst(Rewriter):
+    """Reorders the gathers of a cell, so that an index which changes less often comes earlier."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.depths: dict[Value, int] = defaultdict(int)  # of the innermost loop that it varies in
+        self._find_depths(function.ops, 0)
+        self.reads: dict[Op, _Part] = {}
+        tables = written_tables(function)
+        for op in (x for x in walk(function.ops) if x.name == "gather" and _is_at_one_position(x)):
+            part = _as_part(op.result)
+            depths = [self.depths[index] for index in part.positions.values()]
+            is_fixed = part.table not in tables and self.depths[part.table] <= min(depths)
+            if is_fixed and any(a > b > 0 for a, b in itertools.combinations(depths, 2)):
+                self.reads[op] = part
+
+    def _find_depths(self, ops: Sequence[Op], depth: int) -> None:
+        for op in ops:
+            for region in op.regions:
+                self.depths.update(dict.fromkeys(region.params, depth + 1))
+                self._find_depths(region.ops, depth + isinstance(op, Loop))
+            deepest = max((self.depths[x] for x in op.reads), default=0)
+            self.depths.update(dict.fromkeys(op.results, deepest))
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not (part := self.reads.get(op)):
+            return self.copy(op)
+        value, axes = self[part.table], [*range(part.table.rank)]
+        for axis, index in sorted(part.positions.items(), key=lambda item: self.depths[item[1]]):
+            value = build.gather(build.move_axis(value, axes.index(axis), 0), [self[index]])
+            axes.remove(axis)
+        return [build.transpose(value, map(axes.index, part.axes))]

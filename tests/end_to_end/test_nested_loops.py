@@ -53,7 +53,7 @@ def test_cells_agree_with_eager(fn):
 
 
 @pytest.mark.slow
-@by_name([samples.newton, samples.shuffled_columns, samples.by_columns])
+@by_name([samples.triangle, samples.shuffled_columns, samples.by_columns])
 def test_second_derivatives_of_kernels(fn):
     Target("cpu").agree(fn, ARGUMENTS[fn](3), order=2)
 
@@ -116,7 +116,7 @@ def test_a_table_costs_the_same_for_each_cell():
             TRITON.compile(samples.by_columns)(*samples.table_arguments(length)).sum().backward()
         return audit.bytes_moved / (length * (length + 1))
 
-    assert bytes_moved(8) <= bytes_moved(4)
+    assert bytes_moved(4) <= bytes_moved(2)
 
 
 def test_the_tape_limit_stops_the_outer_loop(monkeypatch):

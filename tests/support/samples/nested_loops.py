@@ -263,7 +263,7 @@ def table_arguments(length, rows=B):
 
 def _bordered(cost):
     rows, n, m = cost.shape
-    table = cost.new_full((rows, n + 1, m + 1), 1e3)
+    table = cost.new_full((rows, n + 1, m + 1), 20.0)
     table[:, 0, 0] = 0
     return table, n, m
 
