@@ -8,7 +8,12 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from tritongrad.ir.errors import NumberLimitError, OutOfRangeError, UnsetVariableError
+from tritongrad.ir.errors import (
+    NumberLimitError,
+    OutOfRangeError,
+    UnsetItemError,
+    UnsetVariableError,
+)
 from tritongrad.ir.nodes import Op
 
 ERRORS: dict[str, type[Exception]] = {
@@ -16,7 +21,7 @@ ERRORS: dict[str, type[Exception]] = {
     for error in (
         *(AssertionError, IndexError, NotImplementedError, OverflowError, RuntimeError),
         *(AttributeError, TypeError, ValueError, ZeroDivisionError),
-        *(NumberLimitError, OutOfRangeError, UnsetVariableError),
+        *(NumberLimitError, OutOfRangeError, UnsetItemError, UnsetVariableError),
     )
 }
 

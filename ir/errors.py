@@ -25,6 +25,10 @@ class UnsetVariableError(UnboundLocalError, IndexError):
     """A variable is read on a path that has not set it."""
 
 
+class UnsetItemError(TypeError):
+    """An item of a preallocated list is read, and no loop has assigned it."""
+
+
 class VerifyError(TritongradError):
     """An IR function breaks a typing or scoping rule."""
 

@@ -61,6 +61,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.intercept.scalar_arguments",
     "tritongrad.frontend.python.histories.growing_tensors",
     "tritongrad.frontend.python.histories.list_functions",
+    "tritongrad.frontend.python.histories.positions",
     "tritongrad.frontend.python.histories.subscripts",
     "tritongrad.frontend.python.values.lists",
     "tritongrad.frontend.python.values.iterables",

@@ -354,3 +354,18 @@ def last_one_popped(xs, w):
     last = ys.pop()
     del ys[0]
     return torch.stack(ys), last
+
+
+def by_its_own_counter_in_a_while(xs, w):
+    ys, k = [w, xs[0]], 1
+    while (ys[k] - ys[k - 1]).abs().max() > 1e-2:
+        ys.append(0.4 * ys[k] + w)
+        k += 1
+    return torch.stack(ys)
+
+
+def returned_with_gaps(xs, w):
+    hs = [None] * (len(xs) + 2)
+    for t, x in enumerate(xs):
+        hs[t + 1] = x * w
+    return hs

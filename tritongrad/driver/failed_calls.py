@@ -12,7 +12,7 @@ import copy
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.ir import Location
-from tritongrad.ir.errors import NumberLimitError, TapeLimitError
+from tritongrad.ir.errors import NumberLimitError, TapeLimitError, UnsetItemError
 from tritongrad.options import Options
 
 
@@ -39,6 +39,8 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
         if options.fullgraph:
             raise copy.copy(error.reason) from error.__cause__
         return error.reason
+    if isinstance(error, UnsetItemError) and not options.fullgraph:
+        return CaptureError(str(error), "Fill the list with tensors before the loop.")
     if isinstance(error, NumberLimitError) and not options.fullgraph:
         return CaptureError(str(error), "Compute it outside the function.")
     if not captured.handlers or isinstance(error, TapeLimitError):

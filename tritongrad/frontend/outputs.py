@@ -154,15 +154,17 @@ class Outputs:
             return leaf
         # A list that starts with an argument, as `states = [h]` does, holds that very tensor.
         first = [*itertools.takewhile(bool, map(self.as_input, leaf))]
-        segment = lists.dense([*leaf][len(first) :])
+        segment = lists.dense([*leaf][len(first) :], not self.tracer.staging.has_other_gaps)
         tensor_attributes.refuse_of_items(self.tracer, None, segment.sites)
         parts = [*map(self.laid_out, segment.rows)]
         for part in parts:  # the caller may use only some of the items
             if (rows := self.values[part.position]).dtype.is_floating_point:
                 self.values[part.position] = build.fence(rows, "zeros")
-        return Unwrapped(
-            [*first, *parts], partial(_listed, type(leaf), segment.abstract, len(first))
-        )
+        make = partial(_listed, type(leaf), segment.abstract, len(first))
+        if segment.is_set is None:
+            return Unwrapped([*first, *parts], make)
+        parts = [self.laid_out(segment.is_set), *first, *parts]  # type: ignore[list-item]
+        return Unwrapped(parts, partial(_with_gaps, make))
 
     def as_input(self, x: Any) -> Returned | None:
         if not isinstance(x, Tensor):
@@ -245,6 +247,13 @@ def _listed(cls: type, abstract: Any, count: int, *parts: Tensor) -> Any:
             *(abstract_values.unflatten(abstract, iter(tensors), None) for tensors in items),
         ]
     )
+
+
+def _with_gaps(make: Callable[..., Any], is_set: Tensor, *parts: Tensor) -> Any:
+    """The list that `make` builds, with None in the slots that were never assigned."""
+    items = make(*parts)
+    flags = [True] * (len(items) - len(is_set)) + is_set.tolist()
+    return type(items)(x if flag else None for x, flag in zip(items, flags, strict=True))
 
 
 def _items(rows: Tensor) -> Sequence[Tensor]:

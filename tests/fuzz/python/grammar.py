@@ -30,6 +30,8 @@ VECTOR = {
     "lists": (
         *("($list1[-1] if $list1 else $x)", "sum($list, $x) * 0.2"),
         *("$x / (1 + $length)", "$state / (1 + $length)"),
+        "($list1[-2] if len($list1) > 1 else $x)",
+        "($list1[len($list1) // 2] if $list1 else $x)",
     ),
     "handlers": ("attempt(lambda: $risky, $x)",),
     "modes": ("untracked($state)", "($x.detach().float() @ torch.eye(3)).double()"),

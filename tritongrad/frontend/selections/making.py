@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tritongrad.compat.torch import torch_symbols
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.checks.index_bounds import polynomial
+from tritongrad.frontend.checks.index_bounds import least, polynomial
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Dim, Size, Value, build, dims, extern
@@ -84,7 +84,9 @@ def length_of(
         is_equal = build.equal(define(), build.size(known[alike]))
         if assumes(is_equal, "this slice is lined up with another, but the two differ in length"):
             return known[alike]
-    known[alike] = _shared(key, define, sites)
+    is_new, known[alike] = not _is_visible(key), _shared(key, define, sites)
+    if is_new and min(least(polynomial(length)), least(bound)) > 0:  # attention asks for this
+        torch_symbols.promise(active().sizes.size(known[alike]) >= 1)
     return known[alike]
 
 

@@ -17,9 +17,9 @@ again if the storage has changed.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -79,8 +79,7 @@ class Storage:
     may_alias: set[Storage] = field(default_factory=set)
     # Set once one of those is written. Reading this storage then raises it.
     invalidation: CaptureError | None = None
-    # The cause and the remedy with which to refuse such a write at once.
-    refuses_writes: tuple[str, str] | None = None
+    refuse_write: Callable[[], Any] | None = None  # if set, such a write calls this at once
 
     def note_aliased_rows(self) -> None:
         """This storage holds a list's items as rows, and two items may be one tensor in eager mode.

@@ -100,6 +100,7 @@ class Staging:
     growing_tensors: dict[int, Any] = field(default_factory=dict)
     extensions: dict[int, Any] = field(default_factory=dict)
     open_operators: set[str] = field(default_factory=set)  # whose kernels are being traced
+    has_other_gaps: bool = False  # whether an unset slot of a list may hold anything but None
     has_segments: bool = False  # whether any list holds a `ListSegment`
 
     def note_unavoidable(self, error: Exception) -> Exception:

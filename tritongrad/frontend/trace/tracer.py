@@ -429,8 +429,8 @@ class Tracer:
         of a region that has ended, such as the other arm of this branch, cannot have been reached.
         """
         for storage in (x for x in storages if x.scope.is_open):
-            if storage.refuses_writes:
-                raise CaptureError(*storage.refuses_writes)
+            if storage.refuse_write:
+                storage.refuse_write()
             error = CaptureError(
                 "this in-place write may or may not reach another tensor: the result of a loop or "
                 "branch can be the very tensor that went into it, depending on the data",

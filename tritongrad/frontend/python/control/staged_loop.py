@@ -209,7 +209,7 @@ class StagedLoop:
             raise TraceAgain from None
         except CaptureError:
             if self.growths.is_guess:  # it may be a window, which soon stops growing
-                warm_up.peel(self.site)
+                warm_up.peel(self.site, most=warm_up.SHORT)
             raise
         finally:
             self.tracer.staging.loops = outer_loops

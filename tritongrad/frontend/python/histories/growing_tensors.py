@@ -53,7 +53,7 @@ class Extension(NamedTuple):
     tensor: Tensor
     axis: int
     at_front: bool
-    count: int | None  # of the new rows
+    new_rows: int | None
 
 
 def rows_of(x: Any) -> Rows | None:
@@ -63,7 +63,7 @@ def rows_of(x: Any) -> Rows | None:
 
 def extension_of(x: Any) -> Extension | None:
     tracer = active()
-    return tracer.staging.extensions.get(id(tracer.fake_if_input(x)))  # type: ignore[no-any-return]
+    return tracer.staging.extensions.get(id(tracer.fake_if_input(x)))
 
 
 def row_type(x: Tensor, axis: int) -> Leaf:
@@ -102,8 +102,8 @@ def _whole(entries: Sequence[Any], axis: int) -> Tensor:
         return lists.dense(lists.settled(entries)).rows[0].movedim(0, axis)
 
 
-def _read(entries: Sequence[Any], axis: int) -> Tensor:
-    frozen.freeze([whole := _whole(entries, axis)])
+def _read(entries: Sequence[Any], rows: Rows) -> Tensor:
+    frozen.freeze([whole := _whole(entries, rows.axis)], lists.sites_of(rows.entries))
     return whole
 
 
@@ -161,7 +161,7 @@ def intercept(func: Any, args: Any, kwargs: Any) -> Any:
         return result
 
     def whole(x: Tensor) -> Tensor:
-        return _read(found.entries, found.axis) if (found := rows_of(x)) else x
+        return _read(held.entries, held) if (held := rows_of(x)) else x
 
     args, kwargs = pytree.tree_map_only(Tensor, whole, (args, kwargs))
     return func(*args, **kwargs)
@@ -210,8 +210,8 @@ def _indexed(rows: Rows, index: Any) -> Any:
 
 def _picked(rows: Rows, before: Sequence[Any], item: Any, after: Sequence[Any]) -> Any:
     if type(item) is not slice:
-        frozen.freeze([row := subscripts.get([*rows.entries], item)])
+        frozen.freeze([row := subscripts.get([*rows.entries], item)], lists.sites_of(rows.entries))
         return row[(*before, *after)]
     if item.step is not None or not (entries := subscripts.get([*rows.entries], item)):
         return NotImplemented
-    return _read(entries, rows.axis)[(*before, slice(None), *after)]
+    return _read(entries, rows)[(*before, slice(None), *after)]

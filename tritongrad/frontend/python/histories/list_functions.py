@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tritongrad.frontend.aten import preconditions
 from tritongrad.frontend.checks import emit, integer_overflow
-from tritongrad.frontend.python.histories import subscripts
+from tritongrad.frontend.python.histories import positions, subscripts
 from tritongrad.frontend.python.values import abstract_values, lists
 from tritongrad.frontend.python.values.abstract_values import Leaf
 from tritongrad.frontend.python.values.lists import ListSegment
@@ -97,7 +97,7 @@ def _reverse(entries: Any) -> None:
 
 
 def _insert(entries: list[Any], index: Any, item: Any) -> None:
-    is_plain = type(index) is int and subscripts.is_plain(entries, index - (index > 0))
+    is_plain = type(index) is int and positions.is_plain(entries, index - (index > 0))
     if not is_plain and not (type(index) is int and index == 0):
         lists.refuse(entries)
     entries.insert(index, item)

@@ -69,7 +69,7 @@ class Carried(NamedTuple):
 
     recent: Sequence[Any]  # the last item comes first
     buffers: Sequence[Tensor]  # one for each leaf of an item
-    count: Any  # of the items that this loop has added, if that is known
+    added: Any  # how many items this loop has added, if that is known
 
 
 class OwningLoop(NamedTuple):
@@ -98,7 +98,7 @@ class Past:
     @property
     def count(self) -> Any:
         """How many items the earlier iterations have added."""
-        return self.need(is_counted=True) if self.carried.count is None else self.carried.count
+        return self.need(is_counted=True) if self.carried.added is None else self.carried.added
 
     def recent(self, distance: int) -> Any:
         if distance <= len(self.carried.recent):
@@ -121,7 +121,7 @@ class Past:
         tracer = active()
         with bookkeeping():
             rows = [tracer.wrap(build.gather(tracer.read(x), [slots]), x.device) for x in buffers]
-        frozen.freeze(rows)
+        frozen.freeze(rows, self.sites)
         return ListSegment(self.layout.item, rows, None, self.sites)
 
     def whole(self, added: Sequence[Any]) -> ListSegment:
@@ -131,7 +131,7 @@ class Past:
         length = SymbolicScalar(count, self.sites) + lists.length(self.prefix)
         with bookkeeping():
             rows = [x[:length] for x in buffers]
-        frozen.freeze(rows)
+        frozen.freeze(rows, self.sites)
         return ListSegment(self.layout.item, rows, None, self.sites)
 
     def settled(self, items: Sequence[Any]) -> list[Any]:
@@ -195,7 +195,7 @@ class Past:
             else:
                 rows = [*abstract_values.flatten(entry, item)]
                 slots, count = self.slots(count), count + 1
-            frozen.freeze(rows)
+            frozen.freeze(rows, self.sites)
             news = (build.cast(tracer.read(x), y.dtype) for x, y in zip(rows, values, strict=True))
             values = [
                 build.scatter("set", x, new, [slots]) for x, new in zip(values, news, strict=True)
@@ -230,17 +230,19 @@ def capacity(layout: Layout, prefix: Sequence[Any], trip_count: Any) -> Any:
 
 
 @bookkeeping()
-def first_buffers(layout: Layout, prefix: Sequence[Any], trip_count: Any) -> list[Tensor]:
+def first_buffers(layout: Layout, prefix: Sequence[Any], loop: OwningLoop) -> list[Tensor]:
     """The buffers before the first iteration. Each has a spare row if the stride is not fixed."""
     if not layout.is_whole and not layout.ring:
         return []
     blanks = [*abstract_values.flatten(ANY, layout.item)]
     starts, spare = [x[None][:0] for x in blanks], int(layout.stride is None or not layout.most)
     if prefix:
-        kept = lists.dense(prefix) if layout.is_whole else last_rows(prefix, layout.ring)
+        kept = (
+            lists.dense(prefix) if layout.is_whole else last_rows(prefix, layout.ring, loop.sites)
+        )
         starts = lists.rows_like(kept, layout.item)
-        frozen.freeze(starts)
-    size = capacity(layout, prefix, trip_count) if layout.is_whole else layout.ring
+        frozen.freeze(starts, loop.sites)
+    size = capacity(layout, prefix, loop.trip_count) if layout.is_whole else layout.ring
     return [torch.cat([x, x.new_zeros(size + spare - x.shape[0], *x.shape[1:])]) for x in starts]
 
 
@@ -277,22 +279,22 @@ def from_end(entries: Sequence[Any], distance: int) -> Any:
 def at_distance(entries: Sequence[Any], distance: Any) -> Any:
     """Like `from_end`, but from a buffer, so that `distance` may be known only at run time."""
     if not (found := open_past(entries)):
-        return last_rows(entries, distance).item(0)
+        return last_rows(entries, distance, lists.sites_of(entries)).item(0)
     value = SymbolicScalar.lift(distance).value
     reach = index_bounds.most(index_bounds.polynomial(value))
     return found[0].rows(found[1], value, reach).item(None)
 
 
 @bookkeeping()
-def last_rows(entries: Sequence[Any], count: int) -> ListSegment:
+def last_rows(entries: Sequence[Any], count: int, sites: frozenset[LoopSite]) -> ListSegment:
     """The last `count` items. If there are fewer, the first rows are arbitrary."""
     plain = [i for i, entry in enumerate(entries) if type(entry) is not ListSegment]
     start = plain[-count] if len(plain) >= count else 0
     if lists.is_growing(entries[start:]) and (found := open_past(entries)):
         return found[0].rows(found[1], count - build.iota((count,)), count)
     segment = lists.dense(entries[start:])
-    frozen.freeze(segment.rows)
+    frozen.freeze(segment.rows, sites)
     padded = (torch.cat([x.new_zeros(count, *x.shape[1:]), x]) for x in segment.rows)
     rows = [x[torch.arange(count, device=x.device) + (x.shape[0] - count)] for x in padded]
-    frozen.freeze(rows)
+    frozen.freeze(rows, sites)
     return replace(segment, rows=rows)

@@ -58,8 +58,13 @@ def opening(stage: Callable[[], R]) -> R:
             owner[:] = entries
         raise
     for owner, _ in originals.values():
-        owner[:] = [replace(x, owner=None) if _is_open(x) else x for x in owner]
+        owner[:] = [_closed(x) if _is_open(x) else x for x in owner]
     return result
+
+
+def _closed(segment: ListSegment) -> ListSegment:
+    frozen.freeze(segment.rows, segment.sites)
+    return replace(segment, owner=None)
 
 
 def _is_open(entry: Any) -> bool:
@@ -93,7 +98,7 @@ def _write(owner: list[Any], index: Any, value: Any, sites: frozenset[LoopSite])
         _refuse_unlike(sites)
     if not segment or abstract is not segment.abstract:
         raise NeedsSlots(owner, abstract, sites)
-    frozen.freeze(tensors)
+    frozen.freeze(tensors, sites)
     for rows, x in zip(segment.rows, tensors, strict=True):
         tensor_attributes.note_appended(active(), x)
         rows[index] = x
@@ -120,7 +125,7 @@ def _opened(entries: Sequence[Any], need: NeedsSlots) -> ListSegment:
     except Conflict:
         _refuse_unlike(need.sites)
     segment = lists.with_gaps(entries, abstract, need.sites)
-    frozen.freeze(segment.rows)
+    frozen.freeze(segment.rows, segment.sites)
     tracer, is_set = active(), segment.is_set
     rows = [tracer.wrap(tracer.read(x), x.device) for x in segment.rows]
     return replace(

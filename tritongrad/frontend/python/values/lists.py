@@ -37,6 +37,7 @@ from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Size, build
+from tritongrad.ir.errors import UnsetItemError
 from tritongrad.ir.types import INDEX
 
 
@@ -76,7 +77,7 @@ class ListSegment(abstract_values.RegionLocal):
             _require_set(self.is_set[position], self.sites)
         tensors = [rows if position is None else rows[position] for rows in self.rows]
         if self.owner is not None:  # a later assignment must not change the item
-            frozen.freeze(tensors := [x.clone() for x in tensors])
+            frozen.freeze(tensors := [x.clone() for x in tensors], self.sites)
         for x in tensors:
             tensor_attributes.note_item(active(), x, self.sites)
         item = abstract_values.unflatten(self.abstract, iter(tensors), self.sites)
@@ -87,7 +88,7 @@ class ListSegment(abstract_values.RegionLocal):
 def _require_set(is_set: Tensor, sites: frozenset[LoopSite]) -> None:
     with active().at_user_line():
         message = "a list's item is read before a compiled loop has assigned it"
-        emit.require(active().read(is_set), TypeError, message, sites)
+        emit.require(active().read(is_set), UnsetItemError, message, sites)
 
 
 def has_segments(x: Any) -> bool:
@@ -203,8 +204,9 @@ def with_gaps(entries: Sequence[Any], abstract: Any, sites: frozenset[LoopSite])
             refuse([replace(first, sites=first.sites | sites)])
         if is_set and (not others or type(first) is ListSegment):
             return [first, *others]
+        active().staging.has_other_gaps |= not is_set and first is not None
         items = [*abstract_values.flatten(first if is_set else ANY, abstract)]
-        frozen.freeze(items)
+        frozen.freeze(items, sites)
         rows = [_as_row(x).expand(1 + len(others), *x.shape) for x in items]
         gaps = None if is_set else ~all_valid(rows[0])
         return [ListSegment(abstract, rows, None, sites, is_set=gaps)]
@@ -233,7 +235,7 @@ def settled(entries: Sequence[Any]) -> Sequence[Any]:
         refuse(entries)
     with bookkeeping():
         rows, is_set = [x.clone() for x in entries[0].rows], entries[0].is_set
-        frozen.freeze(rows)
+        frozen.freeze(rows, entries[0].sites)
         is_set = None if is_set is None else is_set.clone()
     return [replace(entries[0], rows=rows, is_set=is_set, owner=None)]
 

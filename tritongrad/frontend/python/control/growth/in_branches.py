@@ -67,7 +67,8 @@ def _to_tensors(lvalue: Lvalue, values: Sequence[Any]) -> list[Addition]:
 
 
 def _to_tensor(part: Part, old: Any, news: Sequence[Any]) -> Addition | None:
-    first, *others = [x for x in map(growing_tensors.rows_of, (old, *news)) if x] or [None]
+    first = growing_tensors.rows_of(old)
+    others = [*filter(None, map(growing_tensors.rows_of, news))]
     if not first or len(others) < len(news):
         return None
 

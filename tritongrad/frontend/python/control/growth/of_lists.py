@@ -165,14 +165,14 @@ class Growth:
         ):
             self.layout = replace(self.layout, is_whole=False)  # it is from an earlier visit
         self.cover([*recent, *kept], active().scope)
-        self.buffers = past.first_buffers(self.layout, prefix, self.loop.trip_count)
+        self.buffers = past.first_buffers(self.layout, prefix, self.loop)
         return self.flatten(Carried(recent, self.buffers, 0))
 
     def flatten(self, carried: Carried) -> list[Tensor]:
         layout = self.layout
         assert layout
         pairs = [(x, layout.item) for x in carried.recent[: layout.depth]]
-        pairs += [(carried.count, _COUNT)] if layout.is_counted else []
+        pairs += [(carried.added, _COUNT)] if layout.is_counted else []
         return [*(x for pair in pairs for x in abstract_values.flatten(*pair)), *carried.buffers]
 
     def names(self) -> list[str]:

@@ -36,7 +36,7 @@ def guesses(lvalue: Lvalue, changes: Changes) -> dict[Part, Layout]:
     for i, (old, new) in enumerate(zip(olds, news, strict=True)):
         how = growing_tensors.extension_of(old) if isinstance(old, Tensor) else None
         if how and _has_another_type(old, new):
-            item, count = growing_tensors.row_type(old, how.axis), how.count
+            item, count = growing_tensors.row_type(old, how.axis), how.new_rows
             found[Part(lvalue, i)] = Layout(how.at_front, count, count, item, axis=how.axis)
     return found
 
