@@ -69,6 +69,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.python.control.expressions",
     "tritongrad.frontend.python.control.statements",
     "tritongrad.frontend.python.calls.assertions",
+    "tritongrad.frontend.python.calls.generators",
     "tritongrad.frontend.python.calls.draws",
     "tritongrad.frontend.python.calls.formatting",
     "tritongrad.frontend.python.calls.lines",

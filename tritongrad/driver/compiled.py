@@ -165,6 +165,11 @@ class CompiledFunction:
             return Obstacle(None, error.cause)
         return graph, inputs
 
+    @property
+    def has_compiled_loops(self) -> bool:
+        """Whether any call that ran in Python has had a loop compiled."""
+        return bool(self._partial and self._partial.has_graphs)
+
     def for_part(self, fn: Callable[..., Any]) -> CompiledFunction:
         """Compile `fn`, which is one of this function's loops, with the same options."""
         return _CompiledPart(fn, self.options, self._tuning)

@@ -36,6 +36,7 @@ from tritongrad.frontend.intercept import missing_gpu
 from tritongrad.frontend.intercept.interception import recording, unsupported_transform
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.phis import questions
+from tritongrad.frontend.python.calls import generators
 from tritongrad.frontend.python.values import copies
 from tritongrad.frontend.regions.gradient_requests import refuse_across_iterations
 from tritongrad.frontend.retries import Varying, until_captured
@@ -240,7 +241,8 @@ def _call_with_events(
     handled, tracer.events.root = sys.exception(), frame_at(0)
     with events.allowed(tracer, True):
         try:
-            return call_program(tracer, fn, args, kwargs)
+            with generators.closing(tracer):
+                return call_program(tracer, fn, args, kwargs)
         except Exception as error:
             has_events = tracer.events.found or tracer.events.has_placeholders
             if not has_events or not events.is_deliberate(error, handled):

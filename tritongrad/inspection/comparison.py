@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tritongrad.compat.cpython.python_warnings import ignoring_warnings
 from tritongrad.compat.torch import torch_fakes, torch_modes, torch_nn
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.driver.differences import ABSENT, TOLERANCES, Row, distance, judge, largest
 from tritongrad.driver.module import unwrap
-from tritongrad.errors import CaptureError, InputError, OptionError
+from tritongrad.errors import CaptureError, FallbackWarning, InputError, OptionError
 from tritongrad.inspection.reachable import Reachable
 from tritongrad.inspection.trial import GRADIENT, Trial, TrialRunner
 from tritongrad.options import Options
@@ -98,13 +99,19 @@ def compare(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> C
 
     precision = _Precision()
     expected, actual = call.run(precision.watching), call.run(compiled_for)
+    if isinstance(actual.error, CaptureError) and expected.error is None and not options.fullgraph:
+        compiled = CompiledFunction(fn, options)
+        with ignoring_warnings(FallbackWarning):
+            partly = call.run(compiled_for)
+        actual = partly if compiled.has_compiled_loops else actual
     if expected.error is not None or actual.error is not None:
         return Comparison(*_of_errors(actual, expected, options))
     rows = _rows(actual, expected, found.leaves, TOLERANCES[precision.coarsest])
     if not expected.is_random and any(row.error for row in rows if not row.agrees):
         nudged = call.run(_as_it_is, nudge=2 * torch.finfo(precision.coarsest).eps)
         rows = [_allowing_for_noise(row, actual, expected, nudged) for row in rows]
-    seconds = call.best_time(_as_it_is), call.best_time(compiled_for)
+    with ignoring_warnings(FallbackWarning):
+        seconds = call.best_time(_as_it_is), call.best_time(compiled_for)
     compilation = max(actual.seconds - (seconds[1] or 0.0), 0.0)
     verdict = _of_rows(rows, expected.is_random)
     return Comparison(*verdict, {row.name: row for row in rows}, *seconds, compilation)

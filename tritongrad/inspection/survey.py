@@ -46,6 +46,7 @@ class Survey(Follower):
         self.in_python: dict[Location, str] = {}  # the other loops, and why
         self.shared = ""  # the class of an object because of which the call has not been run
         self._breaks: list[Obstacle] = []
+        self._ahead: list[Obstacle] = []
         self._attempts: Counter[Hashable] = Counter()
         self._is_capturable = False  # whether the running statement has been captured whole
         self._logging_level = logging.root.manager.disable
@@ -57,7 +58,7 @@ class Survey(Follower):
         is_at_end = first.location == source.caller()
         known = [] if is_at_end and any(x.cause == first.cause for x in found) else [first]
         causes: dict[Location | None, str] = {}
-        for x in (*known, *found):
+        for x in (*known, *found, *self._ahead):
             causes.setdefault(x.location, x.cause)
         return [*causes.items()]
 
@@ -80,6 +81,8 @@ class Survey(Follower):
             self.callee(fn)(*args, **kwargs)
 
     def loop(self, outline: Outline, closure: Fn) -> Exit | None:
+        if outline.follows and not outline.follows.is_header_refused:
+            return None
         variables = Variables(closure)
         if kind := sites.python_iterable(outline, variables):
             if kind.__module__.startswith("torch."):
@@ -93,7 +96,7 @@ class Survey(Follower):
         if not self._compiles(outline, outline.location, caller, [function], arguments):
             return None
         plain = outline.function(variables, [*arguments], (), is_captured=False)
-        return outline.assign(variables, plain(**arguments))
+        return outline.assign_results(variables, plain(**arguments))
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:
         location = source.caller()
@@ -117,7 +120,8 @@ class Survey(Follower):
                 self.in_python.pop(location, None)  # type: ignore[arg-type]
                 return True
             obstacle = Obstacle(location, sites.INSPECTED)
-        if obstacle.is_refusal and obstacle.location != location:
+        is_in_header = isinstance(key, Outline) and key.is_header_refused
+        if obstacle.is_refusal and (obstacle.location != location or is_in_header):
             self._breaks.append(obstacle)
         if location and obstacle.cause:
             self.in_python.setdefault(location, obstacle.cause)
@@ -139,6 +143,15 @@ class Survey(Follower):
         # What a callee changes is refused only when the statement ends, and so at its line.
         if obstacle and (obstacle.location != outline.location or len(self._breaks) == count):
             self._breaks.insert(count, obstacle)
+
+    @contextlib.contextmanager
+    def look_ahead(self, outline: Outline, closure: Fn) -> Iterator[None]:
+        """Try to capture that statement together with those after it."""
+        self._attempts[outline] += 1
+        obstacle = self._attempts[outline] == 1 and self._refusal(outline, Variables(closure))
+        if obstacle and obstacle.location != outline.location and obstacle.is_certain:
+            self._ahead.append(obstacle)
+        yield
 
     def _refusal(self, outline: Outline, variables: Variables) -> Obstacle | None:
         arguments = outline.arguments(variables)

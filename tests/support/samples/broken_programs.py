@@ -181,15 +181,6 @@ def case_constructor_and_attributes(xs):
     return made.state(), made.steps
 
 
-def case_refused_line_beside_the_hot_loop(xs):
-    h = xs[0]
-    for epoch in range(12):
-        for x in xs:
-            h = cell(h, x)
-        note(epoch)
-    return h
-
-
 def case_refused_line_beside_a_call(xs):
     h = xs[0]
     for x in xs[:4]:
@@ -411,3 +402,96 @@ def case_loops_that_gain_nothing(xs):
     for scale in (1.0, 2.0):
         xs = xs * scale
     return xs, total
+
+
+def case_refused_header(xs):
+    h = xs[0]
+    for t, x in enumerate(note("once") or xs.sin()):
+        h = cell(h, t * x)
+    else:
+        note("else")
+    return h
+
+
+def case_generator_in_a_header_is_closed_at_the_break(xs):
+    def rows():
+        try:
+            yield from xs
+        finally:
+            note("closed")
+
+    for x in rows():
+        h = scan(xs, x)
+        break
+    note("after")
+    return h
+
+
+@loops(0)
+def case_loops_that_pick_tensors(xs):
+    note()
+    rows, kept = [*xs.clone()], []
+    large = [x for x in rows if x.abs().sum() > 0]
+    for x in rows:
+        if x.abs().sum() > 0:
+            kept.append(x)
+    return large[3] is rows[3], kept[2] is rows[2]
+
+
+@loops(0)
+def case_later_write_through_a_view(xs):
+    note()
+    xs = xs.detach().clone()
+    for x in xs:
+        last, total = x.view(-1), x.sum()
+    last.reshape(-1)[0] = 1
+    return xs, total
+
+
+def case_numbers_that_change_between_visits(xs):
+    h = xs[0]
+    for epoch in range(9):
+        rate = 0.9**epoch
+        for x in xs:
+            h = cell(h, x * rate * (1 + epoch))
+        note(epoch)
+    return h
+
+
+def case_chunks_of_time(xs):
+    h, ys = xs[0], []
+    for start in range(0, len(xs) - 4, 2):
+        note(start)
+        for t in range(start, start + 5):
+            h = cell(h, xs[t])
+            ys.append(h)
+    return torch.stack(ys)
+
+
+def case_list_named_again_by_an_outer_loop(xs):
+    ys, seen, h = [], [], xs[0]
+    for _ in range(2):
+        note()
+        for x in xs:
+            h = cell(h, x) * (1 + len(seen) % 2)
+            ys.append(h)
+        seen = ys
+    return torch.stack(ys)
+
+
+class Counting(nn.Module):
+    evaluations = 0
+
+    def forward(self, h, x):
+        self.evaluations += 1
+        return cell(h, x)
+
+
+def case_counter_in_a_module(xs):
+    field, h = Counting(), xs[0]
+    field.evaluations = 0
+    for _ in range(8):
+        note(field.evaluations)
+        for x in xs:
+            h = field(h, x)
+    return h

@@ -71,8 +71,8 @@ class PartialFunction:
             ]
         else:
             yield "tritongrad runs this call eagerly."
-        for site in every:
-            if site.location and site.obstacle and site.obstacle.is_refusal and not site.has_graphs:
+        for site in (x for x in every if x.location not in compiled):
+            if site.location and site.obstacle and site.obstacle.is_a_loss:
                 yield f"The loop at {site.location} is not compiled. `explain` lists every break."
                 break
 
@@ -86,6 +86,8 @@ class Hooks(Follower):
 
     def loop(self, outline: Outline, closure: Fn) -> Exit | None:
         """Run a loop compiled, and assign its variables. None says that Python must run it."""
+        if outline.follows and not outline.follows.is_header_refused:
+            return None
         if not (site := self.owner.sites.get(outline)):
             site = self.owner.add_site(
                 outline, caller_named(outline.code.co_name), outline.location
@@ -101,7 +103,7 @@ class Hooks(Follower):
             variables, [*arguments], site.pass_sizes(arguments, outline.bounds)
         )
         returned = self.run(site, [function], arguments)
-        return None if returned is EMPTY else outline.assign(variables, returned)
+        return None if returned is EMPTY else outline.assign_results(variables, returned)
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:
         key = function, (location := source.caller())

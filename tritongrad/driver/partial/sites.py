@@ -42,6 +42,12 @@ class Obstacle(NamedTuple):
     cause: str  # empty if it is not worth a mention
     is_refusal: bool = True  # otherwise it could be compiled, but would gain nothing
     bug: str = ""  # the whole message, if tritongrad is at fault
+    is_certain: bool = True  # otherwise the error may be the program's own
+
+    @property
+    def is_a_loss(self) -> bool:
+        """Whether the loop would have gained by being compiled, unlike one over layers."""
+        return bool(self.cause) and not self.cause.startswith(("it runs over", "it is a literal"))
 
     @staticmethod
     def of(error: Exception | StaysInPython) -> Obstacle:
@@ -54,7 +60,7 @@ class Obstacle(NamedTuple):
         if isinstance(error, CaptureError):
             return Obstacle(error.location, error.cause)
         cause = f"this line works eagerly, but capture meets {blame.cause_of(error)}"
-        return Obstacle(source.location_in(error), cause)
+        return Obstacle(source.location_in(error), cause, is_certain=False)
 
 
 NO_OBSTACLE = Obstacle(None, "", is_refusal=False)
@@ -190,17 +196,20 @@ def python_iterable(outline: Outline, variables: Variables) -> type | None:
 
     Capture must not so much as start to iterate over it: it may be a loader that starts processes.
     """
-    for first, *attributes in outline.iterables:
-        x = variables.get(first)
-        for name in attributes:
-            tables = [vars(x)[t] for t in MODULE_MEMBERS] if is_a(x, torch.nn.Module) else []
-            held = (table[name] for table in tables if name in table)
-            x = (
-                next(held, None)
-                if any(name in t for t in tables)
-                else inspect.getattr_static(x, name, EMPTY)
-            )
-        is_sequence = is_a(x, (Tensor, np.ndarray, range, list, tuple))
-        if not is_sequence and hasattr(type(x), "__iter__"):
+    for x in (_peek(variables, *names) for names in outline.iterables):
+        if not is_a(x, (Tensor, np.ndarray, range, list, tuple)) and hasattr(type(x), "__iter__"):
             return type(x)
+    for x in (_peek(variables, *names) for names in outline.passed_on):
+        if is_a(x, (list, tuple, torch.nn.ParameterList)) and len(x) and is_a(x[0], Tensor):
+            return type(x)  # Python hands on those very tensors
     return None
+
+
+def _peek(variables: Variables, first: str, *attributes: str) -> Any:
+    """The value of a dotted name, if that can be had without running the user's code."""
+    x = variables.get(first)
+    for name in attributes:
+        tables = (vars(x).get(t, ()) for t in MODULE_MEMBERS if is_a(x, torch.nn.Module))
+        held = [table[name] for table in tables if name in table]
+        x = held[0] if held else inspect.getattr_static(x, name, EMPTY)
+    return x

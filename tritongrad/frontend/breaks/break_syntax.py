@@ -21,10 +21,10 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tritongrad.frontend.breaks import list_uses, outlining
+from tritongrad.frontend.breaks import headers, list_uses, outlining, second_names
 from tritongrad.frontend.breaks.liveness import (
     Liveness,
     Names,
@@ -33,7 +33,7 @@ from tritongrad.frontend.breaks.liveness import (
     consumed_generator,
     reads,
 )
-from tritongrad.frontend.breaks.outlining import Outline
+from tritongrad.frontend.breaks.outlining import Outline, assign
 from tritongrad.frontend.syntax import conversion
 from tritongrad.frontend.syntax.trees import SCOPES, load, method_call, stored_names, thunk, walk
 from tritongrad.ir import Location
@@ -41,6 +41,7 @@ from tritongrad.ir import Location
 _PARTIAL, _OUTLINES = "@partial", "@outlines"
 _READS_FRAME = "locals", "vars", "dir", "eval", "exec"
 _NEVER_REFUSED = *SCOPES, ast.Pass, ast.Break, ast.Continue, ast.Global, ast.Nonlocal
+_MAKE_NUMBERS = "item", "int", "float", "bool"
 _ASKS_FOR_GRADIENTS = "grad", "gradients", "retain_grad", "register_hook", "backward"
 
 
@@ -119,15 +120,6 @@ def _reads_frame(node: ast.AST) -> bool:
     return called_name(node) in ("eval", "exec") or not node.args
 
 
-def _iterables(node: ast.expr) -> Iterator[list[str]]:
-    """The dotted names that a loop may run over, as `a` and `b.c` in `zip(a, b.c)`."""
-    if isinstance(node, ast.Call) and called_name(node) not in ("range", "len"):
-        for argument in node.args:
-            yield from _iterables(argument)
-    elif all(isinstance(x, ast.Name | ast.Attribute | ast.Load) for x in ast.walk(node)):
-        yield ast.unparse(node).split(".")
-
-
 class _Rewriter(ast.NodeTransformer):
     def __init__(
         self, source: conversion.Source, code: types.CodeType, calls_only: bool, probes: bool
@@ -135,7 +127,8 @@ class _Rewriter(ast.NodeTransformer):
         function, nodes = source.node, list(walk(source.node.body))
         self.source, self.code, self.calls_only, self.probes = source, code, calls_only, probes
         self.outlines: list[Outline] = []
-        self.joined: dict[ast.AST, ast.expr] = {}  # calls that a loop may have made already
+        # For each call that a loop may have made already: the loop's `Exit`, and the result in it.
+        self.joined: dict[ast.AST, tuple[str, ast.expr]] = {}
         self.offered: set[ast.AST] = set()  # comprehensions, each with the call around it
         given = [x.arg for x in walk([function.args]) if isinstance(x, ast.arg)]
         for node in nodes if given and "__class__" in code.co_freevars else ():
@@ -154,7 +147,7 @@ class _Rewriter(ast.NodeTransformer):
             | (self.variables if any(map(_reads_frame, nodes)) else set())
         )
         self.liveness = Liveness(function.body, always)
-        self.lists = list_uses.private_lists(function, always)
+        self.lists = list_uses.PrivateLists(self.original, always)
 
     def block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
@@ -162,21 +155,30 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(node, ast.For | ast.While):
                 result += self.loop(node, block[i + 1 :])
             elif self.probes and not isinstance(node, _NEVER_REFUSED) and self.can_outline(node):
-                offer = self.offer(
-                    "probe", node, outlining.of_statement(node), reads(node), frozenset()
-                )
-                result.append(
-                    ast.copy_location(ast.With([ast.withitem(offer)], [self.visit(node)]), node)
-                )
+                result.append(self.probed(node, block[i:]))
             else:
                 result.append(self.visit(node))
         return result
+
+    def probed(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> ast.stmt:
+        """A number that `node` takes from a tensor may be refused only in the `rest`."""
+        probes = [("probe", node)]
+        together = ast.copy_location(ast.If(ast.Constant(True), [*rest], []), node)
+        makes_number = any(called_name(x) in _MAKE_NUMBERS for x in walk([node]))
+        if makes_number and isinstance(node, ast.Assign) and self.can_outline(together):
+            probes.append(("look_ahead", together))
+        offers = (
+            self.offer(k, x, outlining.of_statement(x), reads(x), frozenset()) for k, x in probes
+        )
+        items = [*map(ast.withitem, offers)]
+        return ast.copy_location(ast.With(items, [self.visit(node)]), node)
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, (*SCOPES, ast.pattern)):
             return node
         if joined := self.joined.pop(node, None):
-            return ast.copy_location(ast.IfExp(joined.value.value, joined, self.visit(node)), node)  # type: ignore[attr-defined]
+            exit, made = joined
+            return ast.copy_location(ast.IfExp(load(exit), made, self.visit(node)), node)
         if isinstance(node, ast.AnnAssign):  # its annotation is never evaluated
             node.value = node.value and self.visit(node.value)
             return node
@@ -212,6 +214,7 @@ class _Rewriter(ast.NodeTransformer):
         body: list[ast.stmt],
         live_before: Names,
         live_after: Names,
+        header: ast.expr | None = None,
         **more: Any,
     ) -> ast.expr:
         """The call that offers `node` to `hook`. `body` is what to capture in its place."""
@@ -222,6 +225,8 @@ class _Rewriter(ast.NodeTransformer):
         inputs = ((reads(node) | results) & live_before) - shared - appended
         ranges = (x for x in walk([node]) if called_name(x) == "range")
         more["bounds"] = reads(*ranges)
+        if header:
+            more["iterables"] = [*headers.iterables(header)]
         location = Location(self.code.co_filename, node.lineno)
         outer = self.source, self.code, assigned & self.globals, shared
         self.outlines.append(Outline(body, location, *outer, inputs, sorted(results), **more))
@@ -235,57 +240,70 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.Call) and called_name(node) in list_uses.JOINS and node.args:
             loop = node.args[0]
         is_loop = isinstance(loop, ast.ListComp) or loop is consumed_generator(node)
-        if (
-            not is_loop
-            or loop in self.offered
-            or not self.can_outline(node)
-            or stored_names([node])
-        ):
+        if not is_loop or loop in self.offered or not self.can_outline(node):
             return None
-        iterables = [*_iterables(loop.generators[0].iter)]
+        is_joined = called_name(node) in (*list_uses.JOINS, "sum", "prod", "any", "all")
+        if stored_names([node]) or (second_names.roots(loop.elt) and not is_joined):
+            return None  # it has a `:=`, or its items are other names for existing tensors
+        header = loop.generators[0].iter
         body = outlining.of_comprehension(node)  # type: ignore[arg-type]
-        offer = self.offer("loop", node, body, reads(node), frozenset(), iterables=iterables)
+        offer = self.offer("loop", node, body, reads(node), frozenset(), header=header)
         self.offered.add(loop)
         return offer
 
     def loop(self, node: ast.For | ast.While, rest: Sequence[ast.stmt]) -> list[ast.stmt]:
         loop = copy.copy(node)
         loop.orelse = []
-        live = self.liveness.after[node]
-        later = [
-            x for x in walk(self.original.body) if getattr(x, "lineno", 0) > (node.end_lineno or 0)
-        ]
+        live, end = self.liveness.after[node], node.end_lineno or 0
+        later = [x for x in walk(self.original.body) if getattr(x, "lineno", 0) > end]
+        private = self.lists.at(node)
         # A compiled loop's results share memory with nothing, which a later write could tell.
-        aliases = list_uses.given_second_names(loop) & live & (stored_names([loop]) | self.lists)
-        if not self.can_outline(loop) or aliases & list_uses.written_in_place(later):
+        aliases = second_names.given_by(loop) & live & (stored_names([loop]) | private)
+        if not self.can_outline(loop) or aliases & second_names.written_in_place(later):
             return [self.visit(node)]
         returns = any(isinstance(x, ast.Return) for x in walk(node.body))
-        lists = (self.lists & reads(loop)) - stored_names([loop])
-        joins = list_uses.last_joins(
-            () if returns or node.orelse else rest, lists, self.variables, self.liveness
-        )
-        offer = self.offer(
-            *("loop", loop, outlining.of_loop(node), self.liveness.before[node], live),
-            appended=list_uses.only_appended_to(loop, lists.difference(joins)),
-            joins=copy.deepcopy(joins),
-            iterables=[*_iterables(node.iter)] if isinstance(node, ast.For) else [],
-        )
+        lists = (private & reads(loop)) - stored_names([loop])
+        variables = self.variables.union(self.code.co_freevars)
+        rest = () if returns or node.orelse else rest
+        joins = list_uses.last_joins(rest, lists, variables, self.liveness)
         name = f"@exit{len(self.outlines)}"
+
+        def attempt(parts: Iterable[str] = (), follows: Outline | None = None) -> ast.stmt:
+            offer = self.offer(
+                *("loop", loop, outlining.of_loop(node)),
+                *(self.liveness.before[node].union(parts), live),
+                appended=list_uses.only_appended_to(loop, lists.difference(joins)),
+                joins=copy.deepcopy(joins),
+                header=loop.iter if isinstance(loop, ast.For) else None,
+                passed_on=second_names.passed_on(loop, live.difference(joins)),
+                follows=follows,
+            )
+            return assign(name, offer)
 
         def field(attribute: str) -> ast.expr:
             return ast.Attribute(load(name), attribute, ast.Load())
 
+        def unless_compiled(*block: ast.stmt) -> ast.stmt:
+            return ast.If(load(name), [ast.Pass()], [*block])
+
+        first, in_python = attempt(), unless_compiled(node)
+        if isinstance(node, ast.For) and isinstance(loop, ast.For):
+            parts, node.iter = parts, loop.iter = headers.split(node.iter, f"{name}_part")
+            if parts:
+                second = attempt(parts, self.outlines[-1])
+                made = [assign(part, self.visit(value)) for part, value in parts.items()]
+                dropped = [assign(part, ast.Constant(None)) for part in parts]
+                in_python = unless_compiled(ast.Try([*made, second, in_python], [], [], dropped))
         for i, call in enumerate(joins.values()):
-            self.joined[call] = ast.Subscript(field("value"), ast.Constant(i), ast.Load())
+            self.joined[call] = name, ast.Subscript(field("value"), ast.Constant(i), ast.Load())
         self.visit(node)
-        compiled: list[ast.stmt] = []
+        compiled: list[ast.stmt] = [ast.Pass()]
         if node.orelse:
-            compiled = [ast.If(field("broke"), [ast.Pass()], copy.deepcopy(node.orelse))]
+            compiled = [ast.If(field("broke"), compiled, copy.deepcopy(node.orelse))]
         if returns:
             compiled = [ast.If(field("returns"), [ast.Return(field("value"))], compiled)]
-        tried = ast.Assign([ast.Name(name, ast.Store())], offer)
-        choice = ast.If(ast.UnaryOp(ast.Not(), load(name)), [node], compiled)
-        return [_on_first_line(x, node) for x in (tried, choice)]
+        statements = first, in_python, ast.If(load(name), compiled, [])
+        return [_on_first_line(x, node) for x in statements]
 
 
 def _on_first_line(new: Any, node: Any) -> Any:

@@ -12,16 +12,46 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from tritongrad.frontend.breaks.liveness import Liveness, Names, called_name, reads
-from tritongrad.frontend.syntax.trees import walk
+from tritongrad.frontend.breaks.second_names import written_in_place
+from tritongrad.frontend.syntax.trees import stored_names, walk
 
 JOINS = "stack", "cat", "concat", "concatenate", "vstack", "hstack"
 _PLAIN_STATEMENTS = ast.Assign, ast.AnnAssign, ast.Expr, ast.Return
 
 
-def private_lists(function: ast.FunctionDef, shared: Names) -> Names:
-    """The variables that only ever hold a new list, which gets no second name before `return`."""
+class PrivateLists:
+    """For each loop, the variables that hold a new list which can have no second name yet."""
+
+    def __init__(self, function: ast.FunctionDef, shared: Names) -> None:
+        self.function, self.shared = function, shared
+
+    def at(self, loop: ast.stmt) -> Names:
+        """`loop` may be from another copy of the function. It is found by its position."""
+        nodes = [*walk(self.function.body)]
+        loops = (x for x in nodes if isinstance(x, ast.For | ast.While))
+        end = max(x.end_lineno or 0 for x in loops if x.lineno <= loop.lineno)
+        so_far = [x for x in nodes if getattr(x, "lineno", 0) <= end]
+        given = {x.arg for x in walk([self.function.args]) if isinstance(x, ast.arg)}
+        found = _only_new_lists(so_far) - given
+        for block in _blocks([self.function, *nodes]):
+            places = [(x.lineno, x.col_offset) for x in block]
+            if (loop.lineno, loop.col_offset) in places:
+                last = places.index((loop.lineno, loop.col_offset))
+                for first in (i for i in range(last) if isinstance(block[i], _PLAIN_STATEMENTS)):
+                    since = [*walk(block[first : last + 1])]
+                    found |= _only_new_lists(since) & stored_names([block[first]])
+        return frozenset(found - self.shared)
+
+
+def _blocks(nodes: Sequence[ast.AST]) -> Iterator[list[ast.stmt]]:
+    parts = (part for node in nodes for _, part in ast.iter_fields(node))
+    return (x for x in parts if isinstance(x, list) and x and isinstance(x[0], ast.stmt))
+
+
+def _only_new_lists(nodes: Sequence[ast.AST]) -> set[str]:
+    """The variables that `nodes` assign only new lists, and hand on only by `return`."""
     harmless: set[ast.AST] = set()
-    for node in walk(function.body):
+    for node in nodes:
         match node:
             case ast.Assign([target], value):
                 pairs = [(target, value)]
@@ -37,10 +67,9 @@ def private_lists(function: ast.FunctionDef, shared: Names) -> Names:
                 harmless.add(first)
             case ast.Return():
                 harmless.update(walk([node]))
-    names = [x for x in walk(function.body) if isinstance(x, ast.Name)]
+    names = [x for x in nodes if isinstance(x, ast.Name)]
     made = {x.id for x in names if isinstance(x.ctx, ast.Store)}
-    given = {x.arg for x in walk([function.args]) if isinstance(x, ast.arg)}
-    return frozenset(made - given - shared - {x.id for x in names if x not in harmless})
+    return made - {x.id for x in names if x not in harmless}
 
 
 def only_appended_to(loop: ast.stmt, lists: Names) -> Names:
@@ -51,49 +80,6 @@ def only_appended_to(loop: ast.stmt, lists: Names) -> Names:
     }
     others = {x.id for x in walk([loop]) if isinstance(x, ast.Name) and x not in owners}
     return (lists & reads(loop)) - others
-
-
-def written_in_place(block: Sequence[ast.AST]) -> Names:
-    """The names through which `block` visibly writes to a tensor, as in `x += 1` or `x.mul_(2)`."""
-    found: list[ast.expr] = []
-    for node in walk(block):
-        match node:
-            case ast.AugAssign(target) | ast.Subscript(target, _, ast.Store()):
-                found.append(target)
-            case ast.Call(ast.Attribute(owner, name)) if name.endswith("_"):
-                found += owner, *node.args[:1]
-            case ast.Call(args=args, keywords=keywords):
-                found += (x.value for x in keywords if x.arg == "out")
-                found += args[:1] if any(x.arg == "inplace" for x in keywords) else ()
-    return frozenset(map(_root, found))
-
-
-def _root(node: ast.expr) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return getattr(node, "id", "")
-
-
-def given_second_names(loop: ast.AST) -> Names:
-    """The variables that `loop` visibly makes views of something else, or gives a second name."""
-
-    def named(node: ast.expr) -> Iterator[str]:
-        if isinstance(node, ast.Tuple | ast.List | ast.IfExp):
-            parts = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.elts
-            yield from (name for part in parts for name in named(part))
-        elif root := _root(node):
-            yield root
-
-    found: set[str] = set()
-    for node in walk([loop]):
-        match node:
-            case ast.For(target):
-                found.update(named(target))
-            case ast.Assign(targets, value) if len(targets) > 1 or any(named(value)):
-                found.update(name for x in (*targets, value) for name in named(x))
-            case ast.Call(ast.Attribute(owner, "append"), [item]) if any(named(item)):
-                found.update(named(owner), named(item))
-    return frozenset(found)
 
 
 def last_joins(

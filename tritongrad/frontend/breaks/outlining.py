@@ -59,6 +59,8 @@ class Outline:
     appended: Names = frozenset()  # lists for which it returns only the new items
     joins: Mapping[str, ast.expr] = field(default_factory=dict)  # see `list_uses.last_joins`
     iterables: Sequence[Sequence[str]] = ()  # the dotted names that it runs over
+    passed_on: Sequence[Sequence[str]] = ()  # see `second_names.passed_on`
+    follows: Outline | None = None  # the same loop with its whole header: see headers.py
     bounds: Names = frozenset()  # the names that it passes to `range`
     _codes: dict[tuple[Any, ...], types.CodeType] = field(default_factory=dict)
 
@@ -67,6 +69,11 @@ class Outline:
             HOOKS: types.CellType(hooks),
             _PROGRESS: types.CellType(Progress(self.location)),
         }
+
+    @property
+    def is_header_refused(self) -> bool:
+        """Whether the latest capture ended before the loop began."""
+        return bool(self._cells[_PROGRESS].cell_contents.is_in_header)
 
     def arguments(self, variables: Variables) -> dict[str, Any]:
         """The keyword arguments of the outlined function."""
@@ -95,7 +102,7 @@ class Outline:
         closure = [self._cells.get(x) or variables.cells[x] for x in code.co_freevars]
         return types.FunctionType(code, variables.globals, None, None, tuple(closure))
 
-    def assign(self, variables: Variables, returned: Sequence[Any]) -> Exit:
+    def assign_results(self, variables: Variables, returned: Sequence[Any]) -> Exit:
         """Give the variables the values that the outlined function has `returned`."""
         for name, value in zip(self.results, returned[3:], strict=True):
             if name in self.appended:
@@ -135,9 +142,7 @@ class Outline:
 
         end = _parsed("_0 = _1.result(_0)", _VALUE, _PROGRESS)
         if self.joins:
-            end.append(
-                _assign(_VALUE, ast.Tuple(copy.deepcopy([*self.joins.values()]), ast.Load()))
-            )
+            end.append(assign(_VALUE, ast.Tuple(copy.deepcopy([*self.joins.values()]), ast.Load())))
         deletes = any(isinstance(x, ast.Del | ast.ExceptHandler) for x in walk(self.body))
         known = () if deletes else {*given, *self.appended, *restored}.difference(unassigned)
         for name in (x for x in self.results if x not in known):
@@ -192,7 +197,7 @@ def of_loop(loop: ast.For | ast.While) -> list[ast.stmt]:
     """The `body` of the outline of `loop`. Its `else` block is left to the caller."""
     loop = copy.deepcopy(loop)
     loop.body = [ast.Expr(_report("iteration")), *_WithoutReturns().block(loop.body)]
-    loop.orelse = loop.orelse and [_assign(_BROKE, ast.Constant(False))]
+    loop.orelse = loop.orelse and [assign(_BROKE, ast.Constant(False))]
     return _reported(loop)
 
 
@@ -201,7 +206,7 @@ def of_comprehension(expression: ast.expr) -> list[ast.stmt]:
     copied: Any = copy.deepcopy(expression)
     loop: Any = copied.args[0] if isinstance(copied, ast.Call) else copied
     loop.generators[0].ifs.insert(0, _report("iteration"))
-    return _reported(ast.copy_location(_assign(_VALUE, copied), copied))
+    return _reported(ast.copy_location(assign(_VALUE, copied), copied))
 
 
 def of_statement(statement: ast.stmt) -> list[ast.stmt]:
@@ -219,7 +224,7 @@ def _report(event: str) -> ast.expr:
     return method_call(_PROGRESS, event)
 
 
-def _assign(name: str, value: ast.expr) -> ast.stmt:
+def assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
@@ -247,8 +252,8 @@ class _WithoutReturns(ast.NodeTransformer):
         match node:
             case ast.Return(value):
                 value = value or ast.Constant(None)
-                new = [_assign(_VALUE, value) if self.keeps_value else ast.Expr(value)]
-                new += _assign(_RETURNS, ast.Constant(True)), ast.Break()
+                new = [assign(_VALUE, value) if self.keeps_value else ast.Expr(value)]
+                new += assign(_RETURNS, ast.Constant(True)), ast.Break()
                 return [ast.copy_location(x, node) for x in new]
             case ast.Global() | ast.Nonlocal():  # the outlined function has its own
                 return ast.Pass()

@@ -25,10 +25,11 @@ class Progress:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.start()
+        self.is_in_header = False
 
     def start(self) -> None:
-        self._is_first, self._is_staged, self._unstaged = True, False, 0
+        if current():
+            self.is_in_header, self._is_staged, self._unstaged = True, False, 0
 
     def iteration(self) -> bool:
         """It returns True, so that a comprehension can call it as a filter."""
@@ -36,8 +37,8 @@ class Progress:
             return True
         self._is_staged = tracer.staging.depth > 0
         self._unstaged += not self._is_staged
-        trips = tracer.staging.trip_counts.get(tracer.scope.index) if self._is_first else None
-        self._is_first = False
+        trips = tracer.staging.trip_counts.get(tracer.scope.index) if self.is_in_header else None
+        self.is_in_header = False
         if type(trips) is int and trips < _FEWEST_ITERATIONS:
             raise StaysInPython("")
         if self._unstaged > MOST_PEELED + 1 or self.location in tracer.downgrades.unrolled:
@@ -53,6 +54,7 @@ class Progress:
         return None if returned is ANY else returned
 
     def finish(self) -> None:
+        self.is_in_header = False
         if (tracer := current()) and not self._is_staged:
             loop = tracer.downgrades.unrolled.get(self.location)
             raise StaysInPython(loop.cause if loop else "")

@@ -80,6 +80,7 @@ class Staging:
     speculated: dict[LoopSite, Any] = field(default_factory=dict)
     # For each refusal, the loops whose unrolling would avoid it.
     blamed: dict[Exception, frozenset[LoopSite]] = field(default_factory=dict)
+    generators: list[Any] = field(default_factory=list)  # weak references (generators.py)
     unavoidable: Exception | None = None  # see `note_unavoidable`
     # By the id of a tuple that `split` or `unbind` returned: how to loop over it (iterables.py).
     split_pieces: dict[int, Any] = field(default_factory=dict)

@@ -25,6 +25,7 @@ from tritongrad.compat.torch import torch_library
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
 from tritongrad.frontend.python.calls import (
     draws,
+    generators,
     known_calls,
     library_operators,
     lines,
@@ -114,7 +115,9 @@ def _converted(function: types.FunctionType) -> Any:
         rewritten = conversion.converted(function, hooks, side_effects.keeps_control_flow(module))
         if rewritten is not function:
             will_run(function, reads_defaults=is_library)
-            return rewritten if is_library else _with_defaults(rewritten, function)
+            if is_library:
+                return rewritten
+            return generators.noting(_with_defaults(rewritten, function))
         if conversion.has_file(function):
             active().downgrades.note_mismatch(function.__code__)
     if is_seen or module.startswith("tritongrad."):
