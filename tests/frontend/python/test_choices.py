@@ -126,7 +126,7 @@ def names_and_members(xs, w):
         h = getattr(torch, name)(h + x) * {"tanh": 1.0, "sin": 0.5}[name]
         if mode is Mode.FAST and name in ("sin", "cos"):
             h = h * mode.value
-    return h, isinstance(mode, Mode), name == "tanh", len(name), callable(name)
+    return h, isinstance(mode, Mode), name == "tanh", len(f"{name}!"), callable(name)
 
 
 def none_or_a_function(xs, w):

@@ -68,6 +68,15 @@ def made_on_the_first_iteration_of_a_reversed_loop(xs, w):
     return log.rows
 
 
+def made_on_the_last_iteration(xs, w):
+    h = w
+    for t, x in enumerate(xs):
+        h = torch.tanh(h * w + x)
+        if t == len(xs) - 1:
+            last = State(h, t)
+    return last.h, last.steps
+
+
 def made_if_none_and_changed(xs, w):
     state = None
     for x in xs:
@@ -184,7 +193,7 @@ LOOPS = [
     *(made_on_the_first_iteration, made_on_the_first_iteration_of_a_reversed_loop, nested),
     *(made_if_none_and_changed, made_anew, made_anew_with_slots, replaced_or_changed, a_closure),
     *(a_distribution, a_distribution_with_a_cache, returned_from_a_while, returned_from_a_for),
-    *(kept_if_best, collected, in_an_inner_loop),
+    *(kept_if_best, collected, in_an_inner_loop, made_on_the_last_iteration),
 ]
 
 
@@ -219,6 +228,11 @@ def test_the_compiled_function_returns_an_object_or_none():
     xs, w = calls()[0]
     torch.testing.assert_close(search(xs, w).h, fn(xs, w).h)
     assert search(xs.clamp(max=1), w) is None
+
+
+def test_an_object_that_is_returned_twice_stays_one():
+    with pytest.raises(tritongrad.CaptureError, match="changes later"):
+        compiled(changed_after_it_is_returned_twice)(*calls()[0])
 
 
 def test_a_module_keeps_the_last_object():
@@ -262,11 +276,29 @@ def changed_through_a_bound_method(xs, w):
     return advance(w).h
 
 
-def asking(question):
+def changed_after_it_is_returned_twice(xs, w):
+    def search():
+        for x in xs:
+            if x[0] > 1:
+                return (State(x * w),) * 2
+        return (State(w),) * 2
+
+    first, second = search()
+    first.h = first.h + 1
+    return second.h
+
+
+def changed_through_its_dict(xs, w):
+    a, b = State(w), State(2 * w)
+    vars(a if xs[0, 0] > 0 else b)["h"] = 3 * w
+    return a.h
+
+
+def asking(question, make=State):
     def fn(xs, w):
-        first = state = State(w)
+        first = state = make(w)
         if xs[0, 0] > 0:
-            state = State(2 * w)
+            state = make(2 * w)
         return w * question(first, state)
 
     return fn
@@ -304,6 +336,10 @@ def growing_in_a_while(xs, w):
         (asking(lambda a, b: b in [a]), "the identity of this `State`"),
         (asking(lambda a, b: id(a) == id(b)), "the identity of this `State`"),
         (asking(lambda a, b: len({a, b})), "the identity of this `State`"),
+        (asking(lambda a, b: [a].count(b)), "the identity of this `State`"),
+        (asking(lambda a, b: (1, a) == (1, b)), "the identity of this `State`"),
+        (asking(lambda a, b: a is b, lambda w: lambda: w), "the identity of this `function`"),
+        (changed_through_its_dict, "a list, dict or dataclass that is passed on"),
         (holding_a_lock, "holds a `RLock`, which cannot be built again"),
         (holding_itself, "holds a `State`, which cannot be built again"),
         (growing_in_a_while, r"has a `h` that is float32\[3\] on one path, but float32\[6\]"),

@@ -46,6 +46,7 @@ VECTOR = {
         *("(lambda v: v * $state)($vector)", "(lambda v=$state: v * $weight)()"),
         *("sum(v * 0.5 for v in ($x, $vector))", "functools.reduce(torch.mul, [$x, $weight])"),
         *("$getter()", "$getter()", "next(halves($state))"),
+        "(torch.tanh if $test else lambda v: v * $weight)($vector)",
     ),
     "containers": (
         *("$box.value", "$box.value", "$table.get('b', $x)", "sum($table.values()) * 0.3"),
@@ -201,6 +202,7 @@ STATEMENT = {
         *("$table['b'] = $x * $weight", "$table.pop('b', None)", "$table.update(a=$state)"),
         *("$window.append($state)", "$pair1 = $pair1._replace(first=$state)", "$branch"),
         *("$pair1 = Pair(*$pair1[::-1])", "$branch", "$branch"),
+        *("$box1 = Box($box1.value * 0.5 + $x)", "$box = $box if $test else $box"),
     ),
     "flags": (
         *("$flag1 = not $flag1", "$flag = bool($test)", "$word = 'down'", "$branch", "$branch"),

@@ -86,7 +86,7 @@ class Staging:
     split_pieces: dict[int, Any] = field(default_factory=dict)
     # By id: the containers and objects that left a region as copies (copies.py).
     copies: dict[int, WatchedCopy] = field(default_factory=dict)
-    # By id: the dicts whose order of keys depends on the path taken (abstract_values.py).
+    # By id: the dicts whose order of keys depends on the path taken (value_trees.py).
     dict_orders: dict[int, Any] = field(default_factory=dict)
     # What the body that was traced last has read of older objects (instances.py).
     last_snapshot: Snapshot | None = None

@@ -12,7 +12,7 @@ from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.calls.operators import iterated
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called, special
-from tritongrad.frontend.python.values import abstract_values, tables
+from tritongrad.frontend.python.values import tables, value_trees
 from tritongrad.frontend.scalars.symbolic_scalars import is_on_host
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
@@ -103,7 +103,7 @@ def _on_collection(
         if note:
             read(note, collection)
         if note in (Reads.keys, Reads.contents):
-            abstract_values.require_order(collection)
+            value_trees.require_order(collection)
         if changes:
             will_change(collection)
         return natives.call(function, collection, *(map(take, args) if take else args), **kwargs)
@@ -129,7 +129,7 @@ def _view(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`items` and `values`, which give placeholders for the numbers that vary."""
     is_plain = type(collection) is dict and not args and not kwargs
     if is_plain and any(map(is_on_host, (found := operators.mapping(collection)).values())):
-        abstract_values.require_order(collection)
+        value_trees.require_order(collection)
         if found is not collection:
             return _VaryingView(collection, has_keys=function.__name__ == "items")
     return _on_collection(Reads.contents)(function, collection, *args, **kwargs)

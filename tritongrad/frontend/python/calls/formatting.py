@@ -11,6 +11,7 @@ from tritongrad.frontend.events import recipes, recording, texts
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects.attributes import called
+from tritongrad.frontend.python.values import choices
 from tritongrad.frontend.state.value_kinds import is_a
 from tritongrad.frontend.trace.tracer import active
 
@@ -39,6 +40,8 @@ def field(x: Any, conversion: int, specification: Any) -> Any:
 
 def joined(*parts: Any) -> Any:
     """An f-string, given its fields and the text between them."""
+    if choices.among(*parts):
+        return choices.distribute(joined, *parts)
     if not any(is_a(x, Text) for x in parts):
         return "".join(parts)
     return texts.later(str.join, "", parts) if parts[1:] else parts[0]

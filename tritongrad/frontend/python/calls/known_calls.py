@@ -47,7 +47,7 @@ from tritongrad.frontend.python.calls import (
 )
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects import attributes, side_effects
-from tritongrad.frontend.python.values import choices, computed_tables
+from tritongrad.frontend.python.values import choices, computed_tables, copies
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.value_kinds import is_a
 
@@ -59,6 +59,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (table := computed_tables.call(function, args, kwargs)) is not NotImplemented:
         return table
     is_hashable = is_a(function, (type, types.FunctionType, *kinds.NATIVE_FUNCTIONS))
+    if is_hashable and function.__name__ in _COMPARING:
+        copies.require_identities(*args)
     if rule := (is_hashable and _RULES.get(function)) or _rule_by_class(function):
         return rule(function, *args, **kwargs)
     side_effects.refuse_if_effect(function, args, kwargs)
@@ -68,7 +70,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _only_stores(function: Any, args: Sequence[Any]) -> bool:
-    """Whether the call sets an attribute of one known object, and so needs no branch."""
+    """Whether the call only keeps the choice that it is given, and so needs no branch."""
+    if function is map or function is filter:
+        return not choices.among(*args[1:])
     is_setter = function is setattr or function is object.__setattr__
     return is_setter and not choices.among(*args[:2])
 
@@ -110,6 +114,8 @@ def _rule_by_class(function: Any) -> Rule | None:
     return repeated_calls.setting if is_setting and name not in torch_modes.NEED_NO_GUARD else None
 
 
+# Builtins and methods that compare or hash the items of their arguments.
+_COMPARING = {"count", "index", "remove", "set", "frozenset", "fromkeys", "eq", "ne", "contains"}
 _FIRST, _ALL = slice(1), slice(None)
 # Methods that report state which native code keeps, and that change nothing.
 _NATIVE_QUERIES = "getvalue", "tell", "locked", "qsize", "empty", "initial_seed", "hexdigest"

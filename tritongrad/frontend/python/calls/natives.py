@@ -24,7 +24,7 @@ from tritongrad.frontend.events.recipes import Deferred
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import builtins, number_rules
 from tritongrad.frontend.python.histories import list_functions
-from tritongrad.frontend.python.values import lists, unrolling
+from tritongrad.frontend.python.values import leaks, lists, unrolling
 from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state import value_kinds as kinds
@@ -78,7 +78,11 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` or its override, and list for `explain` any loop that Python runs in it."""
     tracer = active()
     calls = tracer.torch_calls
-    result = _call(function, *args, **kwargs)
+    try:
+        result = _call(function, *args, **kwargs)
+    except TypeError:  # it may be about a choice inside a list, where eager has a real object
+        leaks.prevent_choices(pytree.tree_leaves((args, kwargs)))
+        raise
     if any(function is x for x in _LOOPS) and (rows := max(map(_rows, args), default=0)) > 1:
         if location := source.caller():
             reason = Reason(f"Python's `{function.__name__}` runs it", unrolling.AS_A_STATEMENT)

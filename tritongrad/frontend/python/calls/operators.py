@@ -32,7 +32,6 @@ from tritongrad.frontend.python.control.expressions import indexed, truth
 from tritongrad.frontend.python.objects import attributes, opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import bind, called, lookup, special
 from tritongrad.frontend.python.values import (
-    abstract_values,
     choices,
     computed_tables,
     copies,
@@ -40,6 +39,7 @@ from tritongrad.frontend.python.values import (
     leaks,
     lists,
     tables,
+    value_trees,
 )
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant
 from tritongrad.frontend.scalars.varying_numbers import passed_on
@@ -78,8 +78,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return native(a, b)
     if (table := computed_tables.call(native, (a, b), {})) is not NotImplemented:
         return table
-    if name in ("eq", "ne") and a is not b and _is_inherited(a, "__eq__"):
-        copies.require_identity(a, b)
+    if name in ("eq", "ne"):
+        copies.require_identities(a, b)
     plain = name.removeprefix("i")
     first, second = (a, f"__{plain}__", b), (b, f"__{_MIRRORED.get(plain, f'r{plain}')}__", a)
     if type(a) is type(b) and plain not in _MIRRORED:
@@ -110,11 +110,6 @@ def binary(name: str, a: Any, b: Any) -> Any:
     raise TypeError(f"unsupported operand type(s) for {name}: {classes}")
 
 
-def _is_inherited(x: Any, name: str) -> bool:
-    """Whether `x` has the method `name` from `object`, where it goes by identity."""
-    return getattr(type(x), name) is getattr(object, name)
-
-
 def escaped(x: Any) -> Any:
     """Return `x`, and count all of it as read, since Python is about to compare it natively."""
     opaque_calls.reads(x)
@@ -127,7 +122,7 @@ def hashed(key: Any) -> Any:
         hashed(part)
     if special(key, "__hash__"):
         opaque_calls.call(lambda: (hash(key), key == key), given=key)
-    elif _is_inherited(key, "__hash__"):
+    elif copies.goes_by_identity(key, "__hash__"):
         copies.require_identity(key)
     return key
 
@@ -135,8 +130,7 @@ def hashed(key: Any) -> Any:
 def contains(item: Any, collection: Any) -> Any:
     if choices.among(item, collection):
         return choices.distribute(contains, item, collection)
-    if _is_inherited(item, "__eq__"):
-        copies.require_identity(item)
+    copies.require_identities(item, collection)
     if method := special(collection, "__contains__"):
         return truth(method(item))
     return contains_plainly(operator.contains, collection, item)
@@ -199,6 +193,8 @@ class _Items:
         x = self.x
         if choices.among(x, key):
             return choices.distribute(lambda x, key: _Items(x)[key], x, key)
+        if type(key) is tuple and choices.among(*key):
+            return choices.distribute(lambda x, *key: _Items(x)[key], x, *key)
         if type(key) is SymbolicScalar and key.sites and _holds_layers(x):
             cause = f"it runs over Python's `{type(x).__name__}` of modules, by an index"
             emit.refuse(cause, FOR_LAYERS, key.sites)
@@ -300,7 +296,7 @@ def iterated(x: Any) -> Any:
         return iter(proxy) if hasattr(type(x), "__next__") else proxy
     if kinds.collection_class(x):
         read(Reads.keys, x)
-        abstract_values.require_order(x)
+        value_trees.require_order(x)
         return x
     opaque_calls.reads(x)
     return x

@@ -120,7 +120,8 @@ def merge_all(
         if not lvalue or lvalue.key != RESULT:
             uses.update((path, id(x)) for path, x in originals[-1])
     for value, merge, found in zip(made, merges, originals, strict=True):
-        if any(uses[path, id(x)] > 1 or copies.has_a_name(x) for path, x in found):
+        is_repeated = len({(path, id(x)) for path, x in found}) < len(found)
+        if is_repeated or any(uses[path, id(x)] > 1 or copies.has_a_name(x) for path, x in found):
             copies.watch(
                 [*(x for _, x in found), *abstract_values.copied(value, merge.abstract)], sites
             )

@@ -27,11 +27,18 @@ from tritongrad.frontend.python.control.lvalues import (
     merge_all,
 )
 from tritongrad.frontend.python.histories import slots
-from tritongrad.frontend.python.values import abstract_values, lists, optionals
+from tritongrad.frontend.python.values import (
+    abstract_values,
+    conflicts,
+    lists,
+    optionals,
+    value_trees,
+)
 from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, Poison
 from tritongrad.frontend.regions import branches
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir.analysis.ranges import Range
 
 Arm = Callable[[], Any]
 # Whether nothing will read an lvalue after the arm that made these changes.
@@ -63,14 +70,17 @@ def stage_branch(
         return slots.opening(stage)
 
 
-def _decided(condition: SymbolicScalar) -> bool | None:
+def _decided(condition: SymbolicScalar, at_first: bool = False) -> bool | None:
     """The value of `condition`, if the bounds of the enclosing loops' indices decide it.
 
-    That is so for `t == 0`, once the first iteration has been peeled.
+    That is so for `t == 0`, once the first iteration has been peeled. `at_first` asks only about
+    the first iteration of the innermost loop.
     """
-    if not active().scope.indices:
+    if not (indices := active().scope.indices):
         return None
-    found = emit.known_ranges().of(condition.value)
+    ranges = emit.known_ranges()
+    ranges.given |= {indices[0]: Range(0, 0)} if at_first else {}
+    found = ranges.of(condition.value)
     return bool(found.low) if found.is_point else None
 
 
@@ -125,8 +135,8 @@ class _StagedBranch:
             )
         except Conflict:
             return False
-        if self.condition.sites and abstract_values.may_lack_an_object(abstract):
-            return False  # as under `if t == 0`, where it is better to peel an iteration
+        if value_trees.may_lack_an_object(abstract) and self.may_be_set_at_first(lvalue):
+            return False  # it is better to peel that iteration
         for branch, changes, value in zip(self.branches, self.changes, values, strict=True):
             tensors = abstract_values.flatten(value, abstract) if branch.scope.invalidated else ()
             if any(self.tracer.storage(x) in branch.scope.invalidated for x in tensors):
@@ -135,6 +145,14 @@ class _StagedBranch:
                 return False
         self.merges.append(Merge(abstract, values, lvalue))
         return True
+
+    def may_be_set_at_first(self, lvalue: Lvalue | None) -> bool:
+        """Whether a loop's own numbers decide this branch, which may then assign `lvalue` in the
+        first iteration, as `if t == 0` does.
+        """
+        holds = _decided(self.condition, at_first=True)
+        is_skipped = holds is not None and lvalue not in self.changes[not holds].assigned
+        return bool(self.condition.sites) and not is_skipped
 
     def assigned(
         self, lvalue: Lvalue, values: list[Any], dead: Sequence[Callable[[], bool]]
@@ -210,9 +228,11 @@ class _StagedBranch:
 
 
 def _differs(what: str, values: Sequence[Any]) -> str:
-    first, second = map(abstract_values.describe, values)
-    if obstacle := abstract_values.obstacle(values):
+    first, second = map(conflicts.describe, values)
+    if obstacle := conflicts.obstacle(*values):
         return f"{what} {obstacle}"
+    if first == second and not abstract_values.can_join(*values):
+        return f"{what} holds {first}, which cannot outlive the branch that made it"
     if first == second or any(x is ANY for x in values):
         return f"{what} shares its contents with something that a branch changes in place"
     return f"{what} is {first} if a condition holds, but {second} if not"

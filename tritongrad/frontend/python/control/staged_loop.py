@@ -35,7 +35,7 @@ from tritongrad.frontend.python.control.lvalues import (
 )
 from tritongrad.frontend.python.histories import warm_up
 from tritongrad.frontend.python.histories.past import NeedsLayout, OwningLoop
-from tritongrad.frontend.python.values import abstract_values, lists
+from tritongrad.frontend.python.values import abstract_values, conflicts, lists, value_trees
 from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, MaybeUndefined, Poison
 from tritongrad.frontend.regions import branches, loops
 from tritongrad.frontend.regions.nested_loops import BodyTraces, TraceAgain
@@ -110,7 +110,7 @@ class StagedLoop:
         self.is_scan, self.discoveries = self.is_scan and old.is_scan, 1
         for known in dict.fromkeys([*old.carried, *old.unreadable]):
             # The alternatives of a choice may be objects that the earlier trace made.
-            if abstract_values.has_choice(old.carried.get(known)):
+            if value_trees.has_choice(old.carried.get(known)):
                 continue
             if not (lvalue := finder.lvalue(known)):
                 continue
@@ -318,9 +318,9 @@ class StagedLoop:
     def poison(self, lvalue: Lvalue, value: Any) -> Poison:
         if isinstance(value, Poison):
             return replace(value, sites=value.sites | self.sites)
-        first, second = abstract_values.describe(lvalue.before), abstract_values.describe(value)
+        first, second = conflicts.describe(lvalue.before), conflicts.describe(value)
         cause = f"`{lvalue.label}` is {first} before a loop, but {second} after an iteration"
-        if obstacle := abstract_values.obstacle([lvalue.before, value]):
+        if obstacle := conflicts.obstacle(lvalue.before, value):
             cause = f"`{lvalue.label}` {obstacle}"
         elif first == second or lvalue.before is EMPTY:
             cause = (

@@ -166,6 +166,7 @@ class _ReachableReads:
                 found.append(sys.modules.get(name))
         self._hold_all(found)
         self.learn(names, is_users)
+        leaks.prevent_choices(self._placeholders)
         if is_users:
             leaks.prevent(code, self._placeholders)
 

@@ -39,11 +39,13 @@ def is_mutable(x: Any) -> bool:
     """Whether `x` is something that a region would copy, and that can be changed."""
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         return not (is_opaque(x) or x.__dataclass_params__.frozen)  # type: ignore[attr-defined]
-    return isinstance(x, list | dict | set | types.CellType) or instances.is_plain(x)
+    if type(x) is types.MethodType or instances.is_permanent(x):
+        return False
+    return isinstance(x, list | dict) or instances.can_rebuild(x)
 
 
 def has_a_name(x: Any) -> bool:
-    """Whether `x` can be reached from the call's arguments, or from a running function's locals."""
+    """Whether `x` can be reached from older objects, or from a running function's locals."""
     tracer = active()
     if type(x) is types.CellType and instances.existed(x):  # a running function may have it
         return True
@@ -54,6 +56,8 @@ def has_a_name(x: Any) -> bool:
     pending = [
         v for frame in source.user_frames(tracer.call.caller) for v in locals_of(frame).values()
     ]
+    for watched in tracer.call.snapshot.watched_objects if tracer.call.snapshot else ():
+        pending += watched.contents().values()  # what the call has stored, as in a global dict
     seen = {}
     while pending:
         if (value := pending.pop()) is x:
@@ -65,8 +69,8 @@ def has_a_name(x: Any) -> bool:
 
 
 def _members(x: Any) -> Iterable[Any]:
-    is_closed = kinds.is_data(x) or kinds.is_a(x, type) or is_opaque(x) or instances.is_plain(x)
-    return [*instances.members(x), *({} if is_closed else kinds.namespace_of(x) or {}).values()]
+    is_closed = kinds.is_data(x) or kinds.is_a(x, type) or is_opaque(x)
+    return [*instances.members(x), None if is_closed else kinds.namespace_of(x)]
 
 
 def watch(objects: Iterable[Any], sites: frozenset[LoopSite]) -> None:
@@ -88,10 +92,31 @@ def refuse_changes() -> None:
 
 
 def _kind(watched: watches.WatchedObject) -> str:
-    if instances.is_plain(watched.instance) and not dataclasses.is_dataclass(watched.instance):
+    if watched.instance is not None and not dataclasses.is_dataclass(watched.instance):
         return f"a `{type(watched.instance).__name__}`"
     is_variable = type(watched.owner) is types.CellType
     return "a variable of a closure" if is_variable else "a list, dict or dataclass"
+
+
+def require_identities(*collections: Any) -> None:
+    """Native code is about to compare the items of `collections`, at any depth, with each other."""
+    first_of: dict[type, Any] = {}
+    watched = tracer.staging.copies if (tracer := current()) else {}
+    pending, seen = list(collections) if watched else [], set()
+    while pending:
+        if id(x := pending.pop()) in seen:
+            continue
+        seen.add(id(x))
+        if kinds.collection_class(x) or type(x) is types.MethodType:
+            pending += instances.members(x)
+        is_copied = id(x) in watched and goes_by_identity(x, "__eq__")
+        if is_copied and first_of.setdefault(type(x), x) is not x:
+            require_identity(x)
+
+
+def goes_by_identity(x: Any, method: str) -> bool:
+    """Whether `x` has `method`, which is `__eq__` or `__hash__`, from `object`."""
+    return getattr(type(x), method) is getattr(object, method)
 
 
 def require_identity(*objects: Any) -> None:

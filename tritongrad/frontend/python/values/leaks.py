@@ -30,12 +30,17 @@ def may_leak(x: Any) -> bool:
     )
 
 
+def prevent_choices(reachable: Iterable[Any]) -> None:
+    """Even a library's code must not meet a choice, as it would take it for no known class."""
+    for x in reachable:
+        if type(x) is choices.Choice:
+            x.refuse()
+
+
 def prevent(code: CodeType, reachable: Iterable[Any]) -> None:
     """Call this before `code` runs. `reachable` are the placeholders that it could read."""
     asks_for_types, comparisons = type_tests(code)
     for x in reachable:
-        if type(x) is choices.Choice:
-            x.refuse()
         if asks_for_types:
             x.concretize() if type(x) is SymbolicScalar else sizes_as_ints.constant(x)
         lists.whole(x)

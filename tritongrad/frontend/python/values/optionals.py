@@ -25,7 +25,7 @@ from torch import Tensor
 from tritongrad.compat.cpython.python_frames import frame_at, locals_of
 from tritongrad.compat.torch.torch_nn import is_call_wrapper
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.python.values import abstract_values, instances
+from tritongrad.frontend.python.values import abstract_values, conflicts, instances
 from tritongrad.frontend.python.values.abstract_values import OrNone
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.tracer import active
@@ -85,7 +85,7 @@ def value_of(x: OrNone, name: str, error: str | None) -> Any:
     `error` names the exception that None is sure to raise here. Without one, the read is refused.
     """
     if error is None:
-        cause = f"`{name}` is None or {abstract_values.describe(x.value)}, as a tensor decides"
+        cause = f"`{name}` is None or {conflicts.describe(x.value)}, as a tensor decides"
         remedy = f"Use it under `if {name} is not None:`, or start it as a tensor."
         emit.refuse(cause, remedy, x.is_set.sites)
     with active().at_user_line():
@@ -114,7 +114,7 @@ def returned(x: OrNone) -> Any:
         abstract = abstract_values.generalize(x, constants=True)
     copied = abstract_values.copied(x, abstract)
     if abstract is None or any(state and state.label_of(part) for part in copied):
-        cause = f"the result is None or {abstract_values.describe(x.value)}, as a tensor decides"
+        cause = f"the result is None or {conflicts.describe(x.value)}, as a tensor decides"
         emit.refuse(cause, "Return a flag, and pick the object outside.", x.is_set.sites)
     return abstract
 
