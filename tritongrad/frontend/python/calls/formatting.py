@@ -13,7 +13,7 @@ from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects.attributes import called
 from tritongrad.frontend.python.values import choices
 from tritongrad.frontend.state.value_kinds import is_a
-from tritongrad.frontend.trace.tracer import active
+from tritongrad.frontend.trace.tracer import current
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -24,9 +24,11 @@ def is_late(*values: Any) -> bool:
     A size alone does not count, as Python can have it under a guard. In a branch it does, or the
     message of a check that never fails would make the size a constant.
     """
-    if not recording.is_possible() or all(type(x) in (str, int, float) for x in values):
+    is_in_branch = bool((tracer := current()) and tracer.staging.conditions)
+    is_plain = all(type(x) in (str, int, float) for x in values)
+    if is_plain or not (is_in_branch or recording.is_possible()):
         return False
-    return recipes.is_late(values, counts_sizes=bool(active().staging.conditions))
+    return recipes.is_late(values, counts_sizes=is_in_branch)
 
 
 def field(x: Any, conversion: int, specification: Any) -> Any:

@@ -15,11 +15,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from tritongrad import source
+from tritongrad.frontend.checks import handlers
 from tritongrad.frontend.events import conditions, recording
 from tritongrad.frontend.regions.branches import TracedBranch
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Region, build
+from tritongrad.ir.check_errors import ERRORS
+from tritongrad.ir.types import PREDICATE
 
 RAISED = object()  # the result of an arm that raises
 
@@ -30,10 +34,23 @@ def call_arm(arm: Callable[[], Any]) -> Any:
     try:
         return arm()
     except BaseException as error:
-        if not recording.is_possible() or not recording.is_deliberate(error, handled):
+        if not recording.is_deliberate(error, handled):
             raise
-        recording.raise_later(error)
+        if recording.is_possible():
+            recording.raise_later(error)
+        elif type(error) in ERRORS.values() and not handlers.catcher(type(error)):
+            _fail(error)
+        else:
+            raise
         return RAISED
+
+
+def _fail(error: Any) -> None:
+    """A custom backward has no events, so the kernel itself raises, with a fixed message."""
+    is_fixed = all(type(part) is str for part in error.args)
+    message = str(error) if is_fixed else "a check in a custom backward has failed"
+    with build.at(source.location_in(error)):
+        build.check(build.constant(False, PREDICATE), type(error), message)
 
 
 def emit_check(condition: SymbolicScalar, raising: TracedBranch, when: bool) -> None:
