@@ -55,6 +55,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.aten.stand_in_sizes",
     "tritongrad.frontend.scalars.sizes_as_ints",
     "tritongrad.frontend.intercept.interception",
+    "tritongrad.frontend.intercept.packed_sequences",
     "tritongrad.frontend.intercept.recurrent_layers",
     "tritongrad.frontend.intercept.overrides",
     "tritongrad.frontend.intercept.number_formulas",

@@ -20,6 +20,9 @@ REPLICATE_METHOD = "_replicate_for_data_parallel"
 # The modules that define the wrappers of `@torch.no_grad()`, `@torch.autocast(...)` and their kin.
 DECORATOR_MODULES = "torch.utils._contextlib", "torch.amp.autocast_mode"
 
+# What `pack_padded_sequence` and `pad_packed_sequence` call, once the batch is sorted.
+PACK_PADDED, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
+
 # Some layers read a tensor's values on the host, only to choose a fast path. This maps each
 # function that does so to a replacement that always chooses the general path.
 WITHOUT_SHORTCUTS: dict[Any, Callable[..., Any]] = {

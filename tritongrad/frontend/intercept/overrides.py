@@ -17,6 +17,7 @@ from tritongrad.compat.torch import torch_operators
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
+from tritongrad.frontend.intercept.packed_sequences import PACKING
 from tritongrad.frontend.intercept.recurrent_layers import LAYERS
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, value_of
@@ -150,4 +151,5 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.where: lambda input, condition, other: _where(condition, input, other),
     **{getattr(x, name): f for name, f in _FUNCTIONS_AND_METHODS.items() for x in (torch, Tensor)},
     **LAYERS,
+    **PACKING,
 }

@@ -1,7 +1,7 @@
 """Captures `nn.LSTM`, `nn.GRU` and `nn.RNN` as scans. Torch's own versions would be unrolled.
 
 Each layer and direction becomes one matmul for the inputs of all steps, and then one scan. On
-CUDA a wide one is left to cuDNN.
+CUDA a wide one is left to cuDNN, unless its sequence is packed.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from torch import Tensor
 from tritongrad.compat.torch import torch_cudnn, torch_modes
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.compat.torch.torch_symbols import is_known_true
-from tritongrad.errors import CaptureError
 from tritongrad.frontend.aten import cudnn_layers
 from tritongrad.frontend.aten.rules import cells
 from tritongrad.frontend.checks import emit
+from tritongrad.frontend.intercept.packed_sequences import Steps
 from tritongrad.frontend.regions import loops
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import build
@@ -62,20 +62,27 @@ def _direction(
     weights: Sequence[Tensor],
     has_biases: bool,
     reverse: bool,
+    on: Tensor | None,
 ) -> tuple[list[Tensor], Tensor]:
+    """`on` says which rows each step has, if the sequence is packed. The others keep their state."""
     input_weight, state_weight, *rest = weights
     input_bias, state_bias, *projection = rest if has_biases else (None, None, *rest)
-    if not projection and _is_faster_in_cudnn(xs, state, weights):
+    if on is None and not projection and _is_faster_in_cudnn(xs, state, weights):
         return _by_cudnn(kind, xs, state, weights, reverse)
 
-    def step(state: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+    def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        x, *mask = row
         new = cells.BY_LAYER[kind](x, F.linear(state[0], state_weight, state_bias), state)
         new[0] = F.linear(new[0], *projection) if projection else new[0]
-        return [y.to(old.dtype) for y, old in zip(new, state, strict=True)], new[0]
+        kept = [y.to(old.dtype) for y, old in zip(new, state, strict=True)]
+        if mask:
+            kept = [torch.where(mask[0], y, old) for y, old in zip(kept, state, strict=True)]
+        return kept, new[0]
 
     # On a strided input, torch 2.11's `linear` needs constant sizes.
     projected = F.linear(xs.contiguous(), input_weight, input_bias)
-    final, ys = loops.scan(active(), step, state, projected, xs.shape[0], reverse, None)
+    rows = [projected] if on is None else [projected, on[..., None]]
+    final, ys = loops.scan(active(), step, state, rows, xs.shape[0], reverse, None)
     return [final[0].to(ys.dtype), *final[1:]], ys  # under autocast, it started in another dtype
 
 
@@ -96,10 +103,10 @@ def _override(kind: str, *args: Any) -> Any:
 def _as_loops(kind: str, *args: Any) -> Any:
     if not isinstance(args[3], list | tuple):
         return _layers(kind, *args)
-    raise CaptureError(
-        "the shapes in a packed sequence depend on its `batch_sizes`, which is a tensor",
-        "Pass the padded batch, and pick each row's output by its length.",
-    )
+    data, batch_sizes, *rest = args
+    steps = Steps(data, batch_sizes)
+    ys, *finals = _layers(kind, steps.padded(data), *rest, batch_first=False, on=steps.on)
+    return steps.packed(ys), *finals
 
 
 def _layers(
@@ -113,6 +120,7 @@ def _layers(
     training: bool,
     is_bidirectional: bool,
     batch_first: bool,
+    on: Tensor | None = None,
 ) -> Any:
     states = [initial] if isinstance(initial, Tensor) else initial
     directions = 1 + is_bidirectional
@@ -124,7 +132,7 @@ def _layers(
         outputs = []
         for i in range(layer * directions, (layer + 1) * directions):
             own, start = weights[i * count : (i + 1) * count], [x[i] for x in states]
-            final, ys = _direction(kind, xs, start, own, has_biases, reverse=bool(i % directions))
+            final, ys = _direction(kind, xs, start, own, has_biases, bool(i % directions), on)
             finals.append(final)
             outputs.append(ys)
         xs = torch.cat(outputs, 2) if is_bidirectional else outputs[0]

@@ -168,6 +168,8 @@ class SelectionRecord:
 
     sizes: dict[Any, Size] = field(default_factory=dict)  # by how each is computed
     could_assume: bool = False  # whether `Decisions.assumes_sizes` would make a difference
+    # By the `batch_sizes` of each sequence that the call has packed: its mask, a fake tensor.
+    packed: dict[Value, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -44,8 +44,8 @@ _REWRITTEN_LIBRARIES = (
     *("tritongrad.recurrence.", "tritongrad.driver.module."),
     *("collections.", "contextlib.", "functools.", "os.", "threading.", "weakref."),
 )
-# This one branches on tensors, to check its arguments. So its control flow is rewritten too.
-_STAGED_LIBRARY = "torch.distributions."
+# These branch on run-time values, to check their arguments. So their control flow is rewritten too.
+_STAGED_LIBRARIES = "torch.distributions.", "torch.nn.utils.rnn."
 _PURE_PACKAGES = {
     *("torch", "numpy", "optree", "triton", "tritongrad"),
     *("builtins", "abc", "types", "typing", "sys", "gc", "weakref", "contextvars", "thread"),
@@ -80,12 +80,12 @@ _HOLDERS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
 
 
 def is_rewritten_library(module: str) -> bool:
-    return f"{module}.".startswith((*_REWRITTEN_LIBRARIES, _STAGED_LIBRARY))
+    return f"{module}.".startswith((*_REWRITTEN_LIBRARIES, *_STAGED_LIBRARIES))
 
 
 def keeps_control_flow(module: str) -> bool:
     """Whether the branches and loops of `module` stay Python's, even if its calls are rewritten."""
-    return source.is_library(module) and not module.startswith(_STAGED_LIBRARY)
+    return source.is_library(module) and not f"{module}.".startswith(_STAGED_LIBRARIES)
 
 
 def home_of(function: Any) -> str:
