@@ -33,7 +33,7 @@ from tritongrad.frontend.aten.rules import REPLACEMENTS, RULES, decomposition_fo
 from tritongrad.frontend.aten.rules.masks import BY_POSITIONS
 from tritongrad.frontend.aten.rules.table import Rule, takes
 from tritongrad.frontend.checks import emit, handlers, size_arithmetic
-from tritongrad.frontend.selections import padding
+from tritongrad.frontend.selections import making, padding
 from tritongrad.frontend.trace.sizes import SYMBOLIC
 from tritongrad.frontend.trace.torch_settings import TORCH_GENERATOR
 from tritongrad.frontend.trace.tracer import Tracer, type_of
@@ -108,6 +108,8 @@ class DispatchCapture(TorchDispatchMode):
         if func is aten._local_scalar_dense.default:
             scalar = self.tracer.read(args[0])
             if (number := scalar.constant) is None and (number := guarded_value(scalar)) is None:
+                if self.tracer.global_state and (size := making.size_of(scalar)) is not None:
+                    return size
                 raise reads_values("making a Python number, index or condition from a tensor")
             with torch_modes.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()

@@ -16,6 +16,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit, handlers
 from tritongrad.frontend.events import recipes, stacks
 from tritongrad.frontend.events.recipes import Hole, Recipe, Slot
+from tritongrad.frontend.selections.making import is_selected
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.paths import AccessPath
@@ -81,6 +82,10 @@ def raise_later(error: BaseException) -> None:
     unwound = [*traceback.walk_tb(error.__traceback__)][::-1]
     stack = [*stacks.of(itertools.chain(unwound, stacks.running_frames(tracer.events.root)))]
     recipe, handler = recipes.of_error(error), handlers.catcher(type(error), is_exact=True)
+    if any(is_selected(hole.value.shape) for hole in recipe.holes()):  # no kernel can hand it over
+        cause = f"this line has raised {type(error).__name__}, with a selection in its message"
+        remedy = "Make the call without fullgraph=True to see that message."
+        recipe = recipes.of_error(CaptureError(cause, remedy, source.location_in(error)))
     with tracer.at_user_line(), build.at(source.location_in(error)):
         _emit(Event(recipe, [*recipe.holes()], True, stack, handler))
 

@@ -64,7 +64,7 @@ def _direction(
     reverse: bool,
     on: Tensor | None,
 ) -> tuple[list[Tensor], Tensor]:
-    """`on` says which rows each step has, if the sequence is packed. The others keep their state."""
+    """`on` has the rows of each step, if the sequence is packed. The others keep their state."""
     input_weight, state_weight, *rest = weights
     input_bias, state_bias, *projection = rest if has_biases else (None, None, *rest)
     if on is None and not projection and _is_faster_in_cudnn(xs, state, weights):

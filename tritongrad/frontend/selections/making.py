@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,20 @@ def count_of(mask: Value) -> Size:
     while op := flat.made_by("reshape", "identity"):
         flat = op.operands[0]
     return _shared(("mask", _outline(flat)), define, frozenset())
+
+
+def size_of(number: Value) -> Any:
+    """The integer `number` as torch's size, if it is a selection's, as `mask.sum()` is. Or None."""
+    sizes, counted = active().sizes, number
+    if (size := polynomial(number)) in active().selections.sizes.values():
+        return sizes.size(size) if sizes.are_visible([size], active().scope) else None
+    while op := counted.made_by("identity", "reshape"):
+        counted = op.operands[0]
+    total = counted.made_by("reduce")
+    ones = total and total.attrs["kind"] == "sum" and total.operands[0].made_by("cast")
+    if number.type != INDEX or not ones or ones.operands[0].dtype != torch.bool:
+        return None
+    return sizes.size(count_of(ones.operands[0]))
 
 
 def positions_of(mask: Value) -> Value:

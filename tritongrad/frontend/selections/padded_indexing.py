@@ -36,6 +36,10 @@ def _own_axis(index: Value, size: Dim, padded: PaddedAxes) -> int | None:
             return 0
         is_own = selected and selected.source == size and (op.name != "iota" or selected.is_prefix)
         return 0 if is_own else None
+    if op.name == "gather" and len(op.operands) == 2 and op.operands[0].rank == 1:
+        table, picked = op.operands  # as in `arange(n)[mask]`
+        is_own = _own_axis(table, size, padded) == 0
+        return _own_axis(picked, table.shape[0], padded) if is_own else None
     if op.name == "select":  # only as it wraps a negative index round
         test = op.operands[0].made_by("lt")
         if not test or test.operands[0] is not op.operands[2] or test.operands[1].constant != 0:

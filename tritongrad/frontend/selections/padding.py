@@ -24,7 +24,8 @@ from typing import NoReturn
 import torch
 
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.selections import padded_indexing
+from tritongrad.frontend.selections import batched_externs, padded_indexing
+from tritongrad.frontend.selections.batched_externs import is_batched
 from tritongrad.frontend.selections.making import Selection, is_selected
 from tritongrad.frontend.selections.padded_axes import PaddedAxes, Selected, Unpaddable
 from tritongrad.frontend.trace.tracer import active
@@ -51,7 +52,7 @@ def pad_selections(body: Region, renamed: Rewriter) -> Region:
 def require_padded_form(op: Op) -> None:
     """Refuse the new extern `op` now if padding would, so that its loop or branch can act on it."""
     tracer = active()
-    if tracer.scope is not tracer.root and is_selected(_sizes(op)):
+    if tracer.scope is not tracer.root and is_selected(_sizes(op)) and not is_batched(op):
         _refuse(op)
 
 
@@ -120,6 +121,8 @@ class _Padder(Rewriter):
         if op.name == "check":
             condition = padded.filled(operands[0], op.operands[0].shape, True)
             return build.emit("check", [condition], [], op.attrs)
+        if op.name == "extern":
+            return batched_externs.call(padded, op, operands)
         if op.name == "dot":
             return [self.dot(op)]
         if rule := _RULES.get(op.name):

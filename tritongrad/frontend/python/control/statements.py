@@ -40,6 +40,7 @@ from tritongrad.frontend.python.values.iterables import (
 from tritongrad.frontend.python.values.tables import SHORT
 from tritongrad.frontend.python.values.unrolling import Unrolling
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, host_constant, negate
+from tritongrad.frontend.selections import making
 from tritongrad.frontend.trace.decisions import MOST_PEELED, LoopSite
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.frontend.trace.unrolled_loops import Reason
@@ -221,7 +222,10 @@ class Flow:
         if isinstance(length, SymbolicScalar):
             if site in active().decisions.masked and (bound := index_bounds.limit(length.value)):
                 return self._stage(masked, [body], bound, True, site)
-            return self._stage(iteration, [body], length, length > 0, site)
+            # With a selection's own size, what the loop collects lines up with that selection.
+            size = making.size_of(length.value)
+            trips = length if size is None else size
+            return self._stage(iteration, [body], trips, length > 0, site)
         may_peel, obstacle = not first, None
         if type(length) is not int or length > 1:
             if not (obstacle := self._speculate(iteration, [body], length, site)):
