@@ -191,3 +191,18 @@ def test_dynamo_stays_out_unless_it_exports():
     compiled = torch.compile(lambda x: (inner(x), hidden(x), wrapper(x)), backend="eager")
     assert compiled(x) == (2, 1, 1)
     assert torch.export.export(Model(), (x,), strict=True).module()(x) == x.sin()
+
+
+def test_packing_goes_through_two_functions_that_a_mode_sees():
+    seen = {}
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func] = args
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        packed = nn.utils.rnn.pack_padded_sequence(torch.ones(2, 3), torch.tensor([3, 1]), True)
+        nn.utils.rnn.pad_packed_sequence(packed, True, 0.5, 4)
+    assert seen[torch_nn.PACK_PADDED][2:] == (True,)
+    assert seen[torch_nn.PAD_PACKED][2:] == (True, 0.5, 4)

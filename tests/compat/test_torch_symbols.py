@@ -54,6 +54,15 @@ def test_a_decision_adds_a_guard_and_a_mere_question_does_not(env):
     assert accepts(8, 8) and not accepts(8, 7)
 
 
+def test_torch_records_what_it_assumes_of_data_dependent_sizes(env):
+    n, m = (torch_symbols.data_dependent_int(env, 0) for _ in range(2))
+    torch_symbols.promise(n <= 5)
+    assert n < 6 and not torch_symbols.assumed_equalities(env)
+    with FakeTensorMode(shape_env=env), torch_symbols.symbolic_kernels(True):
+        torch.empty(n) + torch.empty(m)
+    assert torch_symbols.assumed_equalities(env) or torch_symbols.replaced_symbols(env)
+
+
 def test_a_data_dependent_size_decides_only_what_its_bound_does(env):
     n, known = torch_symbols.data_dependent_int(env, 2), torch_symbols.input_size(env, 6, "m")
     both = torch_symbols.expression_of(n + known)

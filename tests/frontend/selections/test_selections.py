@@ -38,7 +38,7 @@ def test_second_derivatives_and_other_sizes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gru_cell", "mask_of_elements", "by_where", "fills_a_buffer"])
+@pytest.mark.parametrize("name", ["gru_cell", "mask_of_elements", "by_where", "selects_twice"])
 @pytest.mark.parametrize("machine", ["cpu", "triton:sm_90"])
 def test_rows_stay_independent_in_one_kernel_each_way(name, machine):
     xs, w = rand(24, 64, 32, dtype=torch.float32), rand(32, 32, dtype=torch.float32)

@@ -167,6 +167,18 @@ def splits_into_heads(h, x, on, w):
     h[on] = F.linear(heads, w[:2, :2]).tanh().flatten(1)
 
 
+@masked_loop
+def convolves_and_solves(h, x, on, w):
+    a = x[on][:, :, None] * h[on][:, None] / 10 + 3 * torch.eye(len(w))
+    h[on] = F.conv1d(torch.linalg.solve(a, x[on])[:, None], w[None, :1, :3], padding=1)[:, 0].tanh()
+
+
+@masked_loop
+def counts_for_a_size_and_checks_arguments(h, x, on, w):
+    scale = torch.ones(on.sum(), len(w)) + w[0].square()
+    h[on] = torch.distributions.Normal(h[on], scale).log_prob(x[on]).tanh()
+
+
 @among(MASKED)
 def halts_row_by_row(xs, w, n):
     h, spent = xs[0] * 1, torch.zeros_like(xs[0, :, 0])
@@ -211,6 +223,15 @@ def loops_over_a_slice(xs, w, n):
     for x in xs[:n]:
         h = torch.tanh(h @ w + x)
     return h
+
+
+@among(SLICED)
+def lines_its_outputs_up_with_a_slice(xs, w, n):
+    h, ys, n = xs[0], [], (xs[:, 0, 0] > n / 8).sum() + 1
+    for x in xs[:n]:
+        h = torch.tanh(h @ w + x)
+        ys.append(h)
+    return F.mse_loss(torch.stack(ys), xs.flip(0)[:n])
 
 
 @among(SLICED)

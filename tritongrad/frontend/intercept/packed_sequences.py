@@ -12,6 +12,7 @@ sequence that is packed inside the call never moves. One that is passed in is ga
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class Steps:
     def __init__(self, data: Tensor, batch_sizes: Tensor) -> None:
         known = _mask_of(batch_sizes)
         if known is None:
-            rows = torch.arange(batch_sizes[0], device=data.device)
+            first: Any = batch_sizes[0]  # torch reads it, under a guard
+            rows = torch.arange(first, device=data.device)
             self.on = rows < batch_sizes.to(data.device)[:, None]
         else:
             self.on = known.to(data.device)
@@ -115,7 +117,7 @@ def _first_batch_size(x: Tensor, index: Any) -> Any:
     return NotImplemented if size is None else torch.tensor(size, device="cpu")
 
 
-PACKING = {
+PACKING: dict[Any, Callable[..., Any]] = {
     torch_nn.PACK_PADDED: _pack,
     torch_nn.PAD_PACKED: _pad,
     Tensor.__getitem__: _first_batch_size,

@@ -105,7 +105,8 @@ def _as_loops(kind: str, *args: Any) -> Any:
         return _layers(kind, *args)
     data, batch_sizes, *rest = args
     steps = Steps(data, batch_sizes)
-    ys, *finals = _layers(kind, steps.padded(data), *rest, batch_first=False, on=steps.on)
+    args = steps.padded(data), *rest, False, steps.on
+    ys, *finals = _layers(kind, *args)
     return steps.packed(ys), *finals
 
 

@@ -44,8 +44,8 @@ def is_batched(op: Op) -> bool:
         return not any(is_selected(x.shape) for x in others)
     if name in _ALONG_AN_AXIS:
         by_name = dict(op.attrs.get("kwargs", ())).get("dim", -1)
-        axis, *_ = *op.attrs["args"][_ALONG_AN_AXIS[name] :], by_name
-        return bool(axis % first.rank)
+        given = [*op.attrs["args"][_ALONG_AN_AXIS[name] :], by_name]
+        return bool(given[0] % first.rank)
     is_shared = all(x.shape[:1] == first.shape[:1] for x in others)
     return name == _CHECKS_MATRICES or (name in _ON_MATRICES and is_shared and first.rank > 2)
 

@@ -145,7 +145,7 @@ def _outline(value: Value, depth: int = _DEPTH) -> Hashable:
     op = value.op
     if op and op.name in ("identity", "stop_gradient"):
         return _outline(op.operands[0], depth)
-    if not op or not depth or op.regions or op.name == "extern" or op.tag:
+    if not op or not depth or op.regions or op.name == "extern" or op.tag or op.results[1:]:
         return value
     if value.type == INDEX and (form := polynomial(value)) != Size.of(value):
         if isinstance(form, int):
