@@ -199,6 +199,45 @@ def returned(xs, w):
     return torch.tanh if xs[0, 0] > 0 else torch.sin
 
 
+def test_a_choice_is_returned_stored_and_printed(capsys):
+    def fn(xs, w, a, b):
+        a.status = "up" if xs[0, 0] > 0 else "down"
+        print(f"{a.status} by {xs[0, 0].item():.1f}")
+        return returned(xs, w), a if xs[0, 0] > 1 else b, a.down if xs[0, 0] > 0 else Gain(-w).down
+
+    pick = compiled(fn)
+    for xs, w in calls():
+        a, b = Gain(w), Gain(2 * w)
+        got, seen = pick(xs, w, a, b), (a.status, capsys.readouterr().out)
+        expected = fn(xs, w, a, b)
+        assert got[:2] == expected[:2] and seen == (a.status, capsys.readouterr().out)
+        torch.testing.assert_close(got[2](xs), expected[2](xs))
+
+
+class Again(torch.autograd.Function):
+    gain = 1.0
+
+    @staticmethod
+    def forward(ctx, x, holder):
+        ctx.holder = holder
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.holder.gain(gradient) * Again.gain, None
+
+
+def test_a_custom_backward_calls_what_was_picked(monkeypatch):
+    def fn(xs, w):
+        return Again.apply(w, Gain(returned(xs, w)))
+
+    pick = compiled(fn)
+    for gain, (xs, w) in enumerate(calls(), 2):
+        results = pick(xs, w), fn(xs, w)
+        monkeypatch.setattr(Again, "gain", float(gain))  # so backward is traced again
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), w) for y in results))
+
+
 def as_a_key(xs, w):
     return {returned(xs, w): w}[torch.sin]
 
@@ -210,7 +249,7 @@ def matched(xs, w):
     return -w
 
 
-@pytest.mark.parametrize("fn", [returned, as_a_key, matched])
+@pytest.mark.parametrize("fn", [as_a_key, matched])
 def test_where_python_needs_the_object_it_is_refused(fn):
     with pytest.raises(tritongrad.CaptureError, match="decides whether this is `tanh` or `sin`"):
         compiled(fn)(*calls()[0])

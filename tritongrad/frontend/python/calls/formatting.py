@@ -42,10 +42,8 @@ def field(x: Any, conversion: int, specification: Any) -> Any:
 
 def joined(*parts: Any) -> Any:
     """An f-string, given its fields and the text between them."""
-    if choices.among(*parts):
-        return choices.distribute(joined, *parts)
     if not any(is_a(x, Text) for x in parts):
-        return "".join(parts)
+        return choices.distribute(joined, *parts) if choices.among(*parts) else "".join(parts)
     return texts.later(str.join, "", parts) if parts[1:] else parts[0]
 
 

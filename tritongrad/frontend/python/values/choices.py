@@ -36,6 +36,10 @@ class Choice(instances.Holder):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return distribute(call_program, self, *args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A template rebuilds it, for a result of the call or for the `ctx` of a backward."""
+        return picked, (self.flags, instances.note_part(self, "alternatives"))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # capture itself probes for such names
             raise AttributeError(name)
@@ -51,11 +55,17 @@ class Choice(instances.Holder):
         )
 
     __bool__ = __hash__ = __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __index__ = refuse
-    __str__ = __format__ = __reduce_ex__ = __enter__ = __exit__ = __iter__ = __len__ = refuse
+    __str__ = __format__ = __enter__ = __exit__ = __iter__ = __len__ = refuse
     __getitem__ = __setitem__ = __delitem__ = __contains__ = __next__ = __float__ = refuse
 
     def __repr__(self) -> str:
         return self.refuse() if current() else "<an object that a tensor picks>"
+
+
+def picked(flags: Sequence[Any], alternatives: Sequence[Any]) -> Any:
+    """The alternative whose flag is true. While the flags are not known, that is a `Choice`."""
+    is_known = all(type(flag) is bool for flag in flags)
+    return alternatives[flags.index(True)] if is_known else Choice(flags, alternatives)
 
 
 def can_pick(x: Any) -> bool:
@@ -82,9 +92,9 @@ def distribute(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
     def arm(i: int) -> Any:
         read(Reads.contents, kwargs)  # so that the branch notices changes to what it is given
-        picked = instances.note_part(choice, "alternatives")[i]
-        given = (picked if x is choice else x for x in args)
-        return operation(*given, **{k: picked if x is choice else x for k, x in kwargs.items()})
+        one = instances.note_part(choice, "alternatives")[i]
+        given = (one if x is choice else x for x in args)
+        return operation(*given, **{k: one if x is choice else x for k, x in kwargs.items()})
 
     def from_on(i: int) -> Any:
         if i == len(choice.flags) - 1:
