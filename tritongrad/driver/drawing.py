@@ -36,7 +36,7 @@ def with_draws(
         for i in _flattened(steps, sizes):
             drawn[i].append(draws[i]())
         for table, numbers in zip(tables, drawn, strict=True):
-            array = given[table.position].numpy().copy()
+            array = table.examples.copy()
             if numbers:
                 array[: len(numbers)] = numbers
             given[table.position] = torch.from_numpy(array)

@@ -37,6 +37,7 @@ Step: TypeAlias = int | Repeated  # an int is a position in `DrawPlan.tables`
 class PlannedTable(NamedTuple):
     generator: int  # its position among the objects that the guard fetches
     draw: Draw
+    examples: Any
     position: int  # among the inputs
     cursor: int | None  # likewise, for a stream
 
@@ -103,7 +104,7 @@ class DrawOrder:
 
     def _count(self, steps: Sequence[Step], generator: Any) -> Any:
         return sum(
-            self.tables[step].generator is generator
+            int(self.tables[step].generator is generator)
             if isinstance(step, int)
             else step.trip_count * self._count(step.steps, generator)
             for step in steps
@@ -117,7 +118,9 @@ class DrawOrder:
             objects.append(paths.index(table.generator))
             cursor = None if table.cursor is None else inputs.index(id(table.cursor))
             position = inputs.index(id(table.numbers))
-            planned.append(PlannedTable(len(objects) - 1, table.draw, position, cursor))
+            planned.append(
+                PlannedTable(len(objects) - 1, table.draw, table.examples, position, cursor)
+            )
 
         def on_host(steps: Sequence[Step]) -> list[Step]:
             return [

@@ -53,6 +53,7 @@ def test_one_that_requires_grad_is_rejected_as_in_eager():
             fn(rand(3), rand())
 
 
+@pytest.mark.slow_kernels
 def test_in_a_loop(target):
     def fn(xs, rate):
         h = torch.full(xs.shape[1:], rate, dtype=xs.dtype)

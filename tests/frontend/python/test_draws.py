@@ -116,6 +116,7 @@ def test_the_numbers_and_the_state_are_eagers(fn):
 
 
 @pytest.mark.parametrize("fn", [teacher_forcing, under_branches])
+@pytest.mark.slow_kernels
 def test_one_kernel_each_way(fn, target):
     check(fn, (10, 10), target)
     report = Target("triton:sm_90").explain(fn, rand(10, 3))
@@ -135,6 +136,15 @@ def test_capture_explain_and_backward_draw_nothing():
     (y := compiled(xs)).sum().backward()
     tritongrad.explain(compiled, xs)
     torch.testing.assert_close((y, next_draws()), expected)
+
+
+@pytest.mark.slow
+def test_under_torch_func():
+    found, xs = [], rand(10, 3)
+    for call in teacher_forcing, REFERENCE.compile(teacher_forcing):
+        seed(0)
+        found.append((torch.func.grad(lambda x, call=call: call(x).sum())(xs), next_draws()))
+    torch.testing.assert_close(*found)
 
 
 def test_a_generator_that_is_passed_in():

@@ -112,6 +112,7 @@ def test_the_loop_stays_and_new_contents_cost_one_compilation(fn, make):
     assert check(fn, *((rand(T, 3), make(seed)) for seed in range(4))) == 2
 
 
+@pytest.mark.slow_kernels
 def test_one_kernel_each_way(target):
     calls = [(rand(T, 3), numbers(seed)) for seed in range(3)]
     assert check(indexed, *calls, target=target) == 2
@@ -129,6 +130,7 @@ def test_a_change_in_place_is_noticed(kind):
     assert compiled._compiles == 2
 
 
+@pytest.mark.slow
 def test_lengths_may_vary():
     calls = [(rand(2, 3), np.linspace(0, 1, n)) for n in (9, 10, 11, 12, 13, 14)]
     assert check(looped, *calls) <= 3

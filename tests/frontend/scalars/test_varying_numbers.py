@@ -40,6 +40,7 @@ def decay(xs, rate):
     return h
 
 
+@pytest.mark.slow_kernels
 def test_a_schedule_compiles_twice(target):
     xs = rand(12, 3)
     assert compilations(decay, *((xs, r) for r in RATES), target=target, order=2) == 2
@@ -148,6 +149,7 @@ USES = {
     "bounds": lambda x, r: F.hardtanh(x, -r, r) + F.softshrink(x, r) + F.threshold(x, r, -r),
     "addmm": lambda x, r: torch.addmm(x, x[:, None], x[None], beta=r, alpha=1 - r),
     "linspace": lambda x, r: x * torch.linspace(0, r, 3) * torch.logspace(r, 1, 3),
+    "attention": lambda x, r: F.scaled_dot_product_attention(*[x.outer(x)] * 3, scale=r),
     "half": lambda x, r: (x.half() * r).add(x.half(), alpha=r),
     "returned": lambda x, r: (x, r, 2 * r, r > 0.5, {"r": r}),
 }
@@ -202,6 +204,7 @@ def by_a_root(step):
     ("schedule", "most"),
     [(by_statements, 2), (by_returns, 2), (by_milestones, 2), (by_a_search, 4), (by_a_root, 4)],
 )
+@pytest.mark.slow
 def test_a_schedule_with_branches(schedule, most):
     xs = rand(3, 2)
     calls = [(xs, step) for step in (1, 2, 9, 10, 15, 20, 25, 30, 31, 40)]
@@ -324,6 +327,7 @@ class Counting(nn.Module):
         return h, self.steps, self.evaluations, round(self.stats["loss"] * 1e6), self.length
 
 
+@pytest.mark.slow_kernels
 def test_counters_in_a_module(target):
     compiled = []
     calls = [(rand(length, 2),) for length in (10, 10, 10, 12, 12, 13)]
@@ -389,6 +393,35 @@ def test_dropout_and_a_temperature():
     layer.p = 1.5
     with pytest.raises(ValueError, match="between 0 and 1"):
         compiled(x, 1.0)
+
+
+def test_the_scale_of_noise():
+    def noise(x, s):
+        return (
+            torch.normal(x, s),
+            torch.normal(1.0, s, size=x.shape),
+            x.clone().uniform_(1 - s, 1 + s),
+        )
+
+    compiled, x = REFERENCE.compile(noise), torch.ones(8000)
+    for scale in RATES:
+        found = torch.stack(compiled(x, scale))
+        expected = torch.tensor([1, 1, 3**-0.5]) * scale, torch.ones(3)
+        torch.testing.assert_close(torch.std_mean(found, 1), expected, rtol=0.05, atol=0)
+    assert compiled._compiles == 2
+
+
+def test_a_cache_is_guarded_by_its_key():
+    def cached(x, n):
+        if (n, "ramp") not in ramps:
+            ramps[n, "ramp"] = torch.arange(3) * n
+        return x * ramps.get((n, "ramp"))
+
+    ramps = {}
+    compiled, x = REFERENCE.compile(cached), torch.ones(3)
+    for n in (1, 1, 2, 2, 3, 3, 2, 1):
+        torch.testing.assert_close(compiled(x, n), torch.arange(3.0) * n)
+    assert compiled._compiles == 6  # a miss and a hit for each
 
 
 @needs_cuda_build

@@ -228,6 +228,14 @@ def _softshrink(input: Any, lambd: Any = 0.5) -> Any:
     return torch.where(input.abs() > width, input - input.detach().sign() * width, input * 0)
 
 
+@_formula("scaled_dot_product_attention", "scale")
+def _attention(query: Any, key: Any, value: Any, *, scale: Any = None, **options: Any) -> Any:
+    if query.dtype not in (torch.float32, torch.float64):  # the product would be rounded
+        return NotImplemented
+    scaled, options = query * _cast(scale, query.dtype), constants(options)
+    return F.scaled_dot_product_attention(scaled, key, value, scale=1.0, **options)
+
+
 # Random draws
 
 
@@ -250,6 +258,15 @@ def _dropout_over(kept_axes: int | None, rank: int | None = None) -> Formula:
 _RULES[F.dropout] = _Rule(_plain := _dropout_over(None), inspect.signature(_plain), ("p",), False)
 for _rank in (1, 2, 3):
     _formula(f"dropout{_rank}d", "p")(_dropout_over(2, _rank + 2))
+
+
+@_formula("normal", "std")
+def _drawn_normal(mean: Any, std: Any, size: Any = None, **options: Any) -> Any:
+    if size is not None and class_of(mean) and "generator" not in options:
+        return _normal(torch.empty(constants(size), **options), mean, std)
+    if size is not None or options or not isinstance(mean, Tensor) or not mean.ndim:
+        return NotImplemented
+    return _normal(mean.clone(), mean.detach(), std)  # `mean` gets a gradient of zeros
 
 
 @_formula("normal_", "mean", "std")

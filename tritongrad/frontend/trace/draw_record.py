@@ -35,7 +35,8 @@ class DrawTable:
 
     generator: AccessPath
     draw: Draw
-    numbers: Tensor
+    examples: Any  # a NumPy array, of which each call fills a copy
+    numbers: Tensor  # the same, as the input that `explain` and autotuning use
     location: Location | None
     indices: list[Value]  # of the loops around its line, unless it is a stream
     cursor: Tensor | None = None  # for a stream: an input that counts the numbers used

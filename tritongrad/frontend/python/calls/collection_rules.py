@@ -113,6 +113,7 @@ def _on_collection(
 
 def _on_item(changes: bool) -> Rule:
     def rule(function: Any, collection: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args = *map(operators.constant_key, args[:1]), *args[1:]
         operators.note_item(collection, args[0] if args else None, changes)
         return natives.call(function, collection, *args, **kwargs)
 

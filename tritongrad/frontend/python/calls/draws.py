@@ -142,7 +142,7 @@ def _draw(generator: AccessPath, draw: Draw) -> Any:
             cursor.add_(1)
         else:
             numbers = _filled(example, capacity_for(math.prod(lengths)))
-            table = DrawTable(generator, draw, numbers, location, indices)
+            table = DrawTable(generator, draw, *numbers, location, indices)
             tracer.draws.tables.append(table)
             position = SymbolicScalar.lift(0)
             for index, length in zip(indices, lengths, strict=True):
@@ -163,8 +163,8 @@ def _stream(generator: AccessPath, draw: Draw, example: Any) -> DrawTable:
     tracer = active()
     table = next((x for x in tracer.draws.tables if x.generator is generator), None)
     if table is None:
-        numbers, cursor = _filled(example, tracer.decisions.streams[generator]), _filled(0)
-        table = DrawTable(generator, draw, numbers, source.caller(), [], cursor)
+        numbers, cursor = _filled(example, tracer.decisions.streams[generator]), _filled(0)[1]
+        table = DrawTable(generator, draw, *numbers, source.caller(), [], cursor)
         tracer.draws.tables.append(table)
     if table.draw != draw:
         emit.refuse(
@@ -176,7 +176,8 @@ def _stream(generator: AccessPath, draw: Draw, example: Any) -> DrawTable:
     return table
 
 
-def _filled(example: Any, *length: int) -> torch.Tensor:
-    """A real tensor. `explain` and autotuning use it, and each call has its own."""
+def _filled(example: Any, *length: int) -> tuple[Any, torch.Tensor]:
+    """An array of that many copies of `example`, and the same as a real tensor."""
+    array = np.full((*length, *np.shape(example)), example)
     with torch_modes.without_modes(), torch_modes.without_overrides():
-        return torch.from_numpy(np.full((*length, *np.shape(example)), example))
+        return array, torch.from_numpy(array)

@@ -116,8 +116,16 @@ def escaped(x: Any) -> Any:
     return x
 
 
+def constant_key(key: Any) -> Any:
+    """`key`, with the values of any numbers in it that vary, so that a guard can look it up."""
+    if type(key) is tuple and any(constant_key(x) is not x for x in key):
+        return tuple(map(constant_key, key))
+    return host_constant(key)
+
+
 def hashed(key: Any) -> Any:
     """Return `key`, and report what Python will read when it hashes and compares it."""
+    key = constant_key(key)
     for part in key if is_a(key, tuple) else ():
         hashed(part)
     if special(key, "__hash__"):
@@ -139,7 +147,7 @@ def contains(item: Any, collection: Any) -> Any:
 def contains_plainly(native: Callable[..., Any], collection: Any, item: Any) -> Any:
     if kinds.collection_class(collection) not in (*kinds.MAPPINGS, set, frozenset):
         return opaque_calls.call(native, collection, item)
-    if _is_hashable(hashed(item)):
+    if _is_hashable(item := hashed(item)):
         read(Reads.membership, collection, item)
     return native(collection, item)
 
@@ -171,6 +179,7 @@ def stored(x: Any, key: Any) -> Any:
 
 def get_plainly(native: Callable[..., Any], x: Any, key: Any) -> Any:
     """Subscript a builtin collection with `native(x, key)`, and report the read."""
+    key = constant_key(key)
     if (value := stored(x, key)) is not EMPTY:
         return passed_on(value, Reads.item, x, key)
     note_item(x, key)
@@ -220,6 +229,7 @@ class _Items:
         self._change("__delitem__", key)
 
     def _change(self, name: str, key: Any, *value: Any) -> None:
+        key = constant_key(key) if kinds.collection_class(self.x) else key
         if method := special(self.x, name):
             method(key, *value)
         elif stored(self.x, key) is not EMPTY and any(map(attributes.is_sure_to_change, value)):
