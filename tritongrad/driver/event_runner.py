@@ -129,10 +129,10 @@ def _occurrences(layout: lowering.Layout, results: Sequence[Tensor]) -> list[_Oc
     """All that has happened, in order. None if a buffer may have been too small for that."""
     found: list[_Occurrence] = []
     for entry in layout.entries:
-        if not entry.count:
+        if not entry.width:
             found.append(_Occurrence((*entry.places, 0), 0, entry, ()))
             continue
-        flags, *rest = results[entry.start : entry.start + entry.count]
+        flags, *rest = results[entry.start : entry.start + entry.width]
         if not flags.any():
             continue
         if any(flags.select(axis, -2).any() for axis in entry.buffers):

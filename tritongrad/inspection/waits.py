@@ -74,7 +74,7 @@ def of_transfers(captured: Captured) -> Iterator[Wait]:
         return Wait(what, _origin(value), False, "forward")
 
     if layout := captured.events and captured.events.layout:
-        if any(entry.count for entry in layout.entries):
+        if any(entry.width for entry in layout.entries):
             yield Wait("the lines to show", layout.location, False, "forward")
         elif layout.failures is not None:
             yield Wait("whether a check has failed", layout.location, False, "forward")

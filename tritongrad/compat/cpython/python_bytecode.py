@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
 import itertools
@@ -102,18 +103,18 @@ def may_catch(frame: FrameType) -> bool:
     return is_guarded and any(x.opname == "POP_EXCEPT" for x in dis.get_instructions(frame.f_code))
 
 
-def discards_result(frame: FrameType) -> bool:
-    """Whether the call that `frame` is making is a statement, so that nothing uses its result."""
-    later = (x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
-    following = next(later)
-    if following.opname == "CALL":  # Python 3.11 may make a call from the `PRECALL` before it
-        following = next(later) if _is_at_precall(frame) else following
-    return following.opname == "POP_TOP"
+def next_operation(frame: FrameType) -> str:
+    """The name of the instruction that gets the result of the call that `frame` is making."""
+    offsets, names = _operations(frame.f_code)
+    position = bisect.bisect_right(offsets, frame.f_lasti)
+    # Python 3.11 may make a call from the `PRECALL` that comes before the `CALL`.
+    return names[position + (names[position - 1] == "PRECALL")]
 
 
-def _is_at_precall(frame: FrameType) -> bool:
-    earlier = (x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti)
-    return [*earlier][-1].opname == "PRECALL"
+@functools.lru_cache(maxsize=256)
+def _operations(code: CodeType) -> tuple[list[int], list[str]]:
+    found = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    return [x.offset for x in found], [x.opname for x in found]
 
 
 def failed_operation(entry: TracebackType) -> Literal["raise", "lookup", "call", "other"]:

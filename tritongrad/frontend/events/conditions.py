@@ -52,7 +52,8 @@ def _operand_of_any(op: Op) -> Value | None:
 def _of_short_circuit(cond: Op, result: Value, wanted: bool) -> list[Value] | None:
     """The witnesses of `a or b`, or of its like, if `b` is safe to compute whatever `a` is."""
     position, (test,) = cond.results.index(result), cond.operands
-    for decided, other, when in ((*cond.regions, True), (*cond.regions[::-1], False)):
+    for when in (True, False):
+        decided, other = cond.regions[:: 1 if when else -1]
         if decided.results[position].constant is wanted:
             ops = dataflow.producers(other.ops, [other.results[position]])
             if not any(can_fault(op) or op.name == "extern" for op in walk(ops)):

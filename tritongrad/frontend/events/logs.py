@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     places: Sequence[int]  # in the program: of each loop around it, outermost first, and its own
     buffers: Sequence[int] = ()  # which axes of its flags are buffers, counted from the end
     start: int = 0  # the position of its flags among the function's results
-    count: int = 0  # how many results it has
+    width: int = 0  # how many results it has
 
     @property
     def is_error(self) -> bool:

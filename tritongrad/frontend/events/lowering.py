@@ -79,7 +79,7 @@ def lowered(
         added = [build.total(found.terms)] if found.terms and not is_detailed else []
     failures, entries = position if added else None, []
     for log in found.logs:
-        entries.append(log.entry._replace(start=position + len(added), count=len(log.values)))
+        entries.append(log.entry._replace(start=position + len(added), width=len(log.values)))
         added += log.values
     results = added if is_detailed else [*new.results[:position], *added, *new.results[position:]]
     location = next(op.location for op in walk(old.ops) if op.name == "event")

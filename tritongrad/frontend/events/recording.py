@@ -114,7 +114,7 @@ def advance_later(iterator: Slot) -> None:
 
 def discards_result() -> bool:
     """Whether the program ignores the result of the call that it is making."""
-    return python_bytecode.discards_result(source.acting_frame())
+    return python_bytecode.next_operation(source.acting_frame()) == "POP_TOP"
 
 
 def hand_over(x: Any, maker: Any = None, but: str | None = None) -> None:

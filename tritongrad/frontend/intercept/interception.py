@@ -8,6 +8,7 @@ known only at run time, and refuses autograd's own API.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ from tritongrad.errors import CaptureError
 from tritongrad.frontend.aten import empty_operands
 from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.custom_gradients import custom_function
+from tritongrad.frontend.events import shown_values
 from tritongrad.frontend.inner_gradients import autograd_calls, leaves
 from tritongrad.frontend.intercept import (
     dynamic_indexing,
@@ -132,6 +134,9 @@ class _FunctionCapture(TorchFunctionMode):
         with self.tracer.at_user_line():
             if func is Tensor.tolist and empty_operands.is_empty(args[0]):
                 return empty_operands.listed(args[0])
+            if func in (Tensor.tolist, Tensor.numpy) and shown_values.is_possible():
+                refusal = reads_values(_READS_VALUES[func])
+                return shown_values.later(refusal, functools.partial(func, **kwargs or {}), *args)
             _refuse_unsupported(func)
             if self.tracer.staging.loops:
                 growing_tensors.note_cat(func, args, kwargs or {})

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tritongrad.frontend.events import recipes, recording, texts
+from tritongrad.errors import CaptureError
+from tritongrad.frontend.events import recipes, recording, shown_values, texts
 from tritongrad.frontend.events.texts import Text
+from tritongrad.frontend.python.calls import default_rules
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.objects.attributes import called
 from tritongrad.frontend.python.values import choices
+from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state.value_kinds import is_a
-from tritongrad.frontend.trace.tracer import current
+from tritongrad.frontend.trace.tracer import active, current
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -61,6 +64,20 @@ def deferring(otherwise: Rule) -> Rule:
         return otherwise(function, *args, **kwargs)
 
     return rule
+
+
+def rounding(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`round(x, 3)`. A kernel cannot round to decimals as Python does, but the host can."""
+    number, *digits = *args, *kwargs.values()
+    is_unknown = (
+        type(number) is SymbolicScalar and number.path is None and digits not in ([], [None])
+    )
+    if not is_unknown or not shown_values.is_possible():
+        return default_rules.opaque(function, *args, **kwargs)
+    cause = "rounding to decimals needs a number that is known only at run time"
+    refusal = CaptureError(cause, "Use torch.round, or round it outside.")
+    active().staging.blamed[refusal] = number.sites
+    return shown_values.later(refusal, function, number, *digits)
 
 
 def joining(otherwise: Rule) -> Rule:

@@ -174,6 +174,7 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys((dict, collections.OrderedDict), collection_rules.make_dict),
     **dict.fromkeys((str.format, str.format_map, pickle.dumps), default_rules.reads_attributes),
     print: lines.show,
+    round: formatting.rounding,
     getattr: reflection_rules.get_attribute,
     hasattr: reflection_rules.has_attribute,
     setattr: lambda _, x, name, value: attributes.put(x, name, value),
@@ -189,13 +190,9 @@ _RULES: dict[Any, Rule] = {
         reflection_rules.context_variable,
     ),
 }
-_RULES |= {
-    **{
-        f: formatting.deferring(_RULES.get(f, default_rules.opaque))
-        for f in (str, repr, ascii, format, str.format, str.format_map)
-    },
-    str.join: formatting.joining(_RULES[str.join]),
-}
+_RULES[str.join] = formatting.joining(_RULES[str.join])
+for _function in (str, repr, ascii, format, str.format, str.format_map):
+    _RULES[_function] = formatting.deferring(_RULES.get(_function, default_rules.opaque))
 
 
 def has_rule(function: Any) -> bool:

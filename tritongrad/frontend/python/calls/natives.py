@@ -21,6 +21,7 @@ from torch import Tensor
 from tritongrad import source
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.frontend.events.recipes import Deferred
+from tritongrad.frontend.events.shown_values import Shown
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import builtins, number_rules
 from tritongrad.frontend.python.histories import list_functions
@@ -68,6 +69,10 @@ def _may_take(function: Any, x: Deferred) -> bool:
     """Whether `function` would treat `x` as it does the object that this stands for."""
     if type(x) is Text and (function is isinstance or function is type):
         return True
+    if type(x) is Shown and not (
+        isinstance(function, type) and issubclass(function, BaseException)
+    ):
+        return False
     cls = getattr(function, "__objclass__", None) or getattr(function, "__self__", function)
     if isinstance(cls, type) and issubclass(cls, (BaseException, tuple, list, dict)):
         return True

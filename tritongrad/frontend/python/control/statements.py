@@ -178,7 +178,8 @@ class Flow:
     ) -> None:
         items, passes = bars.unwrapped(items)
         if passes:
-            body, site = functools.partial(_after_advancing, passes, body), site or body.__code__
+            site = site or body.__code__
+            body = functools.partial(_after_advancing, passes, body)
         if isinstance(items, range) and len(items) <= SHORT:
             self._unroll(items, body, Reason(f"it is a literal range of up to {SHORT}", ""))
         elif (symbolic := as_symbolic(items)) is None:

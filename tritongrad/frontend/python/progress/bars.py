@@ -12,6 +12,7 @@ import io
 import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch import Tensor
 from tritongrad.compat.cpython.python_bytecode import names_in
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch.torch_pytree import pytree
-from tritongrad.frontend.events import recipes, recording
+from tritongrad.frontend.events import recipes, recording, shown_values
 from tritongrad.frontend.events.recipes import Deferred, Slot
 from tritongrad.frontend.python.objects import attributes
 from tritongrad.frontend.python.objects.attributes import called
@@ -31,6 +32,7 @@ from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import cell_contents
 from tritongrad.frontend.state.value_kinds import is_a
 from tritongrad.frontend.trace.tracer import active, current
+from tritongrad.ir import Value
 
 
 def wrapper_of(maker: Any) -> Wrapper | None:
@@ -51,18 +53,25 @@ class Blanks:
             yield None
 
 
+@dataclass
+class _Made:
+    maker: Any
+    items: Any
+    blanks: Deferred | None
+    loops: list[Value] | None  # the indices of those that it was made in, until its one pass
+
+
 class Bar(Deferred):
     """The placeholder for a bar that the function makes."""
 
-    __slots__ = ("_blanks", "_items", "_loops", "_maker")
+    _made: _Made
 
-    def __init__(self, source: Any, maker: Any, items: Any, blanks: Deferred | None = None) -> None:
-        fields = {"source": source, "maker": maker, "items": items, "blanks": blanks}
-        for name, value in {**fields, "loops": active().scope.indices}.items():
-            object.__setattr__(self, f"_{name}", value)
+    def __init__(self, slot: Slot, made: _Made) -> None:
+        object.__setattr__(self, "_source", slot)
+        object.__setattr__(self, "_made", made)
 
     def concretize(self, *_: Any) -> NoReturn:
-        recording.give_up_on(self._maker)
+        recording.give_up_on(self._made.maker)
 
     __reduce_ex__ = __getitem__ = __contains__ = __next__ = __reversed__ = __format__ = concretize
     __str__ = __call__ = __setitem__ = __delitem__ = concretize
@@ -70,16 +79,16 @@ class Bar(Deferred):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_fields":  # capture itself probes for these
             raise AttributeError(name)
-        if not _is_harmless(self._maker, name):
+        if not _is_harmless(self._made.maker, name):
             self.concretize()
-        return functools.partial(_call, self._maker, self, name)
+        return functools.partial(_call, self._made.maker, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _hand_over(self._maker, value)
+        _hand_over(self._made.maker, value)
         recording.call_later(recipes.of_call(setattr, self, name, value))
 
     def __enter__(self) -> Bar:
-        if not hasattr(self._maker, "__enter__"):
+        if not hasattr(self._made.maker, "__enter__"):
             self.concretize()
         recording.call_method_later(self, "__enter__", (), {})
         return self
@@ -89,15 +98,21 @@ class Bar(Deferred):
             recording.call_method_later(self, "__exit__", raised, {})
 
     def __len__(self) -> Any:
-        return called(len)(self._items) if hasattr(self._maker, "__len__") else self.concretize()
+        return (
+            called(len)(self._made.items)
+            if hasattr(self._made.maker, "__len__")
+            else self.concretize()
+        )
 
     def __bool__(self) -> bool:
-        is_plain = not hasattr(self._maker, "__bool__") and not hasattr(self._maker, "__len__")
+        is_plain = not hasattr(self._made.maker, "__bool__") and not hasattr(
+            self._made.maker, "__len__"
+        )
         return is_plain or self.concretize()
 
     def __iter__(self) -> Iterator[Any]:
         """For anything but a `for` statement, such as `list(bar)`."""
-        return iter(Wrapped(*unwrapped(self))) if _shows(self._maker) else self.concretize()
+        return iter(Wrapped(*unwrapped(self))) if _shows(self._made.maker) else self.concretize()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -105,9 +120,8 @@ class Bar(Deferred):
         return self.concretize() if is_program else Bar
 
 
-for _name in ("add", "sub", "mul", "truediv", "matmul", "or", "and", "lt", "le", "gt", "ge"):
-    for _side in ("", "r") if len(_name) > 2 or _name == "or" else ("",):
-        setattr(Bar, f"__{_side}{_name}__", Bar.concretize)
+for _name in shown_values.OPERATORS:
+    setattr(Bar, f"__{_name}__", Bar.concretize)
 
 
 def _shows(maker: Any) -> bool:
@@ -132,7 +146,7 @@ def make(maker: Any, /, *args: Any, **kwargs: Any) -> Bar:
         )
     active().events.has_placeholders = True
     recording.call_later(recipes.of_call(maker, *args, **kwargs), slot := Slot())
-    return Bar(slot, maker, items, blanks)
+    return Bar(slot, _Made(maker, items, blanks, active().scope.indices))
 
 
 def _for_the_host(maker: Any, wrapper: Wrapper, items: Any) -> tuple[Any, Deferred | None]:
@@ -240,17 +254,19 @@ def unwrapped(x: Any) -> tuple[Any, Sequence[Pass]]:
         return x, ()
     x = x.x if is_a(x, iterables.Proxy) else x
     if type(x) is Bar:
-        if x._loops != active().scope.indices:  # a second pass might go on where the first ended
+        if (
+            x._made.loops != active().scope.indices
+        ):  # a second pass might go on where the first ended
             x.concretize()
-        object.__setattr__(x, "_loops", None)
-        items, blanks = x._items, x._blanks
+        x._made.loops = None
+        items, blanks = x._made.items, x._made.blanks
     else:
         wrapper = wrapper_of(type(x))
         assert wrapper and wrapper.attribute
         items, blanks = attributes.get(x, wrapper.attribute), None
         _hand_over_globals(type(x), wrapper.functions)
         recording.hand_over(x, type(x), wrapper.attribute)
-    maker, is_staged = x._maker if type(x) is Bar else type(x), iterables.as_symbolic(items)
+    maker, is_staged = x._made.maker if type(x) is Bar else type(x), iterables.as_symbolic(items)
     if items is None or is_bar(items) or (is_staged is None and not _shows(maker)):
         recording.give_up_on(maker)
     return active().hooks.iterated(items), [Pass(x, blanks)]  # type: ignore[union-attr]
