@@ -56,6 +56,14 @@ def test_each_assertion_raises_its_error():
         torch_operators.assert_true(False, "message")
 
 
+def test_a_truth_covers_the_whole_batch_of_a_vmap():
+    def row(x):
+        return x * bool(torch_operators.is_all_true(x > 0))
+
+    assert torch.vmap(row)(torch.tensor([[1, 2], [3, 4]])).all()
+    assert not torch.vmap(row)(torch.tensor([[1, 2], [3, -4]])).any()
+
+
 @needs_cuda_build
 def test_a_composite_operator_is_diverted_for_a_while():
     def handler(x):

@@ -5,6 +5,7 @@ import copy
 import io
 import logging
 import math
+import re
 import traceback
 import warnings
 
@@ -78,8 +79,7 @@ def agree(target, fn, *calls, loops=None, **options):
         seen.append(expected[:2])
     if loops is not None:
         report = tritongrad.explain(compiled, *calls[0])
-        found = [x for x in report.schedules if x.kind != "cond" and x.direction == "forward"]
-        assert not report.unrolled
-        assert target.name == "reference" or len(found) >= loops
-        assert all(x.schedule != "stepped" for x in found), str(report)
+        assert not report.unrolled, report.unrolled
+        assert len(re.findall(r"= (scan|while) ", report.stages["capture"])) >= loops
+        assert all(x.schedule != "stepped" for x in report.schedules), str(report)
     return seen

@@ -24,9 +24,9 @@ from tritongrad.driver.program_store import Compiler
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
 from tritongrad.frontend.events import logs, lowering, stacks
-from tritongrad.frontend.events.recording import Event
-from tritongrad.ir import check_errors
-from tritongrad.ir.errors import NumberLimitError, TapeLimitError
+from tritongrad.frontend.events.recording import Event, UnknownError
+from tritongrad.ir import Location, check_errors
+from tritongrad.ir.errors import NumberLimitError, TapeLimitError, UnsetItemError
 
 _GROWTH = 8  # of the buffers' capacity, each time that one is full
 
@@ -92,21 +92,25 @@ class EventRunner:
         lines = [*itertools.takewhile(lambda x: not x.entry.is_error, found)]
         if len(lines) == len(found):
             return
-        event, stack = found[len(lines)].entry.what, list[stacks.Frame]()
-        if isinstance(event, str):
+        first = found[len(lines)]
+        if isinstance(event := first.entry.what, str):
             error = check_errors.failure(event)
-        else:
-            error, stack = (
-                event.recipe.make(known | _filled(event, found[len(lines)])),
-                [*event.stack],
+            if not self.may_rerun and not isinstance(error, NumberLimitError | UnsetItemError):
+                _carry_out(lines, known)  # otherwise the call may be made again
+            raise error
+        error = event.recipe.make(known | _filled(event, first))
+        if isinstance(error, CaptureError):
+            raise NeedsEagerCall(error)
+        if isinstance(error, UnknownError):
+            cause = "a check has failed in the compiled program, but not in Python"
+            reason = CaptureError(
+                cause, "It may depend on a random draw.", Location(*event.stack[0][:2])
             )
-            if isinstance(error, CaptureError):
-                raise NeedsEagerCall(error)
-            if event.handler:
-                raise NeedsEagerCall(handler_may_catch(error, event.handler)) from error
-        if not self.may_rerun and not isinstance(error, NumberLimitError):
-            _carry_out(lines, known)  # otherwise the call may be made again
-        stacks.raise_from(stack, error)
+            raise NeedsEagerCall(reason, will_raise=True)
+        if event.handler:
+            raise NeedsEagerCall(handler_may_catch(error, event.handler)) from error
+        _carry_out(lines, known)
+        stacks.raise_from(event.stack, error)
 
     def _in_detail(self, args: Sequence[Any]) -> list[_Occurrence]:
         """Run the program again, for its events alone. It draws the same random numbers."""

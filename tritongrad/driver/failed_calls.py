@@ -11,6 +11,7 @@ import copy
 
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.capture import Captured
+from tritongrad.frontend.events import stacks
 from tritongrad.ir import Location
 from tritongrad.ir.errors import NumberLimitError, TapeLimitError, UnsetItemError
 from tritongrad.options import Options
@@ -19,8 +20,9 @@ from tritongrad.options import Options
 class NeedsEagerCall(Exception):
     """The compiled program has run, and has found that it cannot finish this call."""
 
-    def __init__(self, reason: CaptureError) -> None:
-        self.reason = reason
+    def __init__(self, reason: CaptureError, will_raise: bool = False) -> None:
+        """`will_raise` says that the eager call is needed only to raise the user's own error."""
+        self.reason, self.will_raise = reason, will_raise
 
 
 def handler_may_catch(error: BaseException, handler: Location) -> CaptureError:
@@ -36,9 +38,11 @@ def reason_to_rerun(captured: Captured, error: Exception, options: Options) -> C
     `CaptureError`.
     """
     if isinstance(error, NeedsEagerCall):
-        if options.fullgraph:
+        if options.fullgraph and not error.will_raise:
             raise copy.copy(error.reason) from error.__cause__
         return error.reason
+    if stacks.has_raised(error):  # the host knows that it is the first, and that nothing catches it
+        return None
     if isinstance(error, UnsetItemError) and not options.fullgraph:
         return CaptureError(str(error), "Fill the list with tensors before the loop.")
     if isinstance(error, NumberLimitError) and not options.fullgraph:

@@ -123,6 +123,17 @@ def warned(xs):
     return h
 
 
+def put_together(xs):
+    total = 0
+    for t, x in enumerate(xs):
+        line = f"{t} {'up' if x.sum() > 1.5 else 'down'} from {total!r}"
+        total = total + x.sum()
+        if total > 9:
+            line += f", beyond 9 by {total - 9:.2f}"
+        print(line, f"{x[0].detach()}" if t % 2 else "even")
+    return total
+
+
 def before_an_error(xs):
     h = xs[0]
     for t, x in enumerate(xs):
@@ -140,13 +151,13 @@ def before_an_error(xs):
     "fn",
     [
         *(formats, tensors, written_afterwards, in_a_while, nested, many_in_a_branch),
-        *(logged, warned, before_an_error),
+        *(logged, warned, put_together, before_an_error),
     ],
 )
 def test_lines_are_those_of_eager(target, fn):
     calls = [steps(), steps(nan_at=7 if fn is before_an_error else None)]
     if target.name == "reference":
-        calls += [steps(3), steps(21), steps(1)]
+        calls += [(steps()[0].detach(),), steps(3), steps(21), steps(1)]
     assert all(text for text, _ in events.agree(target, fn, *calls, loops=1))
 
 
@@ -154,6 +165,24 @@ def test_lines_are_those_of_eager(target, fn):
 def test_recomputation_prints_nothing(checkpoint):
     for fn in (logged, in_a_while):
         events.agree(REFERENCE, fn, steps(), checkpoint=checkpoint)
+
+
+def test_a_line_under_a_condition_keeps_the_rows_of_a_kernel_independent():
+    def fn(xs, w):
+        h = xs[0]
+        for t in range(len(xs)):
+            h = torch.tanh(h @ w + xs[t])
+            if t % 100 == 0:
+                print(f"{t}: {(h - xs[t]).norm().item():.3f}")
+            if h.isnan().any():
+                warnings.warn("NaN", stacklevel=1)
+        return h
+
+    args = torch.empty(200, 2048, 32), torch.empty(32, 32, requires_grad=True)
+    report = tritongrad.explain(
+        tritongrad.compile(fn, target="triton:sm_90", fullgraph=True), *args
+    )
+    assert [x.schedule for x in report.schedules] == ["resident"] * 2
 
 
 def test_explain_and_retries_print_nothing(capsys):

@@ -168,6 +168,17 @@ def replaced_by_a_handler(xs):
     return h
 
 
+def lists_the_culprits(xs):
+    h = xs[0]
+    for t, x in enumerate(xs):
+        if (bad := x.isnan()).any():
+            values = x.detach().unique().tolist()
+            raise ValueError(f"{['even', 'odd'][t % 2]}: {bad.nonzero().tolist()} in {values}")
+        assert x.isfinite().all(), x[~x.isfinite()].numpy()
+        h = h + x
+    return h
+
+
 def normal(xs):
     h, total = xs[0], 0
     for x in xs:
@@ -195,7 +206,8 @@ def categorical(xs):
     [
         *(before_the_loop, bare_assert, with_values, own_class, in_a_callee, in_the_else),
         *(first_in_order, never_converges, returns_or_raises, would_spin, would_spin_later),
-        *(would_fault, finds_nothing, replaced_by_a_handler, normal, divergence, categorical),
+        *(would_fault, finds_nothing, replaced_by_a_handler, lists_the_culprits),
+        *(normal, divergence, categorical),
     ],
 )
 def test_a_check_raises_what_eager_does(target, fn):
@@ -286,6 +298,18 @@ def test_a_handler_inside_the_function_gets_its_error(fn):
     expected = events.outcome(fn, steps(nan_at=5))
     actual = events.outcome(tritongrad.compile(fn, target="reference"), steps(nan_at=5))
     assert actual[1] == expected[1] and str(actual[2]) == str(expected[2])
+
+
+def test_a_loop_that_only_an_error_ends_is_refused():
+    def halve(x):
+        with contextlib.suppress(StopIteration):
+            while True:
+                if (x := x / 2) < 0.01:
+                    raise StopIteration
+        return x
+
+    with pytest.raises(tritongrad.CaptureError, match="End the loop with `break`"):
+        REFERENCE.compile(halve)(torch.ones(()))
 
 
 def test_an_error_that_is_sure_to_come_waits_for_earlier_checks():

@@ -209,6 +209,13 @@ STATEMENT = {
         *("$level1 = $level1 / 2", "$level = $t % 2", "$level = $x.sum().item()", "$branch"),
     ),
     "nesting": ("$loop",),
+    "checks": (
+        "assert $x.sum() < 3.9, '{}: {}'.format($t, $state)",
+        "assert ($test) or $x.sum() < 2.9",
+        "if $x.sum() < 3.9:\n    $statement\nelse:\n    raise RejectedError($t)",
+        "if $test:\n    if $x.sum() > 2.9:\n        raise ValueError(str($vector))\n    $update",
+        *("assert ($vector).isfinite().all()", "$branch"),
+    ),
 }
 
 BRANCH = {"": ("if $test:\n    $statement", "if $test:\n    $update\nelse:\n    $statement")}

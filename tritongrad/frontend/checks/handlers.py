@@ -59,6 +59,27 @@ def names_in_handler(frame: FrameType, error: Error) -> bool:
     return any(getattr(x.type, "id", None) == error.__name__ for x in handlers)
 
 
+def leads_to_raise(frame: FrameType, line: int) -> bool:
+    """Whether `line` of a rewritten `frame` is in a `raise`, or in a branch that ends in one."""
+    code = frame.f_code
+    for node in walk(_definition(code, line, frame.f_globals) or []):
+        if isinstance(
+            node, ast.Assert
+        ):  # its message, unlike its test, is in a function of its own
+            if code.co_name == "@then" and code.co_firstlineno == node.lineno:
+                return True
+            continue
+        for block in (node.body, node.orelse) if isinstance(node, ast.If) else ([node],):
+            last = block[-1] if block else None
+            if isinstance(last, ast.Raise) and block[0].lineno <= line <= (last.end_lineno or 0):
+                jumps = (
+                    x for x in walk(block) if isinstance(x, ast.Return | ast.Break | ast.Continue)
+                )
+                if not any(jumps):
+                    return True
+    return False
+
+
 def managed(manager: Any) -> Any:
     """What a rewritten `with` enters instead of `manager`, so that `catcher` can find it."""
     is_manager = hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")

@@ -38,8 +38,8 @@ def without_events(
         return function, None
     with tracer.activate():
         source = lowering.Source(function, tracer.events.found, pruning.may_fail(function.ops))
-    labels = (x.label for event in source.events for x in event.holes if x.label)
-    grad_labels.name_phis(tracer, traced, labels)
+    labels = [x.label for event in source.events for x in event.holes if x.label]
+    grad_labels.settle(tracer, traced, labels)
     function, layout, new = lowering.lowered(source, position, logs.FIRST_CAPACITY)
     renamed.mapping = new.mapping | {old: new[x] for old, x in renamed.mapping.items()}
     shared = {x for event in source.events for x in event.recipe.parts_of(Existing)}

@@ -9,7 +9,7 @@ history of that name. No gradient flows through it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from tritongrad.frontend.trace.tracer import Tracer, has_made_up_history
 from tritongrad.ir import Loop, Op, Value
+from tritongrad.ir.analysis import dataflow
+from tritongrad.ir.analysis.derivatives import gradient_edges
 from tritongrad.ir.nodes import walk
 from tritongrad.ir.ops import Trait, has_trait
 
@@ -28,9 +30,13 @@ _PLAIN_VIEW = "AliasBackward0"
 class Label:
     name: str | None  # of its `grad_fn`, or None for a leaf
     is_parameter: bool = False
-    phi: Value | None = None  # its value, if a loop or a branch has passed it on
+    value: Value | None = None  # unless it is a leaf
+    is_phi: bool = False  # whether a loop or a branch has passed it on
+    is_void: bool = False  # whether it has turned out to need no gradient
 
     def attached(self, x: Tensor) -> Tensor:
+        if self.is_void:
+            return x
         with torch.inference_mode(False), torch.enable_grad():
             x = x.clone()
             if self.name:
@@ -63,13 +69,26 @@ def of(tracer: Tracer, fake: Tensor, value: Value) -> Label | None:
         return Label(None, isinstance(x, torch.nn.Parameter))
     name = type(x.grad_fn).__name__
     if name == _PLAIN_VIEW:  # capture makes a row at a run-time index in this way
-        return Label("UnbindBackward0" if id(fake) in tracer.events.rows else "SelectBackward0")
-    return Label(name, phi=value if has_made_up_history(x) else None)
+        name = "UnbindBackward0" if id(fake) in tracer.events.rows else "SelectBackward0"
+    return Label(name, value=value, is_phi=has_made_up_history(x))
 
 
-def name_phis(tracer: Tracer, ops: Iterable[Op], labels: Iterable[Label]) -> None:
+def settle(tracer: Tracer, ops: Sequence[Op], labels: Sequence[Label]) -> None:
+    """Correct the labels, now that the whole function is known.
+
+    While a loop is traced, each of its carries is taken to require grad.
+    """
+    leaves = [x.param for x in tracer.inputs.values() if x.fake.requires_grad]
+    if labels and not tracer.new_leaves:
+        reached = {*leaves, *dataflow.dependents(ops, leaves, gradient_edges)}
+        for label in labels:
+            label.is_void = label.value is not None and label.value not in reached
+    _name_phis(tracer, ops, [x for x in labels if x.is_phi and not x.is_void])
+
+
+def _name_phis(tracer: Tracer, ops: Sequence[Op], unnamed: Sequence[Label]) -> None:
     """Give each label of a phi the name of the op that computes it in the loop or the branch."""
-    if not (unnamed := [label for label in labels if label.phi]):
+    if not unnamed:
         return
     sources: dict[Value, list[Value]] = {}
     for op in walk(ops):
@@ -80,7 +99,7 @@ def name_phis(tracer: Tracer, ops: Iterable[Op], labels: Iterable[Label]) -> Non
     made = (x for x in tracer.tensors() if x.grad_fn and not has_made_up_history(x))
     names = {tracer.storage(x).value: type(x.grad_fn).__name__ for x in made if tracer.is_base(x)}
     for label in unnamed:
-        pending = [label.phi] if label.phi else []
+        pending = [label.value] if label.value else []
         for value in pending:
             if value in names:
                 label.name = names[value]

@@ -1,20 +1,14 @@
 """Replaces `event` ops by results of the function, from which the host can tell what happened.
 
-Before, where event 0 is an error:
+    before                                  after
+    for x in xs:                            for x in xs:
+        h = h + x                               h = h + x
+        if h.isnan().any():                     failures += h.isnan().sum()
+            raise ValueError(...)
+    return h                                return h, failures
 
-    func @f(%h0: f32[3], %xs: f32[9, 3]) {
-      %last = scan %t in 9 carries(%h = %h0) xs(%x = %xs) {
-        %next = add %h, %x : f32[3]
-        %nan = ne %next, %next : bool[3]
-        %any = ...
-        cond %any { event %t <number = 0> } { }
-        yield carries(%next)
-      } : f32[3]
-      return %last
-    }
-
-After, the loop has a carry that adds up `%nan`, and the function also returns that count of
-failures. It is a plain sum, which the planner knows how to divide among a kernel's programs.
+The count of failures is a plain sum, which the planner knows how to divide among a kernel's
+programs.
 
 The program goes on after a failure, with values that nobody will use. So that it does no harm,
 each `while` ends once the count is not zero, and the compiler's own checks are counted too, where
@@ -38,15 +32,18 @@ import torch
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.events import conditions, logs
 from tritongrad.frontend.events.logs import Log
+from tritongrad.frontend.events.recipes import RAGGED
 from tritongrad.frontend.events.recording import Event
 from tritongrad.ir import Function, Location, Loop, Op, Region, TensorType, Value, build, dims
+from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.check_errors import report
 from tritongrad.ir.nodes import walk
-from tritongrad.ir.ops import Trait, has_trait
+from tritongrad.ir.ops import Trait, can_fault, has_trait
 from tritongrad.ir.rewrite import Rewriter
 from tritongrad.ir.types import PREDICATE
 
 _COUNT = TensorType(torch.float32)  # unlike an integer, it cannot wrap round to zero
+_LIGHT = Trait.ELEMENTWISE, Trait.VIEW, Trait.IDENTITY, Trait.GENERATOR
 
 
 class Source(NamedTuple):
@@ -146,8 +143,7 @@ class _Lowering(Rewriter):
         inputs = self.source.function.params
         sizes = (size for x in op.operands for size in x.type.symbols if size not in inputs)
         if self.found is not self.outermost and any(sizes):
-            cause = "this line shows a tensor whose size the data decides, in a loop or a branch"
-            raise CaptureError(cause, "Show a reduction of it, such as its sum.", op.location)
+            raise CaptureError(RAGGED, "Show a reduction of it, such as its sum.", op.location)
         return ()
 
     def log(self, op: Op, what: Event | str, happens: Value, values: Sequence[Value]) -> None:
@@ -202,6 +198,9 @@ class _Lowering(Rewriter):
             with self.inside(ops) as inner:
                 results.append(self.inline(region))
             found.append(inner)
+        if op.name == "cond" and self.loops and not self.is_detailed:
+            for inner, ops, when in zip(found, blocks, (True, False), strict=True):
+                inner.logs = [x for x in inner.logs if not self.hoisted(x, ops, op, when)]
         failing = [i for i, x in enumerate(found) if x.terms]
         is_test = op.name == "cond" and len(failing) == 1 and found[failing[0]].always_fails
         for own, ops, yielded in zip(found, blocks, results, strict=True):
@@ -219,6 +218,30 @@ class _Lowering(Rewriter):
             self.found.logs.append(Log(log.entry, [next(added) for _ in log.values]))
         self.found.terms += _counts(operands[0], failing == [0]) if is_test else added
         return made[: len(op.results)]
+
+    def hoisted(self, log: Log, ops: Sequence[Op], cond: Op, when: bool) -> bool:
+        """Compute a line's values before the branch that `ops` are an arm of, if that is cheap.
+
+        In a branch, a sum over all rows would tie a kernel's programs together. As a plain output
+        of the loop, each program can leave its partial sum.
+        """
+        needed = dataflow.producers(ops, log.values)
+        is_cheap = all(map(self.is_safe, needed))
+        if is_cheap:
+            (copy := Rewriter()).run(needed)
+            flag, *values = copy.values(log.values)
+            test = self[cond.operands[0]]
+            self.found.logs.append(Log(log.entry, [flag & (test if when else ~test), *values]))
+        return is_cheap
+
+    def is_safe(self, op: Op) -> bool:
+        """Whether `op` takes no longer than to read its operands, and may run on any values."""
+        if op.name == "check_index":
+            return op.location not in {x.location for x in self.source.may_fail}
+        if op.name == "gather":  # an index with no check is in range only where the program has it
+            return all(x.made_by("check_index") for x in op.operands[1:])
+        is_light = op.name == "reduce" or has_trait(op, *_LIGHT)
+        return is_light and not can_fault(op)
 
     def loop(self, old: Loop) -> Sequence[Value]:
         outer, inner = self.found, [*walk([old])]

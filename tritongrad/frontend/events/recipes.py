@@ -7,6 +7,7 @@ A recipe is a copy. It shows the object as it is now, whatever the program does 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -28,6 +29,7 @@ from tritongrad.frontend.trace.sizes import SYMBOLIC
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Value, build
 
+RAGGED = "this line shows a tensor whose size the data decides, in a loop or a branch"
 _CHAIN = "__cause__", "__context__", "__suppress_context__"
 
 
@@ -66,6 +68,7 @@ class Recipe(NamedTuple):
 
     template: templates.Template  # of those three
     leaves: Sequence[Any]  # each is a `Hole`, a `Slot`, an `Existing`, a `Recipe` or the function
+    is_lazy: bool = False  # whether another recipe gets a function that makes it, in its place
 
     def holes(self) -> Iterator[Hole]:
         return self.parts_of(Hole)
@@ -88,7 +91,7 @@ class Recipe(NamedTuple):
 
 def _made(leaf: Any, known: Known) -> Any:
     if type(leaf) is Recipe:
-        return leaf.make(known)
+        return functools.partial(leaf.make, known) if leaf.is_lazy else leaf.make(known)
     return known[leaf] if type(leaf) in (Hole, Slot, Existing) else leaf
 
 
@@ -97,7 +100,7 @@ class Deferred:
 
     __slots__ = ("_source",)
 
-    def __init__(self, source: Recipe | Slot) -> None:
+    def __init__(self, source: Recipe | Slot | Hole) -> None:
         self._source = source
 
     def concretize(self) -> NoReturn:
@@ -187,10 +190,27 @@ def _existing(x: Any) -> Existing:
     return Existing(snapshot.position_of(x) or 0)
 
 
-def _tensor(x: Tensor) -> Hole:
+def _tensor(x: Tensor) -> Hole | Recipe:
     tracer = active()
     with torch_modes.without_overrides():
         fake = tracer.fake(x)
+        if tracer.scope is not tracer.root and not all(map(tracer.sizes.is_known, fake.shape)):
+            emit.refuse(RAGGED, "Show a reduction of it, such as its sum.", ())
+        is_tensor = broadcasts.tested(tracer, fake, lambda y: isinstance(y, Tensor))
+    if is_tensor is None:
+        return _hole(fake)
+    cls = next(iter(getattr(broadcasts.of(tracer, fake), "classes", [float])))
+    return of_call(_tensor_or_number, Deferred(_hole(fake)), is_tensor, cls)
+
+
+def _tensor_or_number(x: Tensor, is_tensor: bool, cls: type) -> Any:
+    """A variable such as `total = 0` is a number until it meets a tensor."""
+    return x if is_tensor else cls(x.flatten()[0].item())
+
+
+def _hole(fake: Tensor) -> Hole:
+    tracer = active()
+    with torch_modes.without_overrides():
         broadcasts.note_shape(tracer, fake)
         value = tracer.alias(fake).read()
         return Hole(build.stop_gradient(value), fake.device, grad_labels.of(tracer, fake, value))

@@ -39,6 +39,10 @@ class Event(NamedTuple):
     advances: Slot | None = None  # the iterator, if the call only takes its next item
 
 
+class UnknownError(Exception):
+    """Stands for an error of the user's that capture could not trace. An eager call raises it."""
+
+
 def is_possible() -> bool:
     """Whether the code that is being traced may have events. A custom backward may not."""
     tracer = current()
@@ -157,14 +161,18 @@ def give_up_on(maker: Any) -> NoReturn:
     active().reconsider(dataclasses.replace(decisions, not_bars=decisions.not_bars | {maker}))
 
 
+def refuse_endless_loop() -> NoReturn:
+    cause = "only an error that a tensor decides can end this loop, which cannot be compiled"
+    emit.refuse(cause, "End the loop with `break`, and raise the error after it.", ())
+
+
 def _emit(event: Event) -> None:
     tracer = active()
     record, scope = tracer.events, tracer.scope
     if event.is_error:
         record.counts[scope.parent or scope, source.caller()] += 1
         if record.counts[scope.parent or scope, source.caller()] > _MOST_IN_A_REGION:
-            cause = "only this error can end the loop around it, so Python would unroll it for ever"
-            emit.refuse(cause, "End the loop with `break`, and raise the error after it.", ())
+            refuse_endless_loop()
     record.found.append(event)
     values = [hole.value for hole in event.holes]
     build.emit("event", values, [], {"number": len(record.found) - 1})

@@ -60,9 +60,12 @@ def call_from(
 
 
 def raise_from(stack: Sequence[Frame], error: BaseException) -> None:
-    if not stack:
-        raise error
     call_from(stack[1:], _stand_in(stack[0], "raise f"), (error, (), {}), {})
+
+
+def has_raised(error: BaseException) -> bool:
+    """Whether `error` comes from `call_from` or `raise_from`."""
+    return any(x.f_code is call_from.__code__ for x, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _stand_in(frame: Frame, statement: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ table[message]                          Python needs the string: refused, or the
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tritongrad import source
@@ -31,6 +31,23 @@ def later(function: Callable[..., str], /, *args: Any, **kwargs: Any) -> Any:
     """The placeholder for the string that `function(*args, **kwargs)` returns."""
     active().events.has_placeholders = True
     return Text(recipes.of_call(function, *args, **kwargs))
+
+
+def picked(flags: Sequence[Any], alternatives: Sequence[Any]) -> Any:
+    """The placeholder for the first of the strings `alternatives` whose flag is true.
+
+    The others are not formatted, since their values mean nothing.
+    """
+    lazy = [
+        recipes.Deferred(recipes.source_of(x)._replace(is_lazy=True)) if type(x) is Text else x
+        for x in alternatives
+    ]
+    return later(_first, [*flags], lazy)
+
+
+def _first(flags: Sequence[bool], alternatives: Sequence[Any]) -> Any:
+    found = alternatives[flags.index(True)]
+    return found() if callable(found) else found
 
 
 def _operator(function: Callable[..., Any], other_class: type) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from tritongrad.frontend.events import recipes, recording, shown_values, texts
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import default_rules
 from tritongrad.frontend.python.calls.default_rules import Rule
+from tritongrad.frontend.python.control import merged_texts
 from tritongrad.frontend.python.objects.attributes import called
 from tritongrad.frontend.python.values import choices
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
@@ -47,6 +48,7 @@ def joined(*parts: Any) -> Any:
     """An f-string, given its fields and the text between them."""
     if not any(is_a(x, Text) for x in parts):
         return choices.distribute(joined, *parts) if choices.among(*parts) else "".join(parts)
+    parts = tuple(map(merged_texts.as_text, parts))
     return texts.later(str.join, "", parts) if parts[1:] else parts[0]
 
 

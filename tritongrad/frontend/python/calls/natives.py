@@ -75,7 +75,7 @@ def _may_take(function: Any, x: Deferred) -> bool:
         return False
     cls = getattr(function, "__objclass__", None) or getattr(function, "__self__", function)
     if isinstance(cls, type) and issubclass(cls, (BaseException, tuple, list, dict)):
-        return True
+        return getattr(function, "__name__", "") != "add_note"  # which wants a real string
     return any(function is x for x in _ONLY_STORE_OR_ITERATE)
 
 

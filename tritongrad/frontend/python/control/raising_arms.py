@@ -11,11 +11,14 @@ region. An `assert` is rewritten to such a branch.
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from tritongrad import source
+from tritongrad.errors import CaptureError, InternalError
 from tritongrad.frontend.checks import handlers
 from tritongrad.frontend.events import conditions, recording
 from tritongrad.frontend.regions.branches import TracedBranch
@@ -51,6 +54,26 @@ def _fail(error: Any) -> None:
     message = str(error) if is_fixed else "a check in a custom backward has failed"
     with build.at(source.location_in(error)):
         build.check(build.constant(False, PREDICATE), type(error), message)
+
+
+def precedes_an_error(refusal: CaptureError) -> bool:
+    """Whether an arm was refused at a line from which it goes on to raise an error.
+
+    That line is most likely making the message, and must not cost the calls that pass the check.
+    """
+    if isinstance(refusal, InternalError) or not recording.is_possible():
+        return False
+    errors = filter(None, (refusal, refusal.__cause__))
+    steps = (step for error in errors for step in traceback.walk_tb(error.__traceback__))
+    rewritten = (step for step in steps if source.is_rewritten(step[0].f_code))
+    return any(itertools.starmap(handlers.leads_to_raise, rewritten))
+
+
+def emit_unknown_error(condition: SymbolicScalar, when: bool) -> None:
+    """Emit a check whose error only an eager call can make."""
+    with (raising := TracedBranch(active())).open():
+        recording.raise_later(recording.UnknownError())
+    emit_check(condition, raising, when)
 
 
 def emit_check(condition: SymbolicScalar, raising: TracedBranch, when: bool) -> None:

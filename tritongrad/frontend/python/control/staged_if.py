@@ -17,7 +17,7 @@ from typing import Any
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.events import untaken_branches
-from tritongrad.frontend.python.control import number_branches, raising_arms
+from tritongrad.frontend.python.control import merged_texts, number_branches, raising_arms
 from tritongrad.frontend.python.control.growth import in_branches
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
@@ -104,9 +104,12 @@ class _StagedBranch:
                         functools.partial(raising_arms.call_arm, arm)
                     )
             except CaptureError as error:
-                if not untaken_branches.is_deferred(error):
+                if raising_arms.precedes_an_error(error):
+                    raising_arms.emit_unknown_error(self.condition, holds)
+                elif untaken_branches.is_deferred(error):
+                    untaken_branches.refuse_if(self.condition.value, holds, error)
+                else:
                     raise
-                untaken_branches.refuse_if(self.condition.value, holds, error)
                 with optionals.assuming(self.condition, not holds):
                     return arms[holds]()
             if result is raising_arms.RAISED:
@@ -114,7 +117,9 @@ class _StagedBranch:
                 return arms[holds]()
             results.append(result)
             changes.append(changed)
-        if not self.merge(results):
+        if merged_texts.can_merge(results):
+            self.texts(results, lambda text: results.insert(0, text))
+        elif not self.merge(results):
             raise CaptureError(_differs("this expression", results), abstract_values.REMEDY)
         for lvalue in dict.fromkeys(lvalue for c in changes for lvalue in c.assigned):
             dead = [functools.partial(is_dead, lvalue, c) for c in changes] if is_dead else []
@@ -124,7 +129,8 @@ class _StagedBranch:
         for watched in dict.fromkeys(watched for c in changes for watched in c.prepended):
             prepend = functools.partial(in_branches.prepend, watched.owner)
             self.added(prepend, [c.prepended.get(watched, []) for c in changes])
-        return self.emit()[0]
+        made = self.emit()
+        return results[0] if 0 in self.appends else made[0]
 
     def merge(self, values: Sequence[Any], lvalue: Lvalue | None = None) -> bool:
         """Plan the `cond`'s results for one value from each arm. Returns whether that worked."""
@@ -160,6 +166,9 @@ class _StagedBranch:
         """Merge the arms' values for `lvalue`. `dead` tells, for each arm, whether its value is
         unused.
         """
+        if merged_texts.can_merge(values):
+            self.texts(values, lvalue.set)
+            return
         if self.merge(values, lvalue) or (
             self.ends_iteration and self.merge_with_none(values, lvalue)
         ):
@@ -178,6 +187,18 @@ class _StagedBranch:
             raise CaptureError(cause, abstract_values.REMEDY)
         earlier = (x for x in values if isinstance(x, Poison))
         lvalue.set(next(earlier, Poison(cause, self.condition.sites)))
+
+    def texts(self, values: list[Any], take: Callable[[Any], Any]) -> None:
+        """Merge the arms' strings, and once the `cond` is emitted, give the result to `take`."""
+        made, found = [], []
+        for branch, value in zip(self.branches, values, strict=True):
+            with branch.open():
+                made.append(merged_texts.as_text(value))
+                found.append(merged_texts.parts(made[-1]))
+        if not self.merge([(found[0], ANY), (ANY, found[1])]):
+            raise CaptureError(_differs("this string", values), abstract_values.REMEDY)
+        merged = functools.partial(merged_texts.merged, self.condition, made)
+        self.appends[len(self.merges) - 1] = lambda results: take(merged(results))
 
     def merge_with_none(self, values: list[Any], lvalue: Lvalue) -> bool:
         wrapped = [abstract_values.OrNone(ANY, False) if x is None else x for x in values]

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from tritongrad import source
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import index_bounds
+from tritongrad.frontend.events import recording
 from tritongrad.frontend.python.control.expressions import both, truth
 from tritongrad.frontend.python.control.lvalues import RESULT, Changes, Lvalue
 from tritongrad.frontend.python.control.staged_if import stage_branch
@@ -49,6 +50,7 @@ Body = Callable[[], Any]
 
 _JUMPS = ("continued", "broke", "returned")
 _MOST_GUARDED = 1024  # the most iterations to unroll after a jump that may have been taken
+_MOST_CHECKED = 32  # the most iterations to unroll of a `while True` that an error may end
 
 
 class _Obstacle(NamedTuple):
@@ -290,7 +292,10 @@ class Flow:
                 run = _unrolling(obstacle.reason, done) if is_unrolled else None
             if run:
                 run.note_iteration()
+            errors = active().events.counts.total()
             go, done = iteration(None), done + 1
+            if not test and done > _MOST_CHECKED and active().events.counts.total() > errors:
+                recording.refuse_endless_loop()
         if isinstance(go, SymbolicScalar):
             tensor_decides(go, done)
         if not test and self._state["broke"] is False:
