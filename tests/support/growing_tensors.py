@@ -163,3 +163,19 @@ def all_but_the_last(xs, w):
     for x in xs:
         ys.append((torch.cat(ys[:-1]).sum() + ys[-1] + x).sin())
     return torch.stack(ys)
+
+
+def while_there_are_few_rows(xs, w):
+    out = w[:, None]
+    while out.size(1) < len(xs):
+        out = torch.cat([out, (out[:, -1:] + xs[out.shape[1], :, None]).sin()], 1)
+    return out * xs.T
+
+
+def causal_attention_over_all_of_it(xs, w):
+    tokens = w[None]
+    for x in xs:
+        future = torch.ones(len(tokens), len(tokens), dtype=torch.bool).triu(1)
+        weights = (tokens @ tokens.T).masked_fill(future, -torch.inf).softmax(-1)
+        tokens = torch.cat([tokens, ((weights @ tokens)[-1:] + x).tanh()])
+    return tokens

@@ -369,3 +369,26 @@ def returned_with_gaps(xs, w):
     for t, x in enumerate(xs):
         hs[t + 1] = x * w
     return hs
+
+
+def while_it_is_short(xs, w):
+    ys = [w, xs[0]]
+    while len(ys) < len(xs):
+        ys.append(torch.tanh(ys[-1] - ys[-2] * w))
+    return torch.stack(ys) * xs
+
+
+def while_a_counter_runs(xs, w):
+    ys, k, t = [w], 0, len(xs) - 1
+    while t >= 0:
+        ys.append(torch.tanh(ys[k] + xs[t]))
+        k, t = k + 1, t - 2
+    return torch.stack(ys)
+
+
+def by_a_counter_that_falls_behind(xs, w):
+    ys, k = [w], 0
+    for x in xs:
+        ys += [torch.tanh(ys[k] + x), x]
+        k += 1  # noqa: SIM113
+    return torch.stack(ys)

@@ -213,7 +213,7 @@ def fills_a_long_deque(xs):
     ("program", "cause"),
     [
         (attends_in_a_while, "has no bound"),
-        (counter_outruns_the_list, "fixed distance"),
+        (counter_outruns_the_list, "has no bound"),
         (fills_a_long_deque, "far from its `maxlen`"),
     ],
 )

@@ -18,7 +18,7 @@ from torch import Tensor
 from tritongrad.frontend.aten.guarded_tensors import is_guardable
 from tritongrad.frontend.aten.rules.indexing import checked, take
 from tritongrad.frontend.checks import emit
-from tritongrad.frontend.checks.index_bounds import polynomial
+from tritongrad.frontend.checks.index_bounds import least, polynomial
 from tritongrad.frontend.events.untaken_branches import assumes
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, class_of, host_constant
 from tritongrad.frontend.selections import making
@@ -121,6 +121,8 @@ def window(x: Tensor, axis: int, span: slice) -> Tensor:
     first = build.size(0) if bounds[0] is None else bounds[0].value
     end = build.size(size) if bounds[1] is None else bounds[1].value
     start, length = polynomial(first), polynomial(end) - polynomial(first)
+    if span.stop is None and isinstance(start, int) and start < 0 and least(size + start) >= 0:
+        return _fixed_window(x, axis, SymbolicScalar(end + start, sites), -start)
     if isinstance(length, int) and length > 0:
         last = x.shape[axis] - length
         if tracer.sizes.is_known(last) and _stays_within(start, last):

@@ -21,6 +21,7 @@ from torch import Tensor
 from tritongrad.compat.torch.torch_symbols import is_known_true
 from tritongrad.frontend.aten.rules import fused_attention
 from tritongrad.frontend.aten.rules.fused_attention import KERNELS, AttentionCall
+from tritongrad.frontend.selections import making
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir.types import compute_dtype
 
@@ -131,7 +132,9 @@ def _attend(
     """The output, and each row's logsumexp."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     call = AttentionCall(q, k, v, bias, dropout, is_causal, scale)
-    if not is_long(q.shape[1], k.shape[1]):
+    # Only the formula can mask the unused rows of a selection, such as a loop's cache of keys.
+    is_selected = making.is_selected(active().sizes.dim(x.shape[1]) for x in (q, k))
+    if (is_selected and active().scope.indices) or not is_long(q.shape[1], k.shape[1]):
         return _Formula(kernel, call).output(lambda x: torch.dropout(x, dropout, True))
     _relate_sizes(call)
     call = call._replace(bias=bias if bias is None else _without_repeats(bias))

@@ -24,7 +24,8 @@ from typing import Any
 from torch import Tensor
 
 from tritongrad.errors import CaptureError
-from tritongrad.frontend.python.control import inner_loop_state
+from tritongrad.frontend.python.control import counting, inner_loop_state
+from tritongrad.frontend.python.control.counting import Counter
 from tritongrad.frontend.python.control.growth.in_loops import Growths
 from tritongrad.frontend.python.control.lvalues import (
     Changes,
@@ -33,7 +34,6 @@ from tritongrad.frontend.python.control.lvalues import (
     Merge,
     merge_all,
 )
-from tritongrad.frontend.python.histories import warm_up
 from tritongrad.frontend.python.histories.past import NeedsLayout, OwningLoop
 from tritongrad.frontend.python.values import abstract_values, conflicts, lists, value_trees
 from tritongrad.frontend.python.values.abstract_values import ANY, Conflict, MaybeUndefined, Poison
@@ -45,6 +45,7 @@ from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.phi_record import PhiLoops
 from tritongrad.frontend.trace.tracer import active
+from tritongrad.ir import build
 from tritongrad.ir.types import PREDICATE
 
 _MOST_TRACES = 24
@@ -52,7 +53,13 @@ _FLAG = abstract_values.Leaf(PREDICATE, None)
 
 
 class NotWorthStaging(Exception):
-    """The loop is better run by Python: it makes no torch call, say, or ends at once."""
+    """The loop is better run by Python: it makes no torch call, say, or ends at once.
+
+    A `while` that has a `trip_count` may be staged again as a scan.
+    """
+
+    def __init__(self, trip_count: Any = None) -> None:
+        self.trip_count = trip_count
 
 
 class StagedLoop:
@@ -84,6 +91,7 @@ class StagedLoop:
     def start_over(self) -> None:
         """Forget all that earlier traces have found."""
         self.is_scan = not isinstance(self.length, SymbolicScalar | None)
+        self.needs_count = False  # whether it is a `while` on Python's numbers that fills a list
         self.discoveries = 0  # how many traces have found new state
         self.inits: dict[Lvalue, Any] = {}  # each lvalue's value before the loop
         self.carried: dict[Lvalue, Any] = {}  # the abstract value of each that is carried
@@ -202,15 +210,11 @@ class StagedLoop:
         self.tracer.staging.loops = outer_loops | {self.site: self.length}
         try:
             return self.conclude(*self.tracker.trace(body), calls, state, scope)
-        except NeedsLayout as need:
-            if not self.growths.adopt(need):
+        except (NeedsLayout, CaptureError) as stop:
+            if not self.growths.adapt_to(stop):
                 raise
             self.loop, self.traces.may_stub = None, False
             raise TraceAgain from None
-        except CaptureError:
-            if self.growths.is_guess:  # it may be a window, which soon stops growing
-                warm_up.peel(self.site, most=warm_up.SHORT)
-            raise
         finally:
             self.tracer.staging.loops = outer_loops
 
@@ -222,11 +226,10 @@ class StagedLoop:
         has_grown = self.growths.learn(changes, scope)
         self.traces.may_stub &= not self.growths.is_guess
         if self.sites and not self.discoveries:
-            # If Python runs this `while`, its lists have lengths that are known now. Staged, they
-            # would be known only at run time.
-            is_python = again is True and self.length is None and any(self.growths)
-            if is_python or again is False or is_idle:
+            if again is False or is_idle:
                 raise NotWorthStaging
+            self.needs_count = again is True and self.length is None and any(self.growths)
+            self.traces.may_stub &= not self.needs_count
         if self.learn(again, changes, state, scope) or has_grown:
             self.prepare_next_trace(scope)
             if self.traces.may_stub:
@@ -239,8 +242,17 @@ class StagedLoop:
             raise NotWorthStaging
         nexts = self.flatten(again, self.after)
         nexts += [x for growth in self.growths for x in growth.advance()]
+        if self.needs_count:
+            raise NotWorthStaging(self.trip_count(again, state, nexts, scope))
         self.collect(state, nexts, scope)
         return nexts, self.ys
+
+    def trip_count(self, again: Any, state: list[Tensor], nexts: list[Tensor], scope: Scope) -> Any:
+        assert self.loop and scope.index
+        carries = zip(self.loop[0], state, nexts, strict=True)
+        counters = [Counter(*(self.tracer.storage(x).value for x in carry)) for carry in carries]
+        index = Counter(build.size(0), scope.index, scope.index + 1)
+        return counting.trip_count(again, [index, *counters])
 
     def prepare_next_trace(self, scope: Scope) -> None:
         self.discoveries, self.loop = self.discoveries + 1, None

@@ -337,8 +337,10 @@ class Flow:
         refusal, watched = tracer.refusal, dict(tracer.staging.copies)
         try:
             self._stage(iteration, bodies, length, True, site, may_unroll=True)
-        except NotWorthStaging:
+        except NotWorthStaging as signal:
             tracer.staging.copies = watched
+            if (count := signal.trip_count) is not None and tracer.sizes.example(count) > SHORT:
+                return self._speculate(lambda t: iteration(t) is not False, bodies, count, site)
             reason = Reason("Python alone decides its iterations", "Loop over a `range` instead.")
             return _Obstacle(reason, is_permanent=True)
         except CaptureError as error:

@@ -185,7 +185,9 @@ def _extended(parts: Sequence[Tensor], axis: int) -> Any:
 
 
 def _size(rows: Rows, dim: Any = None) -> Any:
-    if lists.markers(rows.entries)[-1].past.layout.is_whole:
+    past = lists.markers(rows.entries)[-1].past
+    past.is_measured = True
+    if past.layout.is_whole:
         return NotImplemented  # its length should be the very size that the whole tensor has
     with active().paused():
         shape = [*rows.placeholder.shape]

@@ -87,6 +87,7 @@ class Past:
         """`prefix` has the entries from before the loop."""
         self.layout, self.prefix, self.carried = layout, prefix, carried
         self.site, self.sites, self.trip_count = loop
+        self.is_measured = False  # whether the program has asked a growing tensor for its size
 
     def need(self, **changes: Any) -> NoReturn:
         raise NeedsLayout(self, replace(self.layout, **changes))
@@ -149,6 +150,9 @@ class Past:
         changes = {"is_counted": layout.stride is None, "item": self.widened([], layout.item)}
         if is_bounded and (rows is None or 2 * reach < active().sizes.example(rows)):
             self.need(ring=max(reach, 1), **changes)
+        if layout.most is None:
+            cause = "this loop may read any item of a list to which it adds a varying number"
+            emit.refuse(cause, "Add a fixed number of items on each iteration.", self.sites)
         if rows is None:
             emit.refuse(
                 "this loop may read any item of a list that it appends to, and that list's length "

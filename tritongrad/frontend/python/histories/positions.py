@@ -8,15 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from tritongrad.frontend.checks import emit, index_bounds
+from tritongrad.frontend.checks import index_bounds
 from tritongrad.frontend.phis import questions
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.python.values.lists import ListSegment
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.trace.decisions import LoopSite
+from tritongrad.frontend.trace.phi_record import Phi
 from tritongrad.frontend.trace.tracer import active
-from tritongrad.ir import Dim, Size, dims
+from tritongrad.ir import Dim, Size, Value, dims
+
+_UNSTEADY = "the distance of an index from the end of its list"
 
 
 def is_run_time(index: Any) -> bool:
@@ -62,32 +65,39 @@ def site_of(entries: Sequence[Any]) -> LoopSite:
     return site
 
 
-def steady_distance(distance: Any, entries: Sequence[Any]) -> int | None:
-    """What `distance` is at first, if it follows a counter that the program keeps by itself.
+def steady_distance(position: Any, length: Any) -> int | None:
+    """How far `position` is from the end of a list at first, if it follows the program's counter.
 
-    So it does in `while ...: xs.append(f(xs[k])); k += 1`. Capture is refused in the end, unless
-    the trace shows that the counter keeps pace with the list.
+    So it does in `while ...: xs.append(f(xs[k])); k += 1`. If the trace shows in the end that the
+    counter does not keep pace with the list, capture starts over without this guess.
     """
-    tracer, form = active(), form_of(distance)
-    index = tracer.scope.indices[0]
+    tracer, counted = active(), [*{*dims.symbols(form_of(length))}]
+    if _UNSTEADY in tracer.decisions.tracked or len(counted) != 1:
+        return None
+    index, form = counted[0], form_of(length - position)
     phis = {x: tracer.phis.by_value.get(x) for x in dims.symbols(form) if x is not index}
-    if not phis or not all(phi and phi.is_open and phi.sources for phi in phis.values()):
+    if not phis or not all(_is_carried(phi, index) for phi in phis.values()):
         return None
 
-    def at(step: int, position: Dim) -> Dim:
+    def at(step: int, iteration: Dim) -> Dim:
         """The distance, with each counter at its first value (0) or at its next (-1)."""
         sources = {x: phi.sources[step].value for x, phi in phis.items() if phi}
         values = {x: index_bounds.polynomial(source) for x, source in sources.items()}
-        return dims.substitute(form, lambda x: values.get(x, position))
+        return dims.substitute(form, lambda x: values.get(x, iteration))
 
     def check() -> None:
         is_kept = all(phi and not phi.is_open for phi in phis.values())  # or the trace was dropped
         if is_kept and at(-1, Size.of(index) + 1) != form:
-            cause = "this index does not keep a fixed distance from the end of a list with no bound"
-            remedy = "Count from the list's end, or use a `for` over a range, with a `break`."
-            emit.refuse(cause, remedy, lists.sites_of(entries), tracer.pinned_location)
+            questions.track(tracer, _UNSTEADY)
 
     if not isinstance(first := at(0, 0), int) or first < 1:
         return None
     questions.ask_later(tracer, check)
     return first
+
+
+def _is_carried(phi: Phi | None, index: Value) -> bool:
+    """Whether `phi` is a carry of the loop that has this `index`, which is still being traced."""
+    if phi is None or not phi.is_open or not phi.sources or phi.tensor is None:
+        return False
+    return next(iter(active().indices_around(phi.tensor)), None) is index

@@ -138,8 +138,7 @@ def _earlier_item(entries: Sequence[Any], index: Any) -> Any:
     """An item of a list that an enclosing loop is adding to."""
     entries, is_mirrored = oriented(entries)
     index, length = -1 - index if is_mirrored else index, lists.length(entries)
-    has_no_bound = isinstance(lists.markers(entries)[-1].past.trip_count, SymbolicScalar | None)
-    if has_no_bound and (steady := steady_distance(length - index, entries)):
+    if steady := steady_distance(index, length):
         index = length - steady
     if least_of(-1 - index) >= 0:
         distance = -index

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from tritongrad.compat.torch.torch_pytree import pytree
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.checks import emit
 from tritongrad.frontend.python.control.growth import of_tensors
 from tritongrad.frontend.python.control.growth.of_lists import Growth, Part, Place
 from tritongrad.frontend.python.control.growth.of_tensors import TensorGrowth
 from tritongrad.frontend.python.control.inner_loop_state import LvalueFinder
 from tritongrad.frontend.python.control.lvalues import Changes, Lvalue
+from tritongrad.frontend.python.histories import past, warm_up
 from tritongrad.frontend.python.histories.past import NeedsLayout, OwningLoop
 from tritongrad.frontend.python.values import copies
 from tritongrad.frontend.state.watches import WatchedObject
@@ -46,12 +49,30 @@ class Growths:
                 self.by_place[place] = Growth(place, self.loop)
                 self.by_place[place].layout = layout
 
-    def adopt(self, need: NeedsLayout) -> bool:
-        """Take the layout that a read has asked for, if it is for one of these lists."""
+    def adapt_to(self, need: NeedsLayout | CaptureError) -> bool:
+        """Change a layout to avoid what has ended a trace, and return whether that was possible."""
+        if isinstance(need, CaptureError):
+            return self.recover()
         found = [x for x in self if x.marker and x.marker.past is need.past]
         for growth in found:
             growth.layout = need.layout
         return bool(found)
+
+    def recover(self) -> bool:
+        """A trace was refused. Returns whether a tensor's layout has changed to avoid that.
+
+        Its length is a number, which cannot be the size of another tensor unless it is kept whole.
+        """
+        for growth in self:
+            earlier, layout = growth.marker and growth.marker.past, growth.layout
+            if earlier and layout and earlier.is_measured and not layout.is_whole:
+                rows = past.capacity(layout, earlier.prefix, self.loop.trip_count)
+                if rows is not None and not layout.is_mixed:
+                    growth.layout = replace(layout, is_whole=True, is_counted=not layout.stride)
+                    return True
+        if self.is_guess:  # it may be a window, which soon stops growing
+            warm_up.peel(self.loop.site, most=warm_up.SHORT)
+        return False
 
     def learn(self, changes: Changes, scope: Scope) -> bool:
         """Find what a trace has made longer, and return whether any of that is news.
