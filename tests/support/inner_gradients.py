@@ -1,5 +1,7 @@
 """For programs that use autograd's API inside a compiled function."""
 
+import pytest
+
 from support.targets import Target, rand
 from tritongrad.driver.call_to_programs import take_snapshot
 from tritongrad.frontend.capture import capture
@@ -23,5 +25,8 @@ def lost_loops(fn, *args):
     return [why for why in reasons if not why.startswith(("it runs over", "it is a literal"))]
 
 
-def named(*programs):
-    return {"argnames": "fn", "argvalues": programs, "ids": lambda fn: fn.__name__}
+def named(*programs, quick=1):
+    """The arguments of `parametrize`. All but the first `quick` programs are in the slow tier."""
+    marks = [() if i < quick else pytest.mark.slow for i in range(len(programs))]
+    cases = [pytest.param(f, marks=m, id=f.__name__) for f, m in zip(programs, marks, strict=True)]
+    return {"argnames": "fn", "argvalues": cases}

@@ -31,7 +31,7 @@ from tritongrad.frontend.custom_gradients.backward_reads import BackwardReads, R
 from tritongrad.frontend.draw_order import DrawOrder, DrawPlan
 from tritongrad.frontend.events import recording as events
 from tritongrad.frontend.events.completion import Events, without_events
-from tritongrad.frontend.inner_gradients import effects, hidden_paths
+from tritongrad.frontend.inner_gradients import accumulation, effects, hidden_paths
 from tritongrad.frontend.intercept import missing_gpu
 from tritongrad.frontend.intercept.interception import recording, unsupported_transform
 from tritongrad.frontend.outputs import Outputs, Returned
@@ -164,6 +164,7 @@ def _attempt(
                 outputs = Outputs(tracer, result, state)
                 draw_plan = draws.plan(outputs.objects, outputs.unwrapped)
                 questions.ask_again(tracer)
+                accumulation.check(tracer, outputs.tensors)
                 autograd = effects.summary(tracer, hidden_paths.check(tracer), outputs.values)
             device = _device(
                 [x.real.device for x in tracer.inputs.values()]

@@ -88,6 +88,7 @@ class Outputs:
         }
         leaves = [*map(self.unwrapped, leaves)]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
+        self.tensors = [*tensors.values()]
         self.tensors_by_storage = Counter(map(self.memory_of, tensors.values()))
         self.bases: dict[Storage, int] = {}
         returned = {key: self.with_attributes(x) for key, x in tensors.items()}

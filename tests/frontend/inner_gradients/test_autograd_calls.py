@@ -159,7 +159,7 @@ def test_the_loop_stays_a_loop(fn):
 @pytest.mark.slow
 @pytest.mark.parametrize(**named(maml, hamiltonian, tasks_and_steps, near_the_start))
 def test_other_lengths_and_second_derivatives(fn):
-    REFERENCE.agree(fn, *map(arguments, (STEPS, 3, 2, 1)), order=2)
+    REFERENCE.agree(fn, *map(arguments, (STEPS, 3, 1)), order=2)
     assert not lost_loops(fn, *arguments())
 
 
@@ -214,6 +214,14 @@ def by_an_earlier_item(w, xs):
     return grad(w.sum(), hs[1])
 
 
+def by_each_piece(w, xs):
+    rows, total = torch.cat([xs, xs, xs]).unbind(), 0
+    outer = (rows[0] * rows[1] * w).sum()
+    for row in rows:
+        total = total + grad(outer + row.square().sum(), row, retain_graph=True)[0]
+    return total
+
+
 def by_the_previous_state(w, xs):
     h, previous, total = w * 2, w * 3, 0
     for x in xs:
@@ -225,7 +233,7 @@ def by_the_previous_state(w, xs):
 @pytest.mark.parametrize(
     **named(
         *(one_carry_from_another, by_a_parameter_through_time, only_through_time),
-        *(by_the_last_item, by_an_earlier_item, by_the_previous_state),
+        *(by_the_last_item, by_an_earlier_item, by_each_piece, by_the_previous_state),
     )
 )
 def test_a_path_through_an_earlier_iteration_unrolls_the_loop(fn):

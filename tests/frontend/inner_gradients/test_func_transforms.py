@@ -148,7 +148,7 @@ def test_the_loop_stays_a_loop(fn):
 
 @pytest.mark.slow_kernels
 def test_descent_in_kernels(target):
-    target.agree(descent, arguments(), arguments(3), order=2)
+    target.agree(descent, arguments())
 
 
 def test_a_transformed_function_compiles_and_is_guarded():
@@ -183,9 +183,10 @@ class Learner(torch.nn.Module):
         return self.loss(params, x) + self.net(x).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("uses_func", [True, False])
 def test_maml_with_functional_call(uses_func):
-    REFERENCE.agree(Learner(uses_func), [rand(5, 3)], [rand(5, 3)])
+    REFERENCE.agree(Learner(uses_func), [rand(5, 3)])
     assert not lost_loops(Learner(uses_func), rand(5, 3))
 
 

@@ -61,11 +61,11 @@ class _NoRule(Exception):
     """
 
 
-def reads_values(what: str) -> CaptureError:
+def reads_values(what: str, remedy: str = "") -> CaptureError:
     """The refusal for `what`, which would read a tensor's values during capture."""
     return CaptureError(
         f"{what} needs a tensor's values, which are not known while compiling",
-        "Use tritongrad.cond, tritongrad.while_loop or torch.where, or do this outside.",
+        remedy or "Use tritongrad.cond, tritongrad.while_loop or torch.where, or do this outside.",
     )
 
 
@@ -110,7 +110,11 @@ class DispatchCapture(TorchDispatchMode):
             if (number := scalar.constant) is None and (number := guarded_value(scalar)) is None:
                 if self.tracer.global_state and (size := making.size_of(scalar)) is not None:
                     return size
-                raise reads_values("making a Python number, index or condition from a tensor")
+                raise reads_values(
+                    "making a Python number, index or condition from a tensor",
+                    "Torch needs this argument while compiling, so it cannot come from a tensor "
+                    "that the call computes. Index with a tensor, or mask with torch.where.",
+                )
             with torch_modes.without_modes():
                 return torch.tensor(number, dtype=args[0].dtype, device="cpu").item()
         if composite := REPLACEMENTS.get(str(func)) or torch_operators.composite_kernel(func):

@@ -91,9 +91,10 @@ def _require_history(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Non
 
 def _values_to_ask_by(tracer: Tracer, inputs: Iterable[Tensor]) -> list[Value]:
     for origin in (origin for x in inputs for origin in questions.origins(tracer, x)[0]):
-        if (sites := tracer.phis.items.get(id(origin))) is not None:
-            cause = "a gradient is taken by an item of a list that a compiled loop appends to"
-            refuse(cause, "Take the gradient inside that loop.", sites)
+        sites = tracer.phis.items.get(id(origin), tracer.autograd.pieces.get(id(origin)))
+        if sites is not None:
+            cause = "a gradient is taken by an item of a list that a compiled loop builds or reads"
+            refuse(cause, "Take it by a clone of the item, before computing from that.", sites)
     return gradient_requests.named_values(tracer, inputs)
 
 

@@ -52,6 +52,17 @@ def check(tracer: Tracer) -> list[effects.HistoryQuestion]:
     ]
 
 
+def behind_but_not(tracer: Tracer, ys: Sequence[Value], ends: Sequence[Value]) -> set[Value]:
+    """What a gradient reaches from `ys`, but for `ends` and what may be the same tensors."""
+    graph, same, pending = _Graph(tracer), set(ends), list(ends)
+    while pending:
+        x = pending.pop()
+        sources = {before_unrecorded_writes(x), *(s.sources[x] for s in graph.steps(x)[1])}
+        pending += sources - same
+        same |= sources
+    return graph.behind(ys, same) - same
+
+
 class _Step(NamedTuple):
     """One way in which a group of phis gets its values."""
 

@@ -60,7 +60,7 @@ def _require_grad(tracer: Tracer, x: Tensor, is_set: bool) -> None:
     if is_set and (is_made_leaf(tracer, x) or not history.may_lack_history(tracer, x)):
         return
     is_new = not is_set and not questions.phi_of(tracer, x)
-    if not is_new and _is_used(_open_scopes(tracer), [tracer.alias(x).read()]):
+    if not is_new and _is_used(open_scopes(tracer), [tracer.alias(x).read()]):
         answer = is_set and history.requires_grad(tracer, x)
         if not isinstance(answer, bool):
             what = "whether this tensor requires a gradient already"
@@ -82,7 +82,7 @@ def _may_mark_early(tracer: Tracer, x: Tensor) -> bool:
     A loop's first trace runs on the tensors from before the loop, and is thrown away if the body
     assigns to their variables. So the refusal for a No waits until the trace is known to be kept.
     """
-    storage, scopes = tracer.storage(x), [*_open_scopes(tracer, tracer.scope_of(x))]
+    storage, scopes = tracer.storage(x), [*open_scopes(tracer, tracer.scope_of(x))]
     earlier = [scope.before[storage] for scope in scopes if storage in scope.before]
     is_used = _is_used(scopes, [tracer.alias(x).read(), storage.value, *earlier])
     if storage.is_input and (is_used or earlier or tracer.staging.conditions):
@@ -103,7 +103,7 @@ def refuse_late_leaves(tracer: Tracer) -> None:
 def note_leaf(tracer: Tracer, x: Tensor, is_new: bool = True) -> None:
     """From now on `x` requires grad. If it `is_new`, its earlier uses have no history."""
     home, inner = tracer.scope_of(x), tracer.scope
-    is_written = any(tracer.storage(x) in scope.before for scope in _open_scopes(tracer, home))
+    is_written = any(tracer.storage(x) in scope.before for scope in open_scopes(tracer, home))
     if is_new and not is_written:
         tracer.scope = home
         try:
@@ -118,7 +118,7 @@ def note_leaf(tracer: Tracer, x: Tensor, is_new: bool = True) -> None:
         tracer.autograd.leaves.add(value)
 
 
-def _open_scopes(tracer: Tracer, until: Scope | None = None) -> Iterator[Scope]:
+def open_scopes(tracer: Tracer, until: Scope | None = None) -> Iterator[Scope]:
     scope: Scope | None = tracer.scope
     while scope and scope is not until:
         yield scope
@@ -169,7 +169,7 @@ def _set_views_aside(tracer: Tracer, storage: Storage) -> None:
     views = [x for x in tracer.tensors() if tracer.storage(x) is storage and not tracer.is_base(x)]
     kept: dict[Scope, Storage] = {}
     for alias in map(tracer.alias, filter(tracer.is_visible, views)):
-        if any(storage in scope.before for scope in _open_scopes(tracer, alias.scope)):
+        if any(storage in scope.before for scope in open_scopes(tracer, alias.scope)):
             raise CaptureError("a loop or branch detaches a tensor that has a view", _BEFORE)
         if alias.scope not in kept:
             family = storage.detached_aliases = storage.detached_aliases or [storage]

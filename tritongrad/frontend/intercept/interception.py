@@ -31,7 +31,7 @@ from tritongrad.frontend.aten import empty_operands
 from tritongrad.frontend.aten.dispatch import DispatchCapture, reads_values
 from tritongrad.frontend.custom_gradients import custom_function
 from tritongrad.frontend.events import shown_values
-from tritongrad.frontend.inner_gradients import autograd_calls, leaves
+from tritongrad.frontend.inner_gradients import accumulation, autograd_calls, leaves
 from tritongrad.frontend.intercept import (
     dynamic_indexing,
     host_arguments,
@@ -64,13 +64,16 @@ _READS_VALUES = {
     Tensor.__reduce_ex__: "pickling or `copy.copy`",
 }
 _AUTOGRAD_API = {
-    torch.autograd.backward: "torch.autograd.backward",
-    Tensor.backward: ".backward()",
     Tensor.register_hook: "a gradient hook",
     Tensor.retain_grad: ".retain_grad()",
-    _TENSOR.grad.__get__: "reading .grad",
-    _TENSOR.grad.__set__: "setting .grad",
     _TENSOR.grad_fn.__get__: "reading .grad_fn",
+}
+_AUTOGRAD_CALLS: dict[Any, Callable[..., Any]] = {
+    torch.autograd.grad: autograd_calls.grad,
+    torch.autograd.backward: accumulation.backward,
+    Tensor.backward: accumulation.backward,
+    _TENSOR.grad.__get__: accumulation.get_grad,
+    _TENSOR.grad.__set__: accumulation.set_grad,
 }
 # These change a tensor's history in place.
 _HISTORY_SETTERS: dict[Any, Callable[..., None]] = {
@@ -159,8 +162,8 @@ class _FunctionCapture(TorchFunctionMode):
                 return result
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 fake_args = (*dynamic_indexing.apply(*fake_args[:2]), *fake_args[2:])
-            if func is torch.autograd.grad:
-                return autograd_calls.grad(self.tracer, *fake_args, **fake_kwargs)
+            if replacement := _AUTOGRAD_CALLS.get(func):
+                return replacement(self.tracer, *fake_args, **fake_kwargs)
             if setter := _HISTORY_SETTERS.get(func):
                 setter(self.tracer, *fake_args, **fake_kwargs)
                 return args[0]

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
+from tritongrad.frontend.trace.aliasing import Scope
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
 from tritongrad.ir import Location, Op, Size, Value
@@ -149,6 +150,24 @@ class EventRecord:
     has_placeholders: bool = False  # whether a `Text` or its like has been made
 
 
+class GradAccess(NamedTuple):
+    """A leaf's `.grad` is set to `grad` in `scope`, or is read as that in the loop `scope`."""
+
+    leaf: Any
+    grad: Any
+    scope: Scope
+    mark: Op  # it is in the finished function only if this trace is
+    loops: list[LoopSite]  # those around it that are newer than the leaf, outermost first
+
+
+class Backward(NamedTuple):
+    """A call of `.backward()` on `ys`, which must reach no leaf but those with these values."""
+
+    ys: list[Value]
+    leaves: list[Value]
+    mark: Op
+
+
 @dataclass
 class AutogradRecord:
     """What frontend/inner_gradients remembers of the program's calls to autograd."""
@@ -159,6 +178,11 @@ class AutogradRecord:
     requests: dict[Op, Request] = field(default_factory=dict)  # by the op that marks its place
     # The tensors that a region has used and then made leaves, each with a mark of the place.
     late_leaves: list[tuple[Any, Value]] = field(default_factory=list)
+    assignments: list[GradAccess] = field(default_factory=list)
+    reads_in_loops: list[GradAccess] = field(default_factory=list)
+    backwards: list[Backward] = field(default_factory=list)
+    # By id: the tensors that stand for each item of a `split` in turn, with the loops over those.
+    pieces: dict[int, frozenset[LoopSite]] = field(default_factory=dict)
     forward_levels: int = 0  # how many calls of `torch.func.jvp` enclose this point
 
 

@@ -28,6 +28,7 @@ from tritongrad.compat.cpython.python_events import listening
 from tritongrad.compat.torch import torch_modes
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.trace.decisions import StartOver
+from tritongrad.ir import Location
 
 
 class GlobalSetting(NamedTuple):
@@ -74,8 +75,7 @@ PROCESS_MODES = (
         {"use_deterministic_algorithms", "set_deterministic_debug_mode"},
     ),
 )
-_SETTINGS = (
-    TORCH_GENERATOR,
+_HOST_GENERATORS = (
     GlobalSetting("Python's random generator", random.getstate, random.setstate, random.__all__),
     GlobalSetting(
         "NumPy's random generator",
@@ -83,6 +83,11 @@ _SETTINGS = (
         lambda state: np.random.set_state(pickle.loads(state)),
         [name for name in dir(np.random.RandomState) if not name.startswith("_")],
     ),
+)
+_DRAWS = frozenset(name for setting in _HOST_GENERATORS for name in setting.names)
+_SETTINGS = (
+    TORCH_GENERATOR,
+    *_HOST_GENERATORS,
     *PROCESS_MODES,
     *(
         GlobalSetting(
@@ -104,6 +109,13 @@ class GlobalState:
         self._was_alone = threading.active_count() == 1
         self._must_note = self._is_noting = False
         self._names: set[str] = set()  # the names used by the code that this thread has run
+        self._changed_at: dict[str, Location | None] = {}  # by the label of a setting
+
+    def note_call(self, name: object) -> None:
+        """A native function called `name` has returned. Remember the line if it has drawn."""
+        for setting in _HOST_GENERATORS if type(name) is str and name in _DRAWS else ():
+            if setting.get() != self._before[setting.get]:
+                self._changed_at.setdefault(setting.label, source.caller())
 
     def has_changed(self, setting: GlobalSetting, since: Any = None) -> bool:
         """Whether this thread has changed `setting` from `since`, by default its initial value."""
@@ -135,6 +147,7 @@ class GlobalState:
                 f"the function changes {changed[0].label}, which compiled code would do only once",
                 "Set seeds and defaults before the call. For random numbers, use torch's "
                 "functions, such as torch.rand, or pass the numbers in.",
+                self._changed_at.get(changed[0].label),
             )
 
     def _undo(self) -> list[GlobalSetting]:

@@ -88,6 +88,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     except TypeError:  # it may be about a choice inside a list, where eager has a real object
         leaks.prevent_choices(pytree.tree_leaves((args, kwargs)))
         raise
+    if tracer.global_state and not isinstance(function, type):
+        tracer.global_state.note_call(getattr(function, "__name__", None))
     if any(function is x for x in _LOOPS) and (rows := max(map(_rows, args), default=0)) > 1:
         if location := source.caller():
             reason = Reason(f"Python's `{function.__name__}` runs it", unrolling.AS_A_STATEMENT)
@@ -139,4 +141,5 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return list_functions.FUNCTIONS[unbound](*bound, *args, **kwargs)
     if function is len:
         return override(*args)
-    return lists.refuse([entry for entries in found for entry in entries])
+    name = getattr(function, "__name__", type(function).__name__)
+    return lists.refuse([entry for entries in found for entry in entries], f"calling `{name}` on")

@@ -190,8 +190,17 @@ def note_pieces(function: Any, pieces: Any, x: Tensor, *args: Any, **kwargs: Any
     is_unbind = function.__name__ == "unbind"
     dim = kwargs.get("dim", kwargs.get("axis", (*args, 0)[0 if is_unbind else min(1, len(args))]))
     symbolic = _unbind(x[...], dim) if is_unbind else _split(x, pieces[0].shape[dim], dim)
-    if isinstance(symbolic, SymbolicIterable):
-        active().staging.split_pieces[id(pieces)] = replace(symbolic, native=lambda: pieces)
+    if not isinstance(symbolic, SymbolicIterable):
+        return
+
+    def at(t: Any) -> Any:
+        if type(t) is int:
+            return pieces[t]
+        piece = symbolic.at(t)
+        active().autograd.pieces[id(piece)] = getattr(t, "sites", frozenset())
+        return piece
+
+    active().staging.split_pieces[id(pieces)] = replace(symbolic, at=at, native=lambda: pieces)
 
 
 def _known(size: Any) -> Any:

@@ -118,9 +118,9 @@ def kind_of(entry: Any) -> Any:
     return entry.abstract if is_segment else abstract_values.generalize(entry, constants=True)
 
 
-def refuse(entries: Sequence[Any]) -> NoReturn:
+def refuse(entries: Sequence[Any], use: str = "this use of") -> NoReturn:
     emit.refuse(
-        "this use of a list that a compiled loop or branch appends to is not supported",
+        f"{use} a list that a compiled loop or branch appends to is not supported",
         "After the loop, pass it to torch.stack or torch.cat, index it, or loop over it.",
         sites_of(entries),
     )
