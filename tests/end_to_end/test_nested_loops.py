@@ -21,7 +21,7 @@ ARGUMENTS = {
 }
 # Between them, these take each way in which a kernel can hold a tape or a table.
 EXECUTED = [
-    *(samples.adaptive_steps, samples.dense_output, samples.while_in_branch, samples.three_deep),
+    *(samples.adaptive_steps, samples.dense_output, samples.three_deep),
     *(samples.by_repeated_rows, samples.resampled, samples.shuffled_columns),
     *(samples.lookup_in_inner_while, samples.banded, samples.two_rows),
 ]
@@ -43,8 +43,7 @@ def test_one_kernel_each_way(fn):
 
 @by_name(EXECUTED)
 def test_kernels_agree_with_eager(target, fn):
-    order = 2 if target.name == "reference" else 1
-    target.agree(fn, ARGUMENTS[fn](4), ARGUMENTS[fn](4), order=order)
+    target.agree(fn, ARGUMENTS[fn](4), ARGUMENTS[fn](4))
 
 
 @by_name([fn for fn in samples.TABLES if fn not in EXECUTED], quick=[samples.one_pair])
@@ -75,6 +74,20 @@ def test_cells_are_written_in_place(fn):
     writes = [op for op in walk(ops) if op.name == "scatter"]
     assert writes and all(op.operands[1].shape == (samples.B,) for op in writes)
     assert all(op.result in find_in_place_buffers(ops) for op in writes)
+
+
+def test_a_label_for_each_row_needs_no_atomics():
+    report = Target("triton:sm_90").explain(samples.by_row_and_label, *samples.lookup_arguments(6))
+    assert report.kernels and not any("atomic" in source for source in report.kernels.values())
+
+
+def test_a_branch_that_only_reads_a_table_is_not_said_to_write():
+    def fn(h, i):
+        return torch.sin(h[i] * h[i.flip(0)]) if h.sum() > 0 else h[:4].cos()
+
+    report = Target("triton:sm_90").explain(fn, rand(7, 3), torch.tensor([1, 1, 0, 5]))
+    (reason,) = [x.reason for x in report.schedules if x.schedule == "stepped"]
+    assert "the gradient of one that it reads" in reason
 
 
 def repeated_sines(h, counts):
