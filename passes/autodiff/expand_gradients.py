@@ -72,7 +72,8 @@ class _RequestExpander(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name != "gradients":
             return self.copy(op)
-        request = (old := Request.of(op))._make(map(self.values, old))
+        old = Request.of(op)
+        request = type(old)(*map(self.values, old))
         jvp = _RequestLinearizer(request, self.extern_rule)
         if request.is_forward:
             return self.tangents(jvp)

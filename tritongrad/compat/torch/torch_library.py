@@ -25,7 +25,7 @@ _TORCHS_OWN = "aten", "prims", "prim", "profiler"
 class KernelCall(NamedTuple):
     """A call of a Python function, with the arguments as the dispatcher has converted them."""
 
-    function: types.FunctionType
+    function: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
