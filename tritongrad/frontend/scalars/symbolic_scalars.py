@@ -283,9 +283,8 @@ class SymbolicScalar:
         refuse(
             "Python needs a number here that is known only at run time, because it comes from a "
             "tensor or a loop counter",
-            "Such a number works in arithmetic, in conditions and as a tensor's index. To pick "
-            "from a list, index a tensor instead, as in torch.stack(items)[i]. Otherwise compute "
-            "the number before the call.",
+            "Such a number works in arithmetic, in conditions and as a tensor's index. Put what "
+            "it picks in a tensor, as in torch.stack(items)[i], or work that out before the loop.",
             self.sites,
         )
 
