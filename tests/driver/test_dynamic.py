@@ -67,7 +67,7 @@ def test_dynamic_forces_it(compiles, dynamic, count):
 ONLY_OF_LENGTH_SIX = {"columns", "index_that_python_needs"}
 # Each has a loop that is unrolled, or a tuple with an item for each row.
 NEED_THE_LENGTH = {
-    *("windows_that_move_with_the_index", "list_that_python_needs", "pieces_kept_in_a_variable"),
+    "pieces_kept_in_a_variable",
     *("appended_tensor_is_written_in_place", "two_names_for_one_result"),
     "double_buffering_with_a_third_name",
 }

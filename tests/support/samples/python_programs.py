@@ -390,7 +390,7 @@ def index_that_python_needs(xs, w):
     return total * len(str(t))
 
 
-@loops(0)
+@loops(1)
 def list_that_python_needs(xs, w):
     hs = []
     for x in xs[:3]:

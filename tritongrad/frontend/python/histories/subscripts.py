@@ -119,6 +119,8 @@ def _item(items: Any, index: Any) -> Any:
         if type(index) is int and _is_early(items, index):
             _expect_growth(items)
             return items[-1]
+        if pieces := active().staging.split_pieces.get(id(items)):
+            return pieces.at(index)
         segment = tensor_lists.stacked(items, index)
         return NotImplemented if segment is None else segment.item(index)
     entries: Sequence[Any] = [*items]
