@@ -98,18 +98,14 @@ def _aligned(cond: Op) -> Pairs:
     def selects_a_table(a: Op, b: Op) -> bool:
         """Selecting between two weights would cost more than the op, on every iteration."""
         differing = ((x, y) for x, y in zip(a.operands, b.operands, strict=True) if x is not y)
-        is_outer = any(_is_outer(x, first) and _is_outer(y, second) for x, y in differing)
+        is_outer = any(x not in first.defined and y not in second.defined for x, y in differing)
         return is_outer and not has_trait(a, Trait.ELEMENTWISE)
 
-    keys = ([*map(_likeness, arm.ops)] for arm in arms)
-    blocks = difflib.SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks()
+    ones, others = ([*map(_likeness, arm.ops)] for arm in arms)
+    blocks = difflib.SequenceMatcher(None, ones, others, autojunk=False).get_matching_blocks()
     pairs = [(i + k, j + k) for i, j, length in blocks for k in range(length)]
     pairs = [(i, j) for i, j in pairs if not selects_a_table(first.ops[i], second.ops[j])]
     return pairs if sum(first.ops[i].name == "dot" for i, _ in pairs) == _matmuls(first) else []
-
-
-def _is_outer(x: Value, arm: Region) -> bool:
-    return x not in arm.defined
 
 
 def _can_speculate(op: Op) -> bool:
