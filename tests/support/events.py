@@ -9,6 +9,7 @@ import re
 import traceback
 import warnings
 
+import pytest
 import torch
 
 import tritongrad
@@ -24,6 +25,10 @@ def steps(length=12, nan_at=None):
     if nan_at is not None:
         xs[nan_at, 1, 2] = math.nan
     return (xs.requires_grad_(),)
+
+
+def cases(quick, slow):
+    return [*quick, *(pytest.param(x, marks=pytest.mark.slow) for x in slow)]
 
 
 class _Lines(logging.Handler):

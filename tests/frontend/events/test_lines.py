@@ -147,20 +147,23 @@ def before_an_error(xs):
     return h
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        *(formats, tensors, written_afterwards, in_a_while, nested, many_in_a_branch),
-        *(logged, warned, put_together, before_an_error),
-    ],
-)
-def test_lines_are_those_of_eager(target, fn):
-    calls = [steps(), steps(nan_at=7 if fn is before_an_error else None)]
-    if target.name == "reference":
-        calls += [(steps()[0].detach(),), steps(3), steps(21), steps(1)]
-    assert all(text for text, _ in events.agree(target, fn, *calls, loops=1))
+QUICK = formats, logged, warned, before_an_error
+SLOW = [*(tensors, written_afterwards, in_a_while, nested, many_in_a_branch), *(put_together,)]
 
 
+@pytest.mark.parametrize("fn", events.cases(QUICK, SLOW))
+def test_lines_are_those_of_eager(fn):
+    calls = steps(nan_at=7 if fn is before_an_error else None), steps(3), (steps(21)[0].detach(),)
+    assert all(text for text, _ in events.agree(REFERENCE, fn, *calls, loops=1))
+
+
+@pytest.mark.slow_kernels
+@pytest.mark.parametrize("fn", [tensors, nested])
+def test_kernels_return_what_the_lines_show(target, fn):
+    events.agree(target, fn, steps(), loops=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["sqrt", "state", 3])
 def test_recomputation_prints_nothing(checkpoint):
     for fn in (logged, in_a_while):

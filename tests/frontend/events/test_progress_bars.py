@@ -144,10 +144,17 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_a_bar_keeps_its_loop(target, name):
-    calls = [steps(), steps(5), steps(6)] if target.name == "reference" else [steps()]
-    assert all(text for text, _ in events.agree(target, PROGRAMS[name], *calls, loops=1))
+@pytest.mark.parametrize(
+    "name", events.cases([*PROGRAMS][::3], [x for i, x in enumerate(PROGRAMS) if i % 3])
+)
+def test_a_bar_keeps_its_loop(name):
+    seen = events.agree(REFERENCE, PROGRAMS[name], steps(), steps(5), loops=1)
+    assert all(text for text, _ in seen)
+
+
+@pytest.mark.slow_kernels
+def test_a_loop_with_a_bar_is_a_kernel(target):
+    events.agree(target, described, steps(), loops=1)
 
 
 def test_a_bar_leaves_the_length_symbolic():

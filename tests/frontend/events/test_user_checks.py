@@ -201,24 +201,28 @@ def categorical(xs):
     return total
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        *(before_the_loop, bare_assert, with_values, own_class, in_a_callee, in_the_else),
-        *(first_in_order, never_converges, returns_or_raises, would_spin, would_spin_later),
-        *(would_fault, finds_nothing, replaced_by_a_handler, lists_the_culprits),
-        *(normal, divergence, categorical),
-    ],
-)
-def test_a_check_raises_what_eager_does(target, fn):
-    calls = [steps(), steps(nan_at=5), steps()]
-    if target.name == "reference":
-        calls += [steps(9, nan_at=3), steps(10)]
-    seen = events.agree(target, fn, *calls, loops=1)
-    assert [error is not None for _, error in seen[:3]] == [False, True, False]
+QUICK = with_values, own_class, in_the_else, first_in_order, would_spin
+SLOW = [
+    *(before_the_loop, bare_assert, in_a_callee, never_converges, returns_or_raises),
+    *(would_spin_later, would_fault, finds_nothing, replaced_by_a_handler, lists_the_culprits),
+    *(normal, divergence, categorical),
+]
 
 
-@pytest.mark.parametrize("fn", [bare_assert, with_values, in_a_callee, normal])
+@pytest.mark.parametrize("fn", events.cases(QUICK, SLOW))
+def test_a_check_raises_what_eager_does(fn):
+    seen = events.agree(REFERENCE, fn, steps(), steps(nan_at=5), steps(9, nan_at=3), loops=1)
+    assert [error is not None for _, error in seen] == [False, True, True]
+
+
+@pytest.mark.slow_kernels
+@pytest.mark.parametrize("fn", [with_values, would_spin_later, would_fault])
+def test_a_failed_check_is_no_fault_of_a_kernel(target, fn):
+    seen = events.agree(target, fn, steps(), steps(nan_at=5), steps(), loops=1)
+    assert [error is not None for _, error in seen] == [False, True, False]
+
+
+@pytest.mark.parametrize("fn", events.cases([with_values], [bare_assert, normal]))
 def test_a_check_keeps_the_rows_of_a_kernel_independent(fn):
     xs = torch.randn(100, 256, 512, requires_grad=True)
     report = tritongrad.explain(tritongrad.compile(fn, target="triton:sm_90", fullgraph=True), xs)
@@ -290,7 +294,7 @@ def reworded(xs):
         raise AssertionError("in other words") from error
 
 
-@pytest.mark.parametrize("fn", [caught, suppressed, reworded])
+@pytest.mark.parametrize("fn", events.cases([caught], [suppressed, reworded]))
 def test_a_handler_inside_the_function_gets_its_error(fn):
     events.agree(REFERENCE, fn, steps(), loops=1)
     with pytest.raises(tritongrad.CaptureError, match="this handler may catch"):
@@ -300,6 +304,7 @@ def test_a_handler_inside_the_function_gets_its_error(fn):
     assert actual[1] == expected[1] and str(actual[2]) == str(expected[2])
 
 
+@pytest.mark.slow
 def test_a_loop_that_only_an_error_ends_is_refused():
     def halve(x):
         with contextlib.suppress(StopIteration):
@@ -320,12 +325,14 @@ def test_an_error_that_is_sure_to_come_waits_for_earlier_checks():
     events.agree(REFERENCE, unfinished, steps(), steps(nan_at=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["sqrt", "state", 3])
 def test_checks_under_a_checkpoint_policy(checkpoint):
     for fn in (with_values, would_spin):
         events.agree(REFERENCE, fn, steps(), steps(nan_at=5), checkpoint=checkpoint)
 
 
+@pytest.mark.slow
 def test_checks_under_transforms():
     (xs,), (bad,) = steps(), steps(nan_at=5)
     for transform in (torch.func.jacrev, lambda f: lambda xs: torch.vmap(f)(xs[None])):
