@@ -186,8 +186,8 @@ def test_a_call_that_takes_a_refused_branch_keeps_its_loop():
         return scan(xs)
 
     compiled = compile(fn)
-    oracle.agree(lambda _: compiled, fn, [rand(5, 3).abs().detach()])
-    assert compiled_sites(compiled)
+    oracle.agree(lambda _: compiled, fn, *([rand(n, 3).abs().detach()] for n in (5, 6)))
+    assert compiled_sites(compiled) and compiled._compiles == 1
 
 
 @pytest.mark.slow

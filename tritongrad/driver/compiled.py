@@ -98,6 +98,8 @@ class CompiledFunction:
         self._warned: set[str] = set()
         # those already run eagerly once
         self._lazy_modules: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A refused branch that the very first call took. Further graphs would likely be wasted.
+        self._usual_break: _Fallback | None = None
         self._partial: PartialFunction | None = None  # from the first graph break on
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -122,6 +124,7 @@ class CompiledFunction:
             return outer.callee(self.__wrapped__)(*args, **kwargs)
         if observers.needs_original():
             return self.__wrapped__(*args, **kwargs)
+        is_first = not self._compiles
         graph, inputs = self._select(args, kwargs)
         if isinstance(graph, _Fallback):
             return self._run_eagerly(graph, args, kwargs)
@@ -141,6 +144,8 @@ class CompiledFunction:
                     raise
                 obstacle = Obstacle.of(reason) if graph.captured.deferred else None
                 fallback = _Fallback(str(reason), False, obstacle)
+                if obstacle and is_first and isinstance(error, failed_calls.NeedsEagerCall):
+                    self._usual_break = fallback
         return self._run_eagerly(fallback, args, kwargs)
 
     def prepare(
@@ -225,6 +230,8 @@ class CompiledFunction:
         roots, settings = call_to_programs.roots(self.__wrapped__, args, kwargs), Settings.now()
         if not isinstance(found := self._find(roots, settings), str):
             return found
+        if self._usual_break:
+            return self._usual_break, ()
         if self._failures[found] >= _GIVE_UP_AFTER_FAILURES:
             cause = (
                 f"capture has failed for {_GIVE_UP_AFTER_FAILURES} calls that differ in `{found}`, "

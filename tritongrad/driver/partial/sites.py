@@ -87,6 +87,7 @@ class Site:
         self.has_graphs, self.misses = False, 0
         self._failures: dict[int, Obstacle] = {}  # by id, as each failed capture makes a new one
         self._has_given_up = False
+        self._is_hopeless = False  # whether a graph's first run has come to a refused line
         self._is_reused: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
         self._unused = self._errors = 0
         self._first_values: dict[str, int] = {}
@@ -106,6 +107,7 @@ class Site:
         `is_inspected` says that the program may ask for the gradient of one of the results.
         """
         may_compile = self._unused < _MOST_UNUSED_GRAPHS and len(self._failures) < _MOST_FAILURES
+        may_compile &= self.has_graphs or not self._is_hopeless
         found = self.compiled.prepare(args, kwargs, may_compile)
         if isinstance(found, str):
             return self._give_up(found)
@@ -128,6 +130,7 @@ class Site:
                 raise
             # It has had no effect. Python now does all that comes before the error, and raises it.
             self._errors += 1
+            self._is_hopeless |= is_reused is None and bool(graph.captured.deferred)
             return self.miss(Obstacle.of(reason) if reason else NO_OBSTACLE)
         self.has_graphs, self._errors = True, 0
         return result
