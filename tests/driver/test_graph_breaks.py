@@ -19,6 +19,7 @@ from support.samples.broken_programs import cell, note, scan
 from support.targets import rand
 from tritongrad import CaptureError, FallbackWarning, OptionError, RecompileWarning
 from tritongrad.driver import call_to_programs
+from tritongrad.frontend.trace import long_backwards
 
 CASES = {name[5:]: fn for name, fn in vars(programs).items() if name.startswith("case_")}
 QUICK = "temporaries_and_a_stack", "closure_assigns", "refused_header", "gradient_of_a_state"
@@ -266,3 +267,23 @@ def test_disable_is_a_break_under_torch_compile():
     compiled = torch.compile(lambda x: (note("once"), x.sin())[1], backend="eager")
     compiled(torch.ones(3)), compiled(torch.ones(3))
     assert programs.EVENTS == ["once"] * 2
+
+
+class Iterated(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, xs: scan(xs))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        for _ in range(10):
+            gradient = gradient.sin() if gradient.sum() > 0 else gradient.cos()
+        return gradient.expand(5, 3)
+
+
+@pytest.mark.slow
+def test_a_backward_that_is_long_to_trace_is_a_break_unless_fullgraph(monkeypatch):
+    monkeypatch.setattr(long_backwards, "_MOST_CALLS", 1)
+    compiled = compile(fn := lambda xs: Iterated.apply(xs))
+    with pytest.warns(FallbackWarning, match="(?s)custom backward would take very long.*for x in"):
+        oracle.agree(lambda _: compiled, fn, [rand(5, 3)])
+    assert len(compiled_sites(compiled)) == 1
+    oracle.agree(lambda fn: compile(fn, fullgraph=True), fn, [rand(5, 3)])

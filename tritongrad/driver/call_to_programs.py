@@ -102,7 +102,8 @@ def capture_call(
     # The inputs of a `torch.func` transform are all tensors, so it has no place for sizes.
     varying = None if is_transformed else shapes.varying(state)
     captured = capture(
-        fn, args, kwargs, state, options.checkpoint, is_transformed, varying, shapes.tuning
+        *(fn, args, kwargs, state, options.checkpoint, is_transformed, varying, shapes.tuning),
+        may_break=not options.fullgraph,
     )
     if captured.measure:
         assert not isinstance(captured.measure(captured.inputs), str), "it fails its own guard"

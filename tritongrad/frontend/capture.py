@@ -48,6 +48,7 @@ from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.trace import modes, size_equations
 from tritongrad.frontend.trace.decisions import Decisions, SizeDecision
 from tritongrad.frontend.trace.input_shapes import InputShapes, Measure
+from tritongrad.frontend.trace.long_backwards import TooLong
 from tritongrad.frontend.trace.records import CallContext, Downgrades
 from tritongrad.frontend.trace.sizes import depends_on_data
 from tritongrad.frontend.trace.torch_settings import GlobalState
@@ -104,6 +105,7 @@ def capture(
     is_transformed: bool = False,
     varying: Varying | None = None,
     tuning: Tuning | None = None,
+    may_break: bool = False,
 ) -> Captured:
     """Capture `fn(*args, **kwargs)`. `state` is a snapshot of `fn` and its arguments.
 
@@ -113,7 +115,7 @@ def capture(
     host = HostValues(state.reads, varying.numbers)
 
     def new_tracer(shapes: InputShapes, decisions: Decisions) -> Tracer:
-        call = CallContext(state, next(source.user_frames(), None))
+        call = CallContext(state, next(source.user_frames(), None), may_break)
         return Tracer(
             checkpoint, is_transformed, shapes, global_state, decisions, call, tuning, host
         )
@@ -125,7 +127,10 @@ def capture(
             )
         return captured, tracer.downgrades
 
-    captured, downgrades = until_captured(new_tracer, attempt, varying)
+    try:
+        captured, downgrades = until_captured(new_tracer, attempt, varying)
+    except TooLong as signal:
+        raise signal.args[0] from None
     downgrades.warn_of_mismatches()
     return captured
 

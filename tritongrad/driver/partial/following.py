@@ -12,6 +12,7 @@ follows everything. The other calls follow only the functions that have led to a
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
@@ -28,6 +29,7 @@ from tritongrad.compat.cpython.python_frames import frame_at, locals_of
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, MODULE_HOOKS
 from tritongrad.frontend.breaks import break_syntax
 from tritongrad.frontend.state.value_kinds import module_of
+from tritongrad.frontend.trace import long_backwards
 from tritongrad.ir import Location
 
 Fn = Callable[..., Any]
@@ -197,7 +199,8 @@ class Follower:
         def followed(name: str) -> Any:
             @functools.wraps(getattr(cls, name))
             def method(*args: Any, **kwargs: Any) -> Any:
-                return self.callee(getattr(cls, name))(*args, **kwargs)
+                with long_backwards.limited() if name == "backward" else contextlib.nullcontext():
+                    return self.callee(getattr(cls, name))(*args, **kwargs)
 
             return staticmethod(method)
 

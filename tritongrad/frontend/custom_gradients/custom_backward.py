@@ -26,6 +26,7 @@ from tritongrad.compat.torch.torch_modes import without_autocast
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.python.objects import attributes
 from tritongrad.frontend.state.snapshot import Snapshot
+from tritongrad.frontend.trace import long_backwards
 from tritongrad.frontend.trace.aliasing import Storage, unrecorded_write
 from tritongrad.frontend.trace.tracer import Tracer, type_of
 from tritongrad.ir import Op, Region, TensorType, Value, build
@@ -247,7 +248,7 @@ class Application:
         held = ((f"ctx.{name}", value) for name, value in vars(ctx).items())
         self.snapshots.append(before := Snapshot([("", self.rule), *held]))
         try:
-            with before.recording():
+            with before.recording(), long_backwards.limited():
                 returned = call_program(self.tracer, self.rule, ctx, *incoming)
         except Exception as error:
             before.undo_changes()

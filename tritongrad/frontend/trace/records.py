@@ -27,10 +27,11 @@ WatchedCopy: TypeAlias = tuple[WatchedObject, frozenset[LoopSite], Location | No
 
 
 class CallContext(NamedTuple):
-    """The call that is being captured. Both fields are None when no user code is traced."""
+    """The call that is being captured. The first two are None when no user code is traced."""
 
     snapshot: Snapshot | None = None  # of the objects that existed before the call
     caller: FrameType | None = None  # the user's frame that made the call
+    may_break: bool = False  # whether Python runs the call if it is refused
 
 
 @dataclass

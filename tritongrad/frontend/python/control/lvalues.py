@@ -22,7 +22,7 @@ from tritongrad.frontend.python.values import abstract_values, copies
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.snapshot import Snapshot, read_tree
 from tritongrad.frontend.state.watches import WatchedObject
-from tritongrad.frontend.trace import modes
+from tritongrad.frontend.trace import long_backwards, modes
 from tritongrad.frontend.trace.decisions import LoopSite, Retrace
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import Location
@@ -146,6 +146,7 @@ class LvalueTracker:
     def trace(self, body: Callable[[], Any]) -> tuple[Any, Changes]:
         """Run `body`, and return its result and its changes, which are then undone."""
         tracer = self.tracer
+        long_backwards.check(tracer)
         outer, tracer.refusal = tracer.refusal, None
         tracer.staging.depth += 1
         try:
