@@ -69,7 +69,7 @@ class Graph:
     def check_aliasing(self, inputs: Sequence[Tensor]) -> None:
         """Raise if the inputs share memory or history in a way that matters. No guard sees that."""
         if self.captured.autograd:
-            self.captured.autograd.check(inputs)
+            self.captured.autograd.check(inputs, nodes.is_computed_from)
         for i in self.captured.written:
             if any(j != i and overlap(inputs[i], inputs[j]) for j in range(self.input_count)):
                 raise CaptureError(

@@ -298,6 +298,22 @@ def test_a_path_outside_the_call_is_noticed_on_each_call(is_leaf, allow_unused):
     torch.testing.assert_close(found, fn(w, w.sin()))
 
 
+@pytest.mark.parametrize("is_from_the_new_q", [False, True])
+def test_a_step_that_takes_its_own_results(is_from_the_new_q):
+    def step(q, p):
+        (g,) = grad(energy(q, p), q, create_graph=True)
+        new = q + 0.1 * p
+        return new, p - g * (new if is_from_the_new_q else q)
+
+    compiled, (q, xs) = tritongrad.compile(step, target="reference"), arguments()
+    args = q * 1, xs[0]
+    if is_from_the_new_q:
+        with pytest.raises(tritongrad.InputError, match="an earlier compiled call"):
+            compiled(*compiled(*args))
+    else:
+        torch.testing.assert_close(compiled(*compiled(*args)), step(*step(*args)))
+
+
 def test_a_gradient_hook_is_not_passed_over():
     w, compiled = rand(3).requires_grad_(), REFERENCE.compile(lambda w: grad(w.sin().sum(), w))
     compiled(w)

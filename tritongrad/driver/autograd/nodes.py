@@ -89,6 +89,15 @@ class RecordedCall:
         return self.owner.forward.parameters.shape(position, self.sizes)
 
 
+def is_computed_from(node: Any, number: int, x: Tensor) -> bool:
+    """Whether `node` is a compiled call's, which computed that output from its other result `x`."""
+    call = getattr(node, "call", None)
+    if not isinstance(call, RecordedCall):
+        return False
+    pairs = zip(call.owner.result_dependences.values(), call.intermediates, strict=False)
+    return any(result() is x and node.node.results[number] in others for others, result in pairs)
+
+
 def run_and_record(
     owner: Differentiable, inputs: Sequence[Any], monitor: Monitor | None = None
 ) -> list[Tensor]:

@@ -10,20 +10,23 @@ def f(w, h):
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritongrad.compat.torch.torch_autograd import has_gradient_hooks
-from tritongrad.errors import CaptureError
+from tritongrad.errors import CaptureError, InputError
 from tritongrad.frontend.inner_gradients.leaves import is_made_leaf, refuse_late_leaves
 from tritongrad.frontend.phis import questions
 from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Location, Loop, Op, Value
 from tritongrad.ir.analysis import dataflow
 from tritongrad.ir.analysis.derivatives import gradient_edges
+
+# Whether a node's output of this number is computed from the tensor, by a path inside that node.
+HiddenPath = Callable[[Any, int, Tensor], bool]
 
 
 class HistoryQuestion(NamedTuple):
@@ -33,12 +36,20 @@ class HistoryQuestion(NamedTuple):
     others: tuple[int, ...]
     location: Location | None
 
-    def check(self, inputs: Sequence[Tensor]) -> None:
+    def check(self, inputs: Sequence[Tensor], is_hidden: HiddenPath | None = None) -> None:
         x = inputs[self.position]
         if has_gradient_hooks(x):
             cause = "this gradient is taken by a tensor that has a gradient hook"
             raise CaptureError(cause, "Take it by a clone of the tensor.", self.location)
-        if self.others and _leads_to(x, (inputs[i] for i in self.others)):
+        edges = _edges_behind(inputs[i] for i in self.others)
+        if is_hidden and not x.is_leaf and any(is_hidden(*edge, x) for edge in edges):
+            raise InputError(  # running this call eagerly would not bring that path back
+                "this gradient would flow from one result of an earlier compiled call to another, "
+                "and the results of one call do not depend on each other",
+                "Compile the loop round both calls, or take it by a clone of the tensor.",
+                self.location,
+            )
+        if any(_is_edge_of(*edge, x) for edge in edges):
             raise CaptureError(
                 "this gradient also flows through an input that was computed outside the call "
                 "from the tensor that it is taken by",
@@ -47,19 +58,22 @@ class HistoryQuestion(NamedTuple):
             )
 
 
-def _leads_to(x: Tensor, others: Iterable[Tensor]) -> bool:
-    """Whether autograd's graph has a path from one of `others` back to `x`."""
-    own, pending = x.grad_fn, [other.grad_fn for other in others if other.grad_fn]
-    seen: set[Any] = set()
+def _edges_behind(tensors: Iterable[Tensor]) -> set[tuple[Any, int]]:
+    """The edges of autograd's graph that lead to `tensors`, each as (node, output number)."""
+    pending: list[tuple[Any, int]] = [(x.grad_fn, x.output_nr) for x in tensors if x.grad_fn]
+    edges, nodes = set[tuple[Any, int]](), set[Any]()
     while pending:
-        for node, number in pending.pop().next_functions:
-            is_its_leaf = own is None and getattr(node, "variable", None) is x
-            if is_its_leaf or (own and node is own and number == x.output_nr):
-                return True
-            if node and node is not own and node not in seen:
-                seen.add(node)
-                pending.append(node)
-    return False
+        edges.add(edge := pending.pop())
+        if (node := edge[0]) not in nodes:
+            nodes.add(node)
+            pending += (edge for edge in node.next_functions if edge[0])
+    return edges
+
+
+def _is_edge_of(node: Any, number: int, x: Tensor) -> bool:
+    if x.is_leaf:
+        return getattr(node, "variable", None) is x
+    return node is x.grad_fn and number == x.output_nr
 
 
 def history_question(
@@ -94,9 +108,9 @@ class AutogradEffects(NamedTuple):
     detached: Sequence[int]  # the inputs that the call detaches in place
     recorded: Sequence[int]  # the results that are computed from a leaf that the call made
 
-    def check(self, inputs: Sequence[Tensor]) -> None:
+    def check(self, inputs: Sequence[Tensor], is_hidden: HiddenPath) -> None:
         for question in self.questions:
-            question.check(inputs)
+            question.check(inputs, is_hidden)
 
     def apply(self, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
         for x in (inputs[i] for i in self.detached):
