@@ -57,6 +57,7 @@ _ACT_FOR_THE_PROGRAM = (
     "tritongrad.frontend.intercept.interception",
     "tritongrad.frontend.intercept.packed_sequences",
     "tritongrad.frontend.intercept.recurrent_layers",
+    "tritongrad.frontend.intercept.selection_formulas",
     "tritongrad.frontend.intercept.overrides",
     "tritongrad.frontend.intercept.number_formulas",
     "tritongrad.frontend.intercept.scalar_arguments",

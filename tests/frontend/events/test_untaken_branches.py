@@ -82,8 +82,14 @@ def in_the_only_way_out(xs, limit):
 
 
 PROGRAMS = [
-    *(in_the_first_arm, in_the_second_arm, after_a_continue, after_a_write_in_an_inner_arm),
-    *(twice_before_the_loop, in_the_only_way_out),
+    in_the_first_arm,
+    *(
+        pytest.param(fn, marks=pytest.mark.slow)
+        for fn in (
+            *(in_the_second_arm, after_a_continue, after_a_write_in_an_inner_arm),
+            *(twice_before_the_loop, in_the_only_way_out),
+        )
+    ),
 ]
 HIGH, LOW = torch.tensor(100.0), torch.tensor(-100.0)
 

@@ -13,7 +13,7 @@ from support.targets import Target, leaf, rand
 
 REFERENCE = Target("reference")
 PROGRAMS = MASKED | SLICED | STRAIGHT
-QUICK = "linear_layer", "loops_over_a_slice", "attends_to_the_past", "returns_selections"
+QUICK = "linear_layer", "loops_over_a_slice", "returns_selections"
 
 
 def calls(lengths=(6, 0, 1, 15, -2), steps=10, batch=3):

@@ -257,7 +257,8 @@ def fused_attention(xs, w, n):
     h = xs[0]
     for t in range(len(xs)):
         past = torch.cat([xs[:t], h[None]]).transpose(0, 1)
-        h = F.scaled_dot_product_attention((h @ w)[:, None], past, past.sin())[:, 0]
+        is_seen = past[:, None, :, 0] > -1
+        h = F.scaled_dot_product_attention((h @ w)[:, None], past, past.sin(), is_seen)[:, 0]
     return h
 
 

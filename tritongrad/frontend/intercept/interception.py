@@ -49,7 +49,7 @@ from tritongrad.frontend.scalars import sizes_as_ints
 from tritongrad.frontend.trace import caught_errors
 from tritongrad.frontend.trace.sizes import depends_on_data
 from tritongrad.frontend.trace.tracer import Tracer, active, current
-from tritongrad.ir import Location
+from tritongrad.ir import Location, extern
 
 _TENSOR: Any = Tensor
 _READS_VALUES = {
@@ -168,7 +168,7 @@ class _FunctionCapture(TorchFunctionMode):
                 setter(self.tracer, *fake_args, **fake_kwargs)
                 return args[0]
             try:
-                result = self.call(func, fake_args, fake_kwargs)
+                result = self.call_on_any_sizes(func, fake_args, fake_kwargs)
             except CaptureError as error:
                 error.args = (f"{error}\nThis was inside `{getattr(func, '__name__', func)}`.",)
                 raise
@@ -187,6 +187,20 @@ class _FunctionCapture(TorchFunctionMode):
         if is_self and func is not Tensor.__getitem__:
             return args[0]
         return sizes_as_ints.disguised(result)
+
+    def call_on_any_sizes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Where torch's native code needs a selection's size, its Python version may not."""
+        if not self.tracer.selections.sizes:
+            return self.call(func, args, kwargs)
+        tensors = extern.tensors([*args, *kwargs.values()])
+        before = {storage: storage.value for storage in map(self.tracer.storage, tensors)}
+        try:
+            return self.call(func, args, kwargs)
+        except torch_symbols.UNDECIDABLE:
+            if any(storage.value is not value for storage, value in before.items()):
+                raise  # it would write a second time
+        with torch_symbols.symbolic_kernels(True):
+            return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Call torch, and record which results need the tensors that it saves (saved_values.py)."""

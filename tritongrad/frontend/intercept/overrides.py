@@ -19,6 +19,7 @@ from tritongrad.frontend.checks import emit
 from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
 from tritongrad.frontend.intercept.packed_sequences import PACKING
 from tritongrad.frontend.intercept.recurrent_layers import LAYERS
+from tritongrad.frontend.intercept.selection_formulas import ON_SELECTIONS
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, value_of
 from tritongrad.frontend.trace.tracer import active
@@ -78,16 +79,6 @@ def _split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
     return input.split([0], dim) if is_empty and is_even else NotImplemented
 
 
-def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """Torch's own asks whether a selection is empty."""
-    if active().sizes.is_known(input.numel()) or not isinstance(p, int | float) or not 0 <= p < 1:
-        return NotImplemented
-    if not training or not p:
-        return input
-    result = torch.native_dropout(input, p, True)[0]
-    return input.copy_(result) if inplace else result
-
-
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     """Check the labels, which torch's version for fake tensors does not."""
     if (
@@ -144,7 +135,6 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _truth,
     Tensor.item: _item,
     torch_operators.is_all_true: torch.all,
-    F.dropout: _dropout,
     F.one_hot: _one_hot,
     F.batch_norm: _batch_norm,
     torch.where: _where,
@@ -152,4 +142,5 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(x, name): f for name, f in _FUNCTIONS_AND_METHODS.items() for x in (torch, Tensor)},
     **LAYERS,
     **PACKING,
+    **ON_SELECTIONS,
 }
