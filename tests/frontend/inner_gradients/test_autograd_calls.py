@@ -322,6 +322,7 @@ def test_a_gradient_hook_is_not_passed_over():
         compiled(w)
 
 
+@pytest.mark.slow
 def test_by_the_parameters_of_a_module():
     class Penalty(torch.nn.Linear):
         def forward(self, x):

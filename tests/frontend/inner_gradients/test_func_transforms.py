@@ -190,6 +190,7 @@ def test_maml_with_functional_call(uses_func):
     assert not lost_loops(Learner(uses_func), rand(5, 3))
 
 
+@pytest.mark.slow
 def test_functional_call_sees_inside_the_module():
     class Recurrent(torch.nn.Linear):
         def forward(self, xs):

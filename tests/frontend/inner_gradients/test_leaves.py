@@ -255,6 +255,7 @@ def test_the_caller_sees_the_change(fn):
         torch.testing.assert_close(observed(compiled), observed(fn))
 
 
+@pytest.mark.slow
 def test_a_returned_leaf_is_a_leaf():
     z = REFERENCE.compile(updated_under_no_grad)(*arguments())
     z.sum().backward()
@@ -270,6 +271,7 @@ def test_a_leaf_that_another_result_depends_on_is_refused():
         REFERENCE.compile(fn)(rand(3).detach())
 
 
+@pytest.mark.slow
 def test_a_write_that_a_later_gradient_would_see_is_refused():
     def fn(w, xs):
         z = xs[0].detach().clone()

@@ -70,6 +70,7 @@ def test_its_loop_stays_a_loop(fn):
     assert not report.unrolled and " scan " in report.stages["capture"]
 
 
+@pytest.mark.slow
 def test_in_a_loop_with_a_number_that_varies():
     def fn(w, xs):
         for t in range(len(xs)):
