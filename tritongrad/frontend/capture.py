@@ -130,7 +130,7 @@ def capture(
     try:
         captured, downgrades = until_captured(new_tracer, attempt, varying)
     except TooLong as signal:
-        raise signal.args[0] from None
+        raise signal.args[0].with_traceback(signal.__traceback__) from None
     downgrades.warn_of_mismatches()
     return captured
 

@@ -35,7 +35,7 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
         obstacle = compiled.fall_back(error).obstacle
         if not obstacle or obstacle.bug or _has_no_values(compiled.__wrapped__, args, kwargs):
             raise
-    survey = Survey(compiled, obstacle)
+        survey = Survey(compiled, error)
     survey.run(args, kwargs)
     name = getattr(compiled.__wrapped__, "__name__", type(compiled.__wrapped__).__name__)
     return PartialReport(name, compiled.options.target, survey)

@@ -12,6 +12,7 @@ import io
 import logging
 import queue
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.partial import sites
 from tritongrad.driver.partial.following import CallGraph, Follower
 from tritongrad.driver.partial.sites import Obstacle
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.breaks.outlining import Exit, Outline, Variables, caller_named
 from tritongrad.frontend.breaks.progress import StaysInPython
 from tritongrad.inspection.compilation import Compilation
@@ -38,10 +40,12 @@ _MOST_ATTEMPTS = 4  # for a loop that is reached again and again, and may be sho
 class Survey(Follower):
     """It is the object whose hooks the rewritten code calls."""
 
-    def __init__(self, compiled: CompiledFunction, first: Obstacle) -> None:
+    def __init__(self, compiled: CompiledFunction, error: Exception) -> None:
+        """`error` has refused the whole call."""
         super().__init__(CallGraph(probes=True), None)
-        self._compiled, self._first = compiled, first
-        self.graph.note_refusal(first.location)
+        self._lead_to_breaks: set[Location] = set()  # the lines in the refusals' tracebacks
+        self._compiled, self._first = compiled, self._obstacle(error)
+        self.graph.note_refusal(self._first.location)
         self.parts: dict[Hashable, tuple[Location | None, Compilation]] = {}
         self.in_python: dict[Location, str] = {}  # the other loops, and why
         self.shared = ""  # the class of an object because of which the call has not been run
@@ -113,7 +117,7 @@ class Survey(Follower):
             with _logging_above(self._logging_level):
                 part = Compilation.of_call(self._compiled.for_part(fn), args, kwargs)
         except (Exception, StaysInPython) as error:
-            obstacle = _obstacle(error)
+            obstacle = self._obstacle(error)
         else:
             if not (self.graph.asks_for_gradients and part.notes.has_dependent_results):
                 self.parts[key] = location, part
@@ -131,7 +135,10 @@ class Survey(Follower):
     def probe(self, outline: Outline, closure: Fn) -> Iterator[None]:
         """Try to capture the statement that the block is about to run."""
         self._attempts[outline] += 1
-        if self._is_capturable or self._attempts[outline] > 1:
+        statement = outline.body[0]
+        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+        is_refused = any(Location(outline.location.file, x) in self._lead_to_breaks for x in lines)
+        if self._is_capturable or is_refused or self._attempts[outline] > 1:
             yield
             return
         obstacle, count = self._refusal(outline, Variables(closure)), len(self._breaks)
@@ -160,14 +167,15 @@ class Survey(Follower):
             with compiling(), _logging_above(self._logging_level):
                 self._compiled.for_part(caller_named("statement")).preview([function], arguments)
         except Exception as error:
-            return _obstacle(error)
+            return self._obstacle(error)
         return None
 
-
-def _obstacle(error: Exception | StaysInPython) -> Obstacle:
-    if (obstacle := Obstacle.of(error)).bug:
-        raise error
-    return obstacle
+    def _obstacle(self, error: Exception | StaysInPython) -> Obstacle:
+        if (obstacle := Obstacle.of(error)).bug:
+            raise error
+        steps = traceback.walk_tb(error.__traceback__) if isinstance(error, CaptureError) else ()
+        self._lead_to_breaks.update(Location(x.f_code.co_filename, line) for x, line in steps)
+        return obstacle
 
 
 @contextlib.contextmanager
