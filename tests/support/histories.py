@@ -392,3 +392,12 @@ def by_a_counter_that_falls_behind(xs, w):
         ys += [torch.tanh(ys[k] + x), x]
         k += 1  # noqa: SIM113
     return torch.stack(ys)
+
+
+def read_where_it_is_known_to_be_empty(xs, w):
+    ys = []
+    for x in xs:
+        if not ys:
+            x = ys[len(ys) // 2] if ys else x + 1
+        ys.append(x * w)
+    return torch.stack(ys)

@@ -144,7 +144,7 @@ class Past:
     def require_buffer(self, reach: Any) -> None:
         layout = self.layout
         is_bounded = reach is not None and reach <= LONGEST_RING
-        if layout.is_whole or (is_bounded and reach <= layout.ring):
+        if layout.is_whole or (is_bounded and max(reach, 1) <= layout.ring):
             return
         rows = capacity(layout, self.prefix, self.trip_count)
         changes = {"is_counted": layout.stride is None, "item": self.widened([], layout.item)}

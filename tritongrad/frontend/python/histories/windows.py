@@ -79,7 +79,7 @@ def _between(entries: Sequence[Any], first: Any, end: Any, length: Any) -> list[
             return [source.rows(added, farthest - build.iota((len(distances),)), farthest)]
     if form_of(first) == 0 and nearest == 0:
         return [source.whole(added)]
-    reach = index_bounds.most(farthest)
+    reach = max(index_bounds.most(farthest), 1)
     first, end = (_clipped(x, length) for x in (first, end))
     source.require_buffer(reach)
     bound = source.carried.buffers[0].shape[0] if reach > past.LONGEST_RING else reach
