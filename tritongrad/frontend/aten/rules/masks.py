@@ -78,7 +78,7 @@ def _nonzero(x: Tensor) -> Any:
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Any:
-    x, spread = torch.broadcast_tensors(x, mask)
+    x, spread = torch.broadcast_tensors(torch.atleast_1d(x), mask)
     return _index(x, [spread]) if mask.dtype == torch.bool else NotImplemented
 
 
