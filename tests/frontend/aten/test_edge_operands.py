@@ -37,7 +37,9 @@ def test_as_strided_gives_the_first_element_of_any_layout():
     agree(compiled, fn, (torch.randn(2, 3, requires_grad=True),))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
+)
 def test_nextafter_is_exact(target, dtype):
     info = torch.finfo(dtype)
     least, scaled = info.tiny * info.eps, 2 * info.tiny / info.eps

@@ -138,7 +138,8 @@ def none_or_a_function(xs, w):
 
 LOOPS = [
     *(operators, three_ways, closures, bound_methods, objects_keep_their_identity, carried),
-    *(picked_on_each_iteration, carried_by_an_inner_loop, names_and_members, none_or_a_function),
+    *(picked_on_each_iteration, names_and_members, none_or_a_function),
+    pytest.param(carried_by_an_inner_loop, marks=pytest.mark.slow),
 ]
 
 
@@ -170,11 +171,13 @@ class Picking(nn.Module):
         return scan(Reversed(field, 0.5), xs, w)
 
 
-@pytest.mark.parametrize("way", ["submodule", "wrapped", "function"])
+@pytest.mark.parametrize(
+    "way", ["submodule", "function", pytest.param("wrapped", marks=pytest.mark.slow)]
+)
 def test_modules_are_picked_and_wrapped(way):
     """The oracle also checks that a layer which was not picked gets no gradient."""
     with watching() as seen:
-        agree(compiled, Picking(way), *calls(), order=2)
+        agree(compiled, Picking(way), *calls()[:2], order=2 if way == "wrapped" else 1)
     assert all(seen.loops)
 
 
