@@ -122,6 +122,10 @@ class DispatchCapture(TorchDispatchMode):
             # inference_mode, nor inside a decomposition.
             with self.substituting() if str(func) in REPLACEMENTS else self:
                 return composite(*args, **kwargs)
+        if (empty := empty_operands.result_of(func, args, kwargs)) is not None:
+            for tensor in extern.tensors(empty):
+                self.tracer.bind(tensor, build.zeros(type_of(tensor)))
+            return empty
         # What a pass traces, such as an extern's gradient, would not be padded.
         if self.tracer.global_state and (by_positions := BY_POSITIONS.get(func)):
             with self.substituting():
@@ -129,10 +133,6 @@ class DispatchCapture(TorchDispatchMode):
                     return selected
         if schema(func).is_mutable and not decomposition_for(func):
             return self.mutation(func, args, kwargs)
-        if (empty := empty_operands.result_of(func, args, kwargs)) is not None:
-            for tensor in extern.tensors(empty):
-                self.tracer.bind(tensor, build.zeros(type_of(tensor)))
-            return empty
         result = self.run_fake(func, args, kwargs)
         if func is aten.detach.default:
             self.tracer.bind_detached(result, args[0])

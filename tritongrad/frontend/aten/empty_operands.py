@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch import torch_modes
-from tritongrad.compat.torch.torch_operators import OpOverload
+from tritongrad.compat.torch.torch_operators import OpOverload, schema
 from tritongrad.compat.torch.torch_pytree import pytree
 from tritongrad.ir import extern
 
@@ -33,7 +33,9 @@ def listed(x: Tensor) -> Any:
 def result_of(func: OpOverload, args: Any, kwargs: Any) -> Any:
     """The fake result of such a call, if its operands and results are all empty. Otherwise None."""
     operands = extern.tensors([*args, *kwargs.values()]) if _DEPENDS_ON_VALUES in func.tags else ()
-    if not operands or not all(map(is_empty, operands)):
+    if not operands or not all(map(is_empty, operands)) or schema(func).is_mutable:
+        return None
+    if any(x.requires_grad for x in operands):  # it would get None, where eager gives it a gradient
         return None
     with torch_modes.without_modes():
         given, keywords = pytree.tree_map_only(Tensor, _empty_like("cpu"), (args, kwargs))
