@@ -56,6 +56,11 @@ def test_each_assertion_raises_its_error():
         torch_operators.assert_true(False, "message")
 
 
+def test_the_rule_for_a_divergence_is_found_by_the_classes():
+    p = torch.distributions.Normal(1.0, 1.0)
+    assert torch_operators.dispatch_kl(type(p), type(p))(p, p) == 0
+
+
 def test_a_truth_covers_the_whole_batch_of_a_vmap():
     def row(x):
         return x * bool(torch_operators.is_all_true(x > 0))

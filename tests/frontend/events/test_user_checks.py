@@ -249,6 +249,23 @@ def test_a_check_on_constants_costs_nothing():
     assert not report.waits and "reduce" not in report.stages["simplify"]
 
 
+def test_a_divergence_guards_its_own_rule_and_not_the_whole_registry():
+    class Narrow(D.Normal):
+        pass
+
+    def fn(x):
+        return D.kl_divergence(Narrow(x, 1.0), D.Normal(0.0, 1.0))
+
+    compiled, x = REFERENCE.compile(fn), torch.ones(2)
+    torch.testing.assert_close(compiled(x), x / 2)
+    D.register_kl(Narrow, D.Normal)(lambda p, q: p.loc * 3)
+    torch.testing.assert_close(compiled(x), x * 3)
+    D.register_kl(Narrow, D.Laplace)(lambda p, q: p.loc)
+    fn(x)
+    torch.testing.assert_close(compiled(x), x * 3)
+    assert compiled._compiles == 2
+
+
 def test_a_failed_call_has_written_nothing():
     def update(total, x):
         total += x

@@ -28,6 +28,8 @@ check_tensor_all: Callable[..., None] = torch._check_tensor_all  # raises Runtim
 assert_true: Callable[..., None] = torch._assert  # raises AssertionError
 # `torch.all` of a bool tensor, which under `vmap` covers the whole batch. Distributions test by it.
 is_all_true: Callable[[torch.Tensor], torch.Tensor] = torch._is_all_true
+# Finds the rule for a KL divergence, which torch then memoizes. `register_kl` clears that memo.
+dispatch_kl: Callable[[type, type], Any] = torch.distributions.kl._dispatch_kl
 
 
 def schema(op: OpOverload) -> Any:

@@ -69,7 +69,8 @@ def leads_to_raise(frame: FrameType, line: int) -> bool:
             if code.co_name == "@then" and code.co_firstlineno == node.lineno:
                 return True
             continue
-        for block in (node.body, node.orelse) if isinstance(node, ast.If) else ([node],):
+        blocks: Any = (node.body, node.orelse) if isinstance(node, ast.If) else ([node],)
+        for block in blocks:
             last = block[-1] if block else None
             if isinstance(last, ast.Raise) and block[0].lineno <= line <= (last.end_lineno or 0):
                 jumps = (

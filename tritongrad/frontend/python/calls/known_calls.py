@@ -35,7 +35,7 @@ from typing import Any
 import torch
 
 from tritongrad import source
-from tritongrad.compat.torch import torch_modes
+from tritongrad.compat.torch import torch_modes, torch_operators
 from tritongrad.frontend.inner_gradients import transforms
 from tritongrad.frontend.python.calls import (
     collection_rules,
@@ -173,6 +173,7 @@ _RULES: dict[Any, Rule] = {
     functools.reduce: collection_rules.iterates(slice(1, 2)),
     **dict.fromkeys((dict, collections.OrderedDict), collection_rules.make_dict),
     **dict.fromkeys((str.format, str.format_map, pickle.dumps), default_rules.reads_attributes),
+    torch_operators.dispatch_kl: default_rules.reads_nothing,  # a guard on its memo suffices
     print: lines.show,
     round: formatting.rounding,
     getattr: reflection_rules.get_attribute,
