@@ -205,10 +205,10 @@ def test_chaos_is_not_called_a_fault(monkeypatch):
 
 def test_a_call_that_cannot_be_compiled_proves_nothing():
     def fn(x):
-        return x.unique()
+        return x * x.detach().unique().sum()
 
     found = compare(fn, rand(3))
-    assert not found and "falls back to eager" in found.reason and "x.unique()" in found.reason
+    assert not found and "falls back to eager" in found.reason and ".unique()" in found.reason
     assert "only the compiled run raises" in tritongrad.compare(compile(fn), rand(3)).reason
     assert compare(nn.LazyLinear(2), rand(3)).verdict == "inconclusive"
     assert compare(lambda x: None, rand(3)).verdict == "inconclusive"
