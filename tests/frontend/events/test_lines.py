@@ -36,7 +36,7 @@ def formats(xs):
             print("%3d %s %.2f" % (t, "and", loss), f"{t:5d}|{loss:8e}")  # noqa: UP031
             print("step " + str(t), t / 4, t > 3, {"loss": float(loss)}, end=";\n")
             print(round(loss.item() / 3, 2), f"{h[0].tolist()}", h.detach().numpy())
-    print("done")
+    print("done", (xs * 2).tolist())
     return h
 
 

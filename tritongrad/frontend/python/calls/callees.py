@@ -22,9 +22,11 @@ from tritongrad import source
 from tritongrad.compat.cpython import python_library
 from tritongrad.compat.cpython.python_frames import frame_at
 from tritongrad.compat.torch import torch_library
+from tritongrad.compat.torch.torch_fakes import FakeTensor
 from tritongrad.compat.torch.torch_nn import DECORATOR_MODULES, WITHOUT_SHORTCUTS
 from tritongrad.frontend.python.calls import (
     draws,
+    formatting,
     generators,
     known_calls,
     library_operators,
@@ -87,6 +89,8 @@ def _method(method: Any) -> Any:
     inner: Any = getattr(method, "__func__", None)
     is_patch = is_a(inner, types.FunctionType) and not source.is_library(kinds.module_of(inner))
     is_tensor = is_a(owner, Tensor) and kinds.is_data(owner)
+    if is_a(owner, FakeTensor) and not is_patch and method.__name__ == "tolist":
+        return functools.partial(formatting.listing, owner)
     if is_tensor and not is_patch and hasattr(Tensor, method.__name__):
         return functools.partial(known_calls.call, method)
     if is_a(method, types.MethodType):

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.aten.dispatch import reads_values
 from tritongrad.frontend.events import recipes, recording, shown_values, texts
 from tritongrad.frontend.events.texts import Text
 from tritongrad.frontend.python.calls import default_rules
@@ -19,6 +22,7 @@ from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar
 from tritongrad.frontend.state.value_kinds import is_a
 from tritongrad.frontend.trace.tracer import active, current
 
+_MOST_LISTED = 64
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
@@ -80,6 +84,21 @@ def rounding(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     refusal = CaptureError(cause, "Use torch.round, or round it outside.")
     active().staging.blamed[refusal] = number.sites
     return shown_values.later(refusal, function, number, *digits)
+
+
+def listing(x: Tensor) -> Any:
+    """`x.tolist()` of a traced tensor, which torch's versions carry out in different ways.
+
+    A small one gives a list of run-time numbers. A large one is left to the host, for a message.
+    """
+    is_small = all(type(n) is int for n in x.shape) and x.numel() <= _MOST_LISTED
+    if not is_small and shown_values.is_possible():
+        return shown_values.later(reads_values(".tolist()"), Tensor.tolist, x)
+    return _numbers(x)
+
+
+def _numbers(x: Tensor) -> Any:
+    return [*map(_numbers, x)] if x.ndim else x.item()
 
 
 def joining(otherwise: Rule) -> Rule:
