@@ -52,14 +52,18 @@ def user_frames(until: FrameType | None = None) -> Iterator[FrameType]:
 
 def acting_frame() -> FrameType:
     """The innermost running frame that is not capture's own. It may be a library's."""
-    frame = frame_at(1)
+    return _outside_capture(frame_at(1))
+
+
+def acting_module() -> str:
+    """The name of that frame's module."""
+    return str(_outside_capture(frame_at(1)).f_globals.get("__name__"))
+
+
+def _outside_capture(frame: FrameType) -> FrameType:
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("tritongrad.frontend."):
         frame = frame.f_back
     return frame
-
-
-def acting_module() -> str | None:
-    return acting_frame().f_globals.get("__name__")
 
 
 def location_of(frame: FrameType) -> Location:

@@ -340,7 +340,8 @@ def test_what_is_not_read_costs_nothing_and_refuses_nothing(monkeypatch):
 
 
 LIBRARY = """
-import numpy, sympy
+import itertools, numpy, sympy, types
+MODE, SETTINGS, IDS = "a", types.SimpleNamespace(mode="a"), itertools.count()
 WORDS, RNG, CALLS, TABLES = {i: [i] for i in range(50_000)}, numpy.random.default_rng(), 0, {}
 
 def scale(x, exact=False):
@@ -385,6 +386,24 @@ def test_what_a_library_changes_is_replayed_or_refused(library):
     with pytest.raises(CaptureError, match="random generator"):
         compile(lambda x: library.noisy(x))(X)
     assert library.CALLS == 0
+
+
+def test_what_the_user_changes_in_a_library_is_replayed_or_refused(library):
+    def replayed(x):
+        library.SETTINGS.mode = library.TABLES["mode"] = "b"
+
+    def refused(x):
+        library.MODE = "b"
+
+    compiled = compile(replayed)
+    for _ in range(3):
+        library.SETTINGS.mode = library.TABLES["mode"] = "a"
+        compiled(X)
+        assert library.SETTINGS.mode == library.TABLES["mode"] == "b"
+    with pytest.raises(CaptureError, match=r"changes `some_library\.MODE`"):
+        compile(refused)(X)
+    with pytest.raises(CaptureError, match="is an iterator"):
+        compile(lambda x: x * next(library.IDS))(X)
 
 
 @pytest.mark.parametrize(

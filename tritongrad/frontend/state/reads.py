@@ -206,18 +206,15 @@ class Reads:
     def _describe(
         self, collection: AccessPath, key: Any, operand: Any, as_global: bool = False
     ) -> tuple[str, bool]:
-        """The label of an item, and whether this is a library reading a library's globals."""
+        """The label of an item, and whether it is one of a library's globals."""
         label, owner = "" if as_global else collection.label, collection.owner
         if owner is None:
             return (
                 f"{label}[{operand.label if isinstance(operand, AccessPath) else repr(key)}]",
                 False,
             )
-        is_internal = (
-            is_a(owner, types.ModuleType)
-            and self.is_foreign(collection.value.get("__name__"))
-            and (as_global or self.is_foreign(source.acting_module()))
-        )
+        is_module = is_a(owner, types.ModuleType)
+        is_internal = is_module and self.is_foreign(collection.value.get("__name__"))
         return label if key in MODULE_MEMBERS else f"{label}.{key}".lstrip("."), is_internal
 
     def length(self, collection: Any) -> None:

@@ -63,10 +63,14 @@ def read(note: Callable[Concatenate[Reads, P], Any], *args: P.args, **kwargs: P.
         note(snapshot.reads, *args, **kwargs)
 
 
-def will_change(value: Any) -> None:
-    """Report that a collection, or the attributes of an object, may be about to change."""
+def will_change(value: Any, is_direct: bool = False) -> None:
+    """Report that a collection, or the attributes of an object, may be about to change.
+
+    `is_direct` says that the running line itself writes to it, and not some code that it calls.
+    """
+    actor = source.acting_module() if is_direct else None
     for snapshot in _thread.snapshots:
-        snapshot.watch(value)
+        snapshot.watch(value, actor)
 
 
 def will_load(members: dict[str, Any], name: str) -> None:
@@ -245,7 +249,7 @@ class Snapshot:
     def watch(self, value: Any, actor: str | None = None) -> None:
         """Save the contents of `value` before it changes, unless the call itself made it.
 
-        `actor` is the module whose code makes the change. By default it is found from the stack.
+        `actor` is the module whose code makes the change, if that is known.
         """
         if is_a(value, type):
             if path := self.reads.class_members(value):
@@ -292,7 +296,7 @@ class Snapshot:
             )
             if path.is_internal or (is_module and is_foreign(value.get("__name__"))):
                 self._internals[watched] = value
-        if watched in self._internals and not is_foreign(actor or source.acting_module()):
+        if watched in self._internals and actor and not is_foreign(actor):
             del self._internals[watched]
         return watched
 

@@ -39,7 +39,7 @@ def to_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def next_item(function: Any, iterator: Any, /, *default: Any) -> Any:
     if step := special(iterator, "__next__"):
         return next(iter(step, EMPTY), *default)
-    side_effects.refuse_if_hidden_state(iterator)
+    side_effects.refuse_if_hidden_state(iterator, is_direct=True)
     return function(iterator, *default)
 
 
@@ -105,7 +105,7 @@ def _on_collection(
         if note in (Reads.keys, Reads.contents):
             value_trees.require_order(collection)
         if changes:
-            will_change(collection)
+            will_change(collection, is_direct=True)
         return natives.call(function, collection, *(map(take, args) if take else args), **kwargs)
 
     return rule

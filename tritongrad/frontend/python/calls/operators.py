@@ -96,7 +96,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         order.insert(0, (a, f"__{name}__", b))
     if not any(special(x, method) for x, method, _ in order):
         if name == "iadd" and type(a) is list:
-            will_change(a)
+            will_change(a, is_direct=True)
             return native(a, iterated(b))
         return opaque_calls.call(native, a, b)
     for x, method, other in order:
@@ -167,7 +167,7 @@ def note_item(collection: Any, key: Any, changes: bool = False) -> None:
         read(Reads.item, collection, key)
     if changes:
         read(Reads.stored_key, key)
-        will_change(collection)
+        will_change(collection, is_direct=True)
 
 
 def stored(x: Any, key: Any) -> Any:
@@ -291,7 +291,7 @@ def _by_index(x: Any, indices: Iterator[int]) -> Iterator[Any]:
 def _stepped(iterator: Iterator[Any]) -> Iterator[Any]:
     if step := special(iterator, "__next__"):
         return iter(step, EMPTY)
-    side_effects.refuse_if_hidden_state(iterator)
+    side_effects.refuse_if_hidden_state(iterator, is_direct=True)
     return iterator
 
 

@@ -239,7 +239,7 @@ def put_plainly(x: Any, name: str, value: Any = EMPTY) -> None:
         read(Reads.class_member, x, name, True)
     elif (members := kinds.namespace_of(x)) is not None and not is_sure_to_change(value):
         read(Reads.member, x, members, name)
-    will_change(x)
+    will_change(x, is_direct=True)
     _native(type(x), "__setattr__" if given else "__delattr__")(x, name, *given)
 
 

@@ -194,11 +194,15 @@ def has_hidden_state(x: Any) -> bool:
     return is_iterator or (is_a(x, _GENERATORS) and not any(x is y for y in _GLOBAL_GENERATORS))
 
 
-def refuse_if_hidden_state(x: Any) -> None:
-    """Refuse to use such an object if it existed before. A library's own counter is allowed."""
+def refuse_if_hidden_state(x: Any, is_direct: bool = False) -> None:
+    """Refuse to use such an object if it existed before. A library may advance its own counter.
+
+    `is_direct` says that the running line itself advances it.
+    """
     for snapshot in recording_snapshots() if has_hidden_state(x) else ():
         path = snapshot.reads.path_of(x)
-        if path and (not path.is_internal or is_a(x, _GENERATORS)):
+        is_users = is_direct and not snapshot.reads.is_foreign(source.acting_module())
+        if path and (is_users or not path.is_internal or is_a(x, _GENERATORS)):
             cause = f"`{path.label}` is an iterator or a random generator, whose state is hidden"
             if snapshot is recording_snapshots()[0]:
                 refuse(cause, "Draw from it outside the function, and pass the result in.")
