@@ -95,6 +95,9 @@ class Outputs:
         for key, x in tensors.items():
             if effects.is_returned_leaf(tracer, x, tensors.values()):
                 returned[key] = Unwrapped([returned[key]], effects.as_leaf)
+            if isinstance(x, torch.nn.Parameter) and not tracer.storage(x).is_input:
+                make = partial(torch.nn.Parameter, requires_grad=x.requires_grad)
+                returned[key] = Unwrapped([returned[key]], make)
         self.leaves = [returned.get(id(x), x) for x in leaves]
         self.written = [i for storage, i in self.inputs.items() if storage.is_written]
         self.unrecorded = [i for x, i in self.inputs.items() if not x.has_new_history]

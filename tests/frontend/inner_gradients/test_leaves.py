@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.autograd import grad
+from torch.autograd import Variable, grad
 
 import tritongrad
 from support.inner_gradients import REFERENCE, arguments, energy, lost_loops, named
@@ -260,6 +260,21 @@ def test_a_returned_leaf_is_a_leaf():
     z = REFERENCE.compile(updated_under_no_grad)(*arguments())
     z.sum().backward()
     assert z.is_leaf and z.grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("make", [Variable, torch.nn.Parameter])
+def test_a_leaf_from_a_constructor(make):
+    def fn(w, xs):
+        z = make(w, requires_grad=True)
+        (z * xs[0].detach()).sin().sum().backward()
+        new = make(xs[1], requires_grad=True), make(w, requires_grad=False)
+        return z.grad, make(torch.ones(3), requires_grad=True) * 2, *new
+
+    args = arguments()
+    for found, expected in zip(REFERENCE.compile(fn)(*args), fn(*args), strict=True):
+        torch.testing.assert_close(found, expected)
+        assert type(found) is type(expected)
+        assert (found.requires_grad, found.is_leaf) == (expected.requires_grad, expected.is_leaf)
 
 
 def test_a_leaf_that_another_result_depends_on_is_refused():

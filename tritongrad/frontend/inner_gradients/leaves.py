@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from torch import Tensor
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.phis import history, questions
 from tritongrad.frontend.trace.aliasing import Scope, Storage, unrecorded_write
-from tritongrad.frontend.trace.tracer import Tracer
+from tritongrad.frontend.trace.tracer import Tracer, active
 from tritongrad.ir import Op, Value, build
 from tritongrad.ir.analysis.derivatives import gradient_edges
 from tritongrad.ir.nodes import walk
@@ -43,6 +44,21 @@ def set_requires_grad(tracer: Tracer, x: Tensor, requires_grad: bool = True) -> 
             with tracer.paused():
                 x.requires_grad_(False)  # raises torch's error
         detach(tracer, x, may_be_view=True)
+
+
+def variable(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for `torch.autograd.Variable`, whose native code sets `requires_grad` unseen."""
+    made = cls(*args, **kwargs)  # for its errors and warnings
+    if not made.requires_grad:
+        return made
+    data = args[0] if args else kwargs.get("data")
+    return (torch.empty(0) if data is None else data).detach().requires_grad_()
+
+
+def parameter(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for `nn.Parameter`. Only of a fake does it make its leaf by calls that are seen."""
+    args, kwargs = active().fakes((args, kwargs))
+    return cls(*args, **kwargs)
 
 
 def _may_be_leaf(tracer: Tracer, x: Tensor) -> bool:

@@ -36,7 +36,7 @@ import torch
 
 from tritongrad import source
 from tritongrad.compat.torch import torch_modes, torch_operators
-from tritongrad.frontend.inner_gradients import transforms
+from tritongrad.frontend.inner_gradients import leaves, transforms
 from tritongrad.frontend.python.calls import (
     collection_rules,
     default_rules,
@@ -135,6 +135,8 @@ _QUERIES = (
 )
 _RULES: dict[Any, Rule] = {
     **transforms.RULES,
+    torch.autograd.Variable: leaves.variable,
+    torch.nn.Parameter: leaves.parameter,
     **dict.fromkeys(_QUERIES, repeated_calls.repeated),
     **dict.fromkeys(
         (
