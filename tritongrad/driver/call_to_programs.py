@@ -27,6 +27,7 @@ from tritongrad.compat.torch import torch_fakes
 from tritongrad.driver.autograd import saving
 from tritongrad.driver.autograd.composable import Composable
 from tritongrad.driver.autograd.differentiable import Differentiable
+from tritongrad.driver.autograd.feedback import refuse_feedback
 from tritongrad.driver.dump import Dump
 from tritongrad.driver.graph import Graph
 from tritongrad.driver.program_store import Compiler, Stored
@@ -107,6 +108,8 @@ def capture_call(
     )
     if captured.measure:
         assert not isinstance(captured.measure(captured.inputs), str), "it fails its own guard"
+    if not options.fullgraph:
+        refuse_feedback(captured)
     return captured
 
 

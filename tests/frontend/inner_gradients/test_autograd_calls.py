@@ -298,20 +298,41 @@ def test_a_path_outside_the_call_is_noticed_on_each_call(is_leaf, allow_unused):
     torch.testing.assert_close(found, fn(w, w.sin()))
 
 
-@pytest.mark.parametrize("is_from_the_new_q", [False, True])
-def test_a_step_that_takes_its_own_results(is_from_the_new_q):
-    def step(q, p):
-        (g,) = grad(energy(q, p), q, create_graph=True)
-        new = q + 0.1 * p
-        return new, p - g * (new if is_from_the_new_q else q)
+def step(q, p, is_from_the_new_q=True):
+    (g,) = grad(energy(q.requires_grad_(), p), q, create_graph=True)
+    new = q + 0.1 * p
+    return new, p - g * (new if is_from_the_new_q else q)
 
-    compiled, (q, xs) = tritongrad.compile(step, target="reference"), arguments()
-    args = q * 1, xs[0]
-    if is_from_the_new_q:
-        with pytest.raises(tritongrad.InputError, match="an earlier compiled call"):
-            compiled(*compiled(*args))
-    else:
-        torch.testing.assert_close(compiled(*compiled(*args)), step(*step(*args)))
+
+def test_a_step_takes_its_own_results_if_they_are_independent():
+    q, xs = arguments()
+    compiled = tritongrad.compile(fn := lambda q, p: step(q, p, False), target="reference")
+    torch.testing.assert_close(compiled(*compiled(q, xs[0])), fn(*fn(q, xs[0])))
+
+
+def step_from_a_copy(q, p):
+    return step(q if q.requires_grad else q.detach(), p)
+
+
+@pytest.mark.parametrize(
+    "fn, requires_grad", [(step, True), (step, False), (step_from_a_copy, False)]
+)
+def test_a_step_whose_results_depend_on_each_other_runs_in_python(fn, requires_grad):
+    q, xs = arguments(requires_grad=requires_grad)
+    compiled = tritongrad.compile(fn, target="reference")
+    with pytest.warns(tritongrad.FallbackWarning, match="is given its own results"):
+        found = compiled(*compiled(*compiled(q, xs[0])))
+    torch.testing.assert_close(found, fn(*fn(*fn(q, xs[0]))))
+
+
+def test_a_path_that_an_earlier_call_has_lost_is_named():
+    q, xs = arguments()
+    first = (whole := REFERENCE.compile(step))(q, xs[0])
+    with pytest.raises(tritongrad.CaptureError, match="an earlier compiled call"):
+        whole(*first)
+    fn = lambda q, p: step(q, p)[1]  # noqa: E731
+    with pytest.warns(tritongrad.FallbackWarning, match="an earlier compiled call"):
+        torch.testing.assert_close(tritongrad.compile(fn, target="reference")(*first), fn(*first))
 
 
 def test_a_gradient_hook_is_not_passed_over():

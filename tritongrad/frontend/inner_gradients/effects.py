@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch.torch_autograd import has_gradient_hooks
-from tritongrad.errors import CaptureError, InputError
+from tritongrad.errors import CaptureError
 from tritongrad.frontend.inner_gradients.leaves import is_made_leaf, refuse_late_leaves
 from tritongrad.frontend.phis import questions
 from tritongrad.frontend.trace.tracer import Tracer
@@ -30,10 +30,11 @@ HiddenPath = Callable[[Any, int, Tensor], bool]
 
 
 class HistoryQuestion(NamedTuple):
-    """A gradient is taken by the input at `position`, and also flows to the inputs at `others`."""
+    """A gradient is taken by the input at `position`, and also flows to those at `reached`."""
 
     position: int
-    others: tuple[int, ...]
+    reached: tuple[int, ...]
+    others: tuple[int, ...]  # those of them that have a history
     location: Location | None
 
     def check(self, inputs: Sequence[Tensor], is_hidden: HiddenPath | None = None) -> None:
@@ -43,9 +44,9 @@ class HistoryQuestion(NamedTuple):
             raise CaptureError(cause, "Take it by a clone of the tensor.", self.location)
         edges = _edges_behind(inputs[i] for i in self.others)
         if is_hidden and not x.is_leaf and any(is_hidden(*edge, x) for edge in edges):
-            raise InputError(  # running this call eagerly would not bring that path back
-                "this gradient would flow from one result of an earlier compiled call to another, "
-                "and the results of one call do not depend on each other",
+            raise CaptureError(
+                "this gradient would flow from one result of an earlier compiled call to another. "
+                "The results of one call do not depend on each other, so that part of it is lost",
                 "Compile the loop round both calls, or take it by a clone of the tensor.",
                 self.location,
             )
@@ -80,13 +81,24 @@ def history_question(
     tracer: Tracer, x: Value, reached: Collection[Value], location: Location | None
 ) -> HistoryQuestion | None:
     """The question for a gradient by `x` that reaches `reached`, if `x` is an input."""
-    inputs = list(tracer.inputs.values())
-    position = next((i for i, traced in enumerate(inputs) if traced.param is x), None)
+    inputs, source = list(tracer.inputs.values()), _stands_for(tracer, x)
+    position = next((i for i, traced in enumerate(inputs) if traced.param is source), None)
     if position is None:
         return None
+    found = tuple(i for i, y in enumerate(inputs) if y.param in reached and i != position)
     with tracer.paused():
-        others = [i for i, y in enumerate(inputs) if y.param in reached and not y.real.is_leaf]
-    return HistoryQuestion(position, tuple(i for i in others if i != position), location)
+        others = tuple(i for i in found if source is x and not inputs[i].real.is_leaf)
+    return HistoryQuestion(position, found, others, location)
+
+
+def _stands_for(tracer: Tracer, x: Value) -> Value:
+    """The value that a later call may use in the place of `x`, as it would after
+    `if not x.requires_grad: x = x.detach().requires_grad_()`. Otherwise `x` itself.
+    """
+    source = x
+    while op := source.made_by("identity", "stop_gradient"):
+        source = op.operands[0]
+    return source if source in tracer.autograd.found_without_grad else x
 
 
 def always_runs(tracer: Tracer, final: Value) -> bool:

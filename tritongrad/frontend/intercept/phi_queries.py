@@ -16,6 +16,8 @@ _TENSOR: Any = Tensor
 
 def call(tracer: Tracer, func: Any, args: Any, kwargs: Any) -> Any:
     run = functools.partial(scalar_arguments.call, func, args, kwargs)
+    if func == _TENSOR.requires_grad.__get__ and not run() and questions.is_asked_by_user():
+        tracer.autograd.found_without_grad.add(tracer.storage(args[0]).value)
     if not tracer.phis.by_value:
         return run()
     result = broadcasts.call(tracer, func, args, kwargs, run) if tracer.phis.broadcasted else run()

@@ -176,6 +176,8 @@ class AutogradRecord:
     leaves: set[Value] = field(default_factory=set)  # made by `requires_grad_()`, except inputs
     # The parameter of each input that is detached in place, by its key in `Tracer.inputs`.
     detached_inputs: dict[int, Value] = field(default_factory=dict)
+    # The values that the program has asked for their `requires_grad`, and found without it.
+    found_without_grad: set[Value] = field(default_factory=set)
     requests: dict[Op, Request] = field(default_factory=dict)  # by the op that marks its place
     # The tensors that a region has used and then made leaves, each with a mark of the place.
     late_leaves: list[tuple[Any, Value]] = field(default_factory=list)
