@@ -303,3 +303,21 @@ def test_unpacking_in_a_comprehension_becomes_a_loop():
 
     text = "def f(k):\n def g():\n  r = [(k, i) for i in (1, 2)]\n  return r\n return g"
     assert run(text, star) == [5, 1, 5, 2]
+
+
+def test_a_callee_learns_what_becomes_of_its_result():
+    seen = []
+
+    def callee():
+        seen.append(python_bytecode.next_operation(sys._getframe(1)))
+
+    def caller():
+        callee()
+        kept = callee()
+        if kept is None:
+            return callee()
+        return kept
+
+    for _ in range(100):  # until the interpreter has specialised the calls
+        caller()
+    assert [name.partition("_")[0] for name in seen] == ["POP", "STORE", "RETURN"] * 100

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from support.targets import NEEDS_TORCHSCRIPT, leaf
 from tritongrad.compat.torch import torch_autograd, torch_patches, torch_tensors, torch_transforms
+from tritongrad.compat.torch.torch_fakes import FakeTensorMode
 
 
 def doubling():
@@ -239,3 +240,20 @@ def test_a_gradient_transform_is_a_plain_wrapper_of_its_implementation(transform
 
 def test_the_plain_modules_exist():
     assert all(name.rstrip(".") in sys.modules for name in torch_transforms.PLAIN_MODULES)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a fake mode then imagines no GPU")
+def test_a_fake_mode_can_be_kept_from_imagining_gpus(monkeypatch):
+    """test_process_state.py shows what harm they do, which takes a fresh process."""
+    calls = []
+    monkeypatch.setattr(torch_patches, "_imagine_gpus", lambda: calls.append("imagined"))
+
+    def enter():
+        with FakeTensorMode():
+            pass
+
+    with ThreadPoolExecutor(1) as pool, torch_patches.no_imaginary_gpus():
+        enter()
+        assert calls == []
+        pool.submit(enter).result()
+        assert calls == ["imagined"]

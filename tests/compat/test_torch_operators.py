@@ -219,3 +219,9 @@ def test_packing_goes_through_two_functions_that_a_mode_sees():
         nn.utils.rnn.pad_packed_sequence(packed, True, 0.5, 4)
     assert seen[torch_nn.PACK_PADDED][2:] == (True,)
     assert seen[torch_nn.PAD_PACKED][2:] == (True, 0.5, 4)
+
+
+def test_a_module_keeps_its_submodules_in_one_dict():
+    outer = nn.Module()
+    outer.inner = nn.Tanh()
+    assert vars(outer)[torch_nn.SUBMODULES] == {"inner": outer.inner}

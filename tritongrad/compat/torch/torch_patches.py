@@ -134,7 +134,13 @@ def checkpoint_diverted(
 # Imaginary GPUs
 
 _imagine_gpus = torch._C._ensureCUDADeviceGuardSet
-_gpus: _Patch = _Patch(torch._C, _imagine_gpus.__name__, lambda: (_gpus.handler() or _imagine_gpus)())
+
+
+def _divert_imagining() -> None:
+    (_gpus.handler() or _imagine_gpus)()
+
+
+_gpus = _Patch(torch._C, "_ensureCUDADeviceGuardSet", _divert_imagining)
 
 
 def no_imaginary_gpus() -> contextlib.AbstractContextManager[None]:
