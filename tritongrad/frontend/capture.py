@@ -32,7 +32,7 @@ from tritongrad.frontend.draw_order import DrawOrder, DrawPlan
 from tritongrad.frontend.events import recording as events
 from tritongrad.frontend.events.completion import Events, without_events
 from tritongrad.frontend.inner_gradients import accumulation, effects, hidden_paths
-from tritongrad.frontend.intercept import missing_gpu
+from tritongrad.frontend.intercept import missing_gpu, squeezes
 from tritongrad.frontend.intercept.interception import recording, unsupported_transform
 from tritongrad.frontend.outputs import Outputs, Returned
 from tritongrad.frontend.phis import questions
@@ -167,6 +167,7 @@ def _attempt(
             draws = DrawOrder(tracer, ops)
             with torch.enable_grad(), torch_modes.without_overrides():
                 outputs = Outputs(tracer, result, state)
+                squeezes.note_results(tracer, outputs.values)
                 draw_plan = draws.plan(outputs.objects, outputs.unwrapped)
                 questions.ask_again(tracer)
                 accumulation.check(tracer, outputs.tensors)

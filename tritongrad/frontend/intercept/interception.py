@@ -37,6 +37,7 @@ from tritongrad.frontend.intercept import (
     host_arguments,
     number_formulas,
     phi_queries,
+    squeezes,
     tensor_facts,
     torchscript,
 )
@@ -128,7 +129,13 @@ class _FunctionCapture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self.record(func, args, kwargs)
+            if self.tracer.selections.sizes and func in squeezes.SQUEEZES:
+                squeezes.note_squeeze(*args, **kwargs or {})
+            result = self.record(func, args, kwargs)
+            if self.tracer.selections.squeezed:
+                with self.tracer.at_user_line():
+                    squeezes.note_call(self.tracer, func, args, kwargs or {}, result)
+            return result
         except BaseException as error:
             caught_errors.note_fatal_error(self.tracer, error)
             raise

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, TypeAlias
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import Snapshot
 from tritongrad.frontend.state.watches import WatchedObject
-from tritongrad.frontend.trace.aliasing import Scope
+from tritongrad.frontend.trace.aliasing import Scope, Storage
 from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.unrolled_loops import UnrolledLoop
-from tritongrad.ir import Location, Op, Size, Value
+from tritongrad.ir import Dim, Location, Op, Size, Value
 from tritongrad.ir.analysis.derivatives import Request
 
 # An object that must not change, the loops whose unrolling would let it, and the line that made it.
@@ -197,6 +197,10 @@ class SelectionRecord:
     could_assume: bool = False  # whether `Decisions.assumes_sizes` would make a difference
     # By the `batch_sizes` of each sequence that the call has packed: its mask, a fake tensor.
     packed: dict[Value, Any] = field(default_factory=dict)
+    # For intercept/squeezes.py. `single_rows` has the storage that each is from, and its value.
+    squeezed: set[Dim] = field(default_factory=set)
+    checks: dict[Dim, Op] = field(default_factory=dict)  # the latest, that the size is not 1
+    single_rows: dict[Storage, tuple[Storage, Value]] = field(default_factory=dict)
 
 
 @dataclass
