@@ -110,6 +110,8 @@ class EventRunner:
         if event.handler:
             raise NeedsEagerCall(handler_may_catch(error, event.handler)) from error
         _carry_out(lines, known)
+        while known:  # the traceback would keep the loops' progress bars open
+            known.popitem()
         stacks.raise_from(event.stack, error)
 
     def _in_detail(self, args: Sequence[Any]) -> list[_Occurrence]:

@@ -157,6 +157,18 @@ def test_a_loop_with_a_bar_is_a_kernel(target):
     events.agree(target, described, steps(), loops=1)
 
 
+def test_an_error_closes_the_bars_of_its_loops():
+    def fn(xs):
+        for x in Meter(xs, "steps"):
+            for row in Meter(x, "rows"):
+                if row.isnan().any():
+                    raise ValueError("a NaN")
+        return xs * 2
+
+    ((text, _),) = events.agree(REFERENCE, fn, steps(nan_at=3))
+    assert text.endswith("close rows 1\nclose steps 3\n")
+
+
 def test_a_bar_leaves_the_length_symbolic():
     compiled = REFERENCE.compile(described)
     for length in range(9, 14):

@@ -114,3 +114,29 @@ def test_dropout_draws_for_each_selected_element():
 
     y = REFERENCE.compile(fn)(torch.ones(200, 8), torch.arange(200) % 2 == 0)
     assert (y[1::2] == 1).all() and 300 < (y[::2] == 2).sum() < 500 < 7 * len(y[::2].unique(dim=0))
+
+
+class Normalized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(4).double()
+
+    def forward(self, xs, masks):
+        h = xs[0]
+        for x, on in zip(xs, masks, strict=True):
+            h = h.index_put((on,), self.norm(h[on] + x[on]))
+        return h, self.norm.running_mean.clone(), self.norm.running_var.clone()
+
+
+@pytest.mark.parametrize("shape", [(4,), pytest.param((4, 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_training", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_batch_norm_sees_only_the_selected_rows(shape, is_training):
+    masks = torch.tensor([[1, 1, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]] * 3) > 0
+    model, args = Normalized().train(is_training), (rand(9, 4, *shape), masks)
+    REFERENCE.agree(model, args, args)
+    assert not REFERENCE.explain(model, *args).unrolled
+
+
+def test_batch_norm_cannot_train_on_one_row():
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        REFERENCE.compile(Normalized())(rand(9, 9, 4), torch.eye(9) > 0)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritongrad.frontend.checks import emit
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir.types import compute_dtype
 
@@ -32,6 +33,43 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return NotImplemented
     rows = F.linear(input.flatten(0, -2), weight, bias)
     return rows.view(*input.shape[:-1], *weight.shape[:-1])
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Torch's own asks whether a selection is empty, and in training whether it has one entry."""
+    tracer = active()
+    if tracer.sizes.is_known(input.numel()) or input.ndim < 2 or not eps > 0:
+        return NotImplemented
+    x = input.to(compute_dtype(input.dtype)).movedim(1, -1)
+    if training:
+        axes = [*range(x.ndim - 1)]
+        count = torch.ones_like(x[..., 0], dtype=torch.int64).sum()
+        message = "Expected more than 1 value per channel when training"
+        emit.require(tracer.read(count != 1), ValueError, message, frozenset())
+        mean = x.sum(axes) / count.clamp(min=1)
+        squares = (x - mean).square().sum(axes)
+        variance = squares / count.clamp(min=1)
+        for old, new in ((running_mean, mean), (running_var, squares / (count - 1))):
+            if old is not None:
+                with torch.no_grad():
+                    old.copy_(torch.where(count > 0, old + momentum * (new - old), old))
+    elif running_mean is not None and running_var is not None:
+        mean, variance = running_mean.to(x.dtype), running_var.to(x.dtype)
+    else:
+        return NotImplemented
+    x = (x - mean) * (variance + eps).rsqrt()
+    x = x if weight is None else x * weight
+    x = x if bias is None else x + bias
+    return x.movedim(-1, 1).to(input.dtype).contiguous()
 
 
 def _attention(
@@ -62,6 +100,7 @@ def _attention(
 
 
 ON_SELECTIONS: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: _batch_norm,
     F.dropout: _dropout,
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
