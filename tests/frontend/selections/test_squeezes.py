@@ -5,12 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import tritongrad
+from support.events import cases
 from support.targets import Target, rand
 
 REFERENCE = Target("reference")
 NONE, ONE, TWO = (torch.tensor(x) > 0 for x in ([0, 0, 0], [0, 1, 0], [1, 0, 1]))
 
 
+@pytest.mark.slow
 def test_an_index_serves_with_any_number_of_entries():
     cell = torch.nn.GRUCell(4, 4).double().requires_grad_(False)
 
@@ -22,6 +24,7 @@ def test_an_index_serves_with_any_number_of_entries():
                 new = h.clone()
                 new[rows] = cell(torch.tanh(xs[t, rows] * 2), h[rows] @ xs[0].T @ xs[0])
                 h, total = new, total + F.relu(h[rows]).sum() + h.index_select(0, rows).mean()
+                h = h.index_add(0, rows.view(-1), xs[t, rows.flatten()])
         return h, total
 
     args = rand(9, 3, 4), torch.stack([ONE, NONE, TWO] * 3)
@@ -61,7 +64,7 @@ TELLING = {
 }
 
 
-@pytest.mark.parametrize("name", TELLING)
+@pytest.mark.parametrize("name", cases([*TELLING][:3], [*TELLING][3:]))
 def test_one_entry_is_refused_where_the_function_could_tell(name):
     def fn(x, on):
         return TELLING[name](x, on.nonzero().squeeze())

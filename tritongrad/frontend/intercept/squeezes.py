@@ -31,11 +31,14 @@ SQUEEZES = torch.squeeze, Tensor.squeeze, Tensor.squeeze_
 
 _TENSOR: Any = Tensor
 _FACTS = Tensor.numel, Tensor.nelement, _TENSOR.dtype.__get__, _TENSOR.device.__get__
-_TAKE_A_0D_INDEX = "index_select", "index_fill", "index_fill_"
+_TAKE_A_0D_INDEX = (
+    *("index_select", "index_fill", "index_fill_"),
+    *("index_add", "index_add_", "index_copy", "index_copy_"),
+)
 _REDUCTIONS = "sum", "mean", "max", "min", "any", "all", "norm"
 _ON_THE_LAST_AXIS = "linear", "matmul", "layer_norm", "gru_cell", "lstm_cell", "rnn_tanh_cell"
 _ALONG_AN_AXIS = "cat", "softmax", "log_softmax", "sum", "mean"
-_ELEMENTWISE = "detach", "float", "to", "long", "truediv", "rsub", "invert", "and", "or"
+_ELEMENTWISE = "dropout", "detach", "float", "to", "long", "truediv", "rsub", "invert", "and", "or"
 
 
 def note_squeeze(input: Any, *axes: Any, **by_name: Any) -> None:
@@ -96,11 +99,13 @@ def _is_same(
         callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         return torch.nn.RNNCellBase.__module__ in callers
     if name in ("__getitem__", "__setitem__", *_TAKE_A_0D_INDEX):
-        return not _affected(args[0]) and _is_plain_index(name, args)
+        return bool(args) and not _affected(args[0]) and _is_plain_index(name, args)
     if name in _REDUCTIONS and len(args) == 1 and kwargs.get("dim") is None:
         return not made
     if not made:
         return False
+    if name in ("view", "reshape", "flatten"):  # to one axis, which both then have
+        return given[0].ndim == made[0].ndim == 1
     has_rows = all(x.ndim > 1 for x in given)
     if name in _ALONG_AN_AXIS:
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
