@@ -35,7 +35,7 @@ def inputs():
 
 
 def noisy(x):
-    print(x)
+    x.register_hook(print)
 
 
 class Net(torch.nn.Linear):
@@ -114,7 +114,6 @@ def test_explain_saves_a_page(command, tmp_path):
         ("explain torch:sin f32 --show simplfy", 2, "Did you mean 'simplify'?"),
         ("explain model.py:decay f32[9,2] f32[3]", 1, "model.py:10: RuntimeError: "),
         ("explain torch.nn:Linear(2,2) f32[3]", 1, "command line:1: RuntimeError: "),
-        ("explain model.py:noisy f32", 1, "model.py:22: "),
         ("explain typo.py:f", 1, 'typo.py", line 1'),
         ("explain lacking.py:f", 1, "lacking.py:1: ModuleNotFoundError"),
         ("explain exits.py:f", 1, "the file exits when it is imported"),
@@ -209,3 +208,8 @@ def test_the_module_clears_the_cache(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "tritongrad", "cache", "clear"]
     assert subprocess.check_output(command, text=True) == f"Deleted 1 entry from {tmp_path}\n"
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_refused_line_is_listed_as_a_break(command):
+    status, output, _ = command("explain", "model.py:noisy", "f32")
+    assert status == 0 and "model.py:22" in output and "register_hook" in output

@@ -24,6 +24,7 @@ from tritongrad.compat.cpython import python_features
 from tritongrad.compat.cpython.python_library import register_source
 from tritongrad.driver.module import unwrap
 from tritongrad.frontend.capture import capture
+from tritongrad.inspection.survey import Survey
 from tritongrad.ir.types import DTYPE_NAMES, is_differentiable
 from tritongrad.options import Options
 
@@ -189,9 +190,9 @@ def _reporting_failures() -> Iterator[None]:
         raise CommandError(f"the file exits when it is imported\n{remedy}") from None
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
-        is_capturing = any(frame.f_code is capture.__code__ for frame, _ in frames)
+        is_calling = any(x.f_code in (capture.__code__, Survey.run.__code__) for x, _ in frames)
         location = source.location_in(error)
-        if location and location.file == _COMMAND_LINE and not is_capturing:
+        if location and location.file == _COMMAND_LINE and not is_calling:
             raise
         cause = f"{type(error).__name__}: {error}"
         raise CommandError(source.describe(location, cause, "").rstrip()) from None
