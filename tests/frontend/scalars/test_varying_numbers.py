@@ -461,3 +461,19 @@ def test_through_torch_compile(monkeypatch):
     for i in range(2, 40):
         torch.testing.assert_close(compiled(x, i / 40, i), step(x, i / 40, i))
     assert len(built) == 2
+
+
+def factorial(n):
+    return 1 if n <= 1 else n * factorial(n - 1)
+
+
+def test_a_recursion_ends_though_its_other_arm_would_not():
+    compilations(lambda x, n: x / factorial(n), *((rand(3), n) for n in (2, 3, 4)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_does_not_warn_of_an_arm_that_is_not_taken():
+    def entropy(x, p):
+        return x * (-p * np.log(p) if p > 0 else 0.0)
+
+    assert compilations(entropy, *((rand(3), p) for p in (0.1, 0.2, 0.0, 0.3, 0.0))) == 3

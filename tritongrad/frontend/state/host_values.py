@@ -14,6 +14,7 @@ guard on its value after all.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -36,6 +37,7 @@ BOOLS = frozenset({bool, np.bool_})
 MAY_VARY = INTEGERS | FLOATS  # a bool has only two values, and usually picks the code to run
 NUMBERS = MAY_VARY | BOOLS
 _VARIES = object()
+_MOST_NESTED_TRIALS = 12  # a recursion need not end in the arms that are not taken
 
 
 def plain_class(cls: type) -> type:
@@ -86,7 +88,7 @@ class HostValues:
         self._computed: dict[tuple[Any, ...], AccessPath] = {}
         self._ordinals: dict[AccessPath, int] = {}  # these tell apart paths with the same label
         self._labels = Counter[str]()
-        self._is_on_trial = False
+        self._trials = 0  # how many are open
 
     def varies(self, path: AccessPath, value: Any, part: tuple[int, ...] = ()) -> bool:
         """Whether `value`, which is that of `path` or of a `part` of it, has changed since an
@@ -104,8 +106,10 @@ class HostValues:
         """The path that calls the pure `function` on `operands`, which are paths and constants."""
         key = function, *map(_key, operands)
         if key not in self._computed:
+            careful = functools.partial(_without_warnings, function) if self._trials else function
             with torch_modes.without_modes(), torch_modes.without_overrides():
-                value = function(*(x.value if isinstance(x, AccessPath) else x for x in operands))
+                value = careful(*(x.value if isinstance(x, AccessPath) else x for x in operands))
+            function = careful if isinstance(value, np.generic | np.ndarray) else function
             label = next(x.label for x in operands if isinstance(x, AccessPath))
             path = self._computed[key] = AccessPath(function, operands, label, value)
             path.test = (
@@ -117,15 +121,17 @@ class HostValues:
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
         """Trace code that may not be run, and so must do no more than compute numbers."""
-        outer, self._is_on_trial = self._is_on_trial, True
+        if self._trials == _MOST_NESTED_TRIALS:
+            self.end_any_trial()
+        self._trials += 1
         try:
             yield
         finally:
-            self._is_on_trial = outer
+            self._trials -= 1
 
     def end_any_trial(self) -> None:
         """Call this before a torch call, and before a number is specialized."""
-        if self._is_on_trial:
+        if self._trials:
             raise CaptureError("this branch does more than compute numbers", "Guard on it.")
 
     def start_afresh(self) -> None:
@@ -159,6 +165,12 @@ def _key(x: Any) -> Any:
     if type(x) is np.ndarray:
         return buffer_contents(x)
     return x if isinstance(x, AccessPath) else (type(x), repr(x))
+
+
+def _without_warnings(function: Callable[..., Any], *args: Any) -> Any:
+    """Eager code may skip this call. So where NumPy would warn, raise, and so fail the guard."""
+    with np.errstate(divide="raise", over="raise", invalid="raise"):
+        return function(*args)
 
 
 def with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
