@@ -208,3 +208,17 @@ def test_what_cannot_be_exact_is_refused(fn, cause):
     with pytest.raises(tritongrad.CaptureError, match=cause):
         REFERENCE.compile(fn)(rand(4, 3))
     assert random.getstate() == before
+
+
+def test_an_array_of_probabilities_keeps_its_dtype():
+    """In float64 they would not sum to one."""
+    p = torch.softmax(torch.arange(7.0) / 3, 0).numpy()
+
+    def pick(xs):
+        return xs[np.random.choice(7, p=p)] * np.random.normal(np.array(1.0), np.array(2.0))
+
+    xs, results = rand(7, 3), []
+    for fn in pick, REFERENCE.compile(pick):
+        seed(0)
+        results.append([fn(xs), fn(xs), next_draws()])
+    torch.testing.assert_close(*results)

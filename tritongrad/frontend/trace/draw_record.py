@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,18 @@ from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.ir import Location, Value
 
 _LEAST_CAPACITY = 1024  # so that sequences of ordinary lengths share one graph
+
+
+class ConstantArray(NamedTuple):
+    """An array as an argument of a draw. It keeps its dtype, and compares as a whole."""
+
+    data: bytes
+    dtype: Any
+    shape: tuple[int, ...]
+
+
+def _argument(x: Any) -> Any:
+    return np.frombuffer(x.data, x.dtype).reshape(x.shape) if type(x) is ConstantArray else x
 
 
 class Draw(NamedTuple):
@@ -26,7 +39,9 @@ class Draw(NamedTuple):
 
     def from_(self, generator: Any) -> Callable[[], Any]:
         """A function that makes this draw."""
-        return functools.partial(getattr(generator, self.method), *self.args, **dict(self.keywords))
+        method, keywords = getattr(generator, self.method), dict(self.keywords)
+        keywords = {key: _argument(x) for key, x in keywords.items()}
+        return functools.partial(method, *map(_argument, self.args), **keywords)
 
 
 @dataclass(eq=False)

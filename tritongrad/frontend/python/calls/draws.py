@@ -35,7 +35,7 @@ from tritongrad.frontend.state.host_values import NUMBERS
 from tritongrad.frontend.state.paths import AccessPath
 from tritongrad.frontend.state.snapshot import recording_snapshots
 from tritongrad.frontend.state.value_kinds import is_value
-from tritongrad.frontend.trace.draw_record import Draw, DrawTable, capacity_for
+from tritongrad.frontend.trace.draw_record import ConstantArray, Draw, DrawTable, capacity_for
 from tritongrad.frontend.trace.tracer import active
 from tritongrad.ir import build
 
@@ -100,7 +100,10 @@ def _call(generator: AccessPath, name: str, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _constant(x: Any) -> Any:
-    if type(x) in (list, tuple, torch.Size, np.ndarray):
+    if type(x) is np.ndarray and x.dtype != object:
+        opaque_calls.reads(x)
+        return ConstantArray(x.tobytes(), x.dtype, x.shape)
+    if type(x) in (list, tuple, torch.Size):
         opaque_calls.reads(x)
         return tuple(map(_constant, x))
     if isinstance(x, SymbolicScalar | torch.SymInt):
