@@ -179,3 +179,17 @@ def test_another_use_of_a_row_unrolls():
 def test_an_index_past_the_end_raises():
     with pytest.raises(IndexError):
         REFERENCE.compile(indexed)(rand(T + 1, 3), numbers(0))
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, torch.as_tensor])
+def test_a_write_through_a_tensor_to_an_older_array_is_refused(convert):
+    with pytest.raises(tritongrad.CaptureError, match="shares its memory with a NumPy array"):
+        REFERENCE.compile(lambda xs, a: xs.sum() * convert(a[1:]).mul_(2))(rand(3), numbers(0))
+
+
+def test_a_tensor_of_a_new_array_may_be_written():
+    def fn(xs, a):
+        copies = torch.from_numpy(a * 2), torch.as_tensor(a, dtype=torch.float32), torch.tensor(a)
+        return [xs.sum() * x.mul_(2) for x in copies]
+
+    oracle.agree(REFERENCE.compile, fn, *((rand(3), numbers(seed)) for seed in range(3)))

@@ -7,12 +7,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from tritongrad.frontend.python.calls import default_rules, natives, operators
 from tritongrad.frontend.python.calls.default_rules import Rule
 from tritongrad.frontend.python.calls.operators import iterated
 from tritongrad.frontend.python.objects import opaque_calls, side_effects
 from tritongrad.frontend.python.objects.attributes import called, special
-from tritongrad.frontend.python.values import tables, value_trees
+from tritongrad.frontend.python.values import frozen, tables, value_trees
 from tritongrad.frontend.scalars.symbolic_scalars import is_on_host
 from tritongrad.frontend.state import value_kinds as kinds
 from tritongrad.frontend.state.contents import EMPTY
@@ -33,7 +35,11 @@ def length(function: Any, x: Any, /) -> Any:
 
 def to_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     made = tables.as_tensor(function, *args, **kwargs) if args else NotImplemented
-    return default_rules.opaque(function, *args, **kwargs) if made is NotImplemented else made
+    made = default_rules.opaque(function, *args, **kwargs) if made is NotImplemented else made
+    if args and function is not torch.tensor and tables.is_shared_eagerly(args[0], made):
+        cause = "this writes in place to a tensor that shares its memory with a NumPy array"
+        frozen.freeze([made], getattr(args[0], "sites", frozenset()), cause)
+    return made
 
 
 def next_item(function: Any, iterator: Any, /, *default: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Forbids writes in place to the tensors whose values a list keeps in a buffer.
+"""Forbids writes in place to the tensors whose values are copied, as by a list's buffer.
 
 hs[t] = h           the buffer gets a copy of `h`
 h += 1              refused: in eager mode this changes `hs[t]` too
@@ -20,15 +20,15 @@ from tritongrad.frontend.trace.phi_record import Phi
 from tritongrad.frontend.trace.tracer import active
 
 _CAUSE = "this writes in place to a tensor that is in a list which a compiled loop indexes"
-_REMEDY = "Write out of place, as in `a = a + b`, or put a clone into the list."
+_REMEDY = "Write out of place, as in `a = a + b`, or use a clone."
 
 
-def freeze(tensors: Iterable[Tensor], sites: frozenset[LoopSite]) -> None:
+def freeze(tensors: Iterable[Tensor], sites: frozenset[LoopSite], cause: str = _CAUSE) -> None:
     """Refuse any later write to the memory of `tensors`, or to memory that it may be.
 
     Unrolling the loops at `sites` would allow such writes.
     """
-    tracer, refuse = active(), functools.partial(emit.refuse, _CAUSE, _REMEDY, sites)
+    tracer, refuse = active(), functools.partial(emit.refuse, cause, _REMEDY, sites)
     for x in tensors:
         storage = tracer.storage(x)
         found, phis = _sources(storage)

@@ -228,6 +228,20 @@ def as_tensor(function: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
     return copy.requires_grad_() if like.requires_grad else copy
 
 
+def is_shared_eagerly(data: Any, made: Tensor) -> bool:
+    """Whether `torch.as_tensor(data)`, which gave the copy `made`, would eagerly share memory with
+    an array that may outlive the call."""
+    if type(data) is SymbolicRow:
+        is_old = bool(data.sites)  # a draw has none
+    elif type(data) is np.ndarray:
+        host = active().host
+        paths = {host.reads.path_of(x) for x in (data, data.base) if x is not None} - {None}
+        is_old = bool(paths) and not paths & host.arrays
+    else:
+        return False
+    return is_old and made.is_cpu and str(made.dtype) == f"torch.{data.dtype.name}"
+
+
 class VaryingItems:
     """What Python iterates over in the place of a table that varies."""
 
