@@ -256,3 +256,86 @@ def matched(xs, w):
 def test_where_python_needs_the_object_it_is_refused(fn):
     with pytest.raises(tritongrad.CaptureError, match="decides whether this is `tanh` or `sin`"):
         compiled(fn)(*calls()[0])
+
+
+def test_an_attribute_of_a_choice_is_incremented():
+    def counted(xs, w):
+        first, second = Gain(w), Gain(2 * w)
+        for x in xs:
+            picked = first if x.sum() > 0 else second
+            picked.calls += 1
+        return xs * first.calls, second.calls
+
+    agree(compiled, counted, *calls())
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    DONE = 3
+
+
+def test_a_member_that_is_an_integer_keeps_its_identity():
+    def fn(xs, w):
+        status, h = Status.RUNNING, w
+        for x in xs:
+            h = torch.tanh(h + x * status) if status is Status.DONE else h * (status + 0.5)
+            status = Status.DONE if x.sum() > 0 else Status.RUNNING
+        return h, status.name, status is Status.DONE
+
+    with watching() as seen:
+        agree(compiled, fn, *calls())
+    assert all(seen.loops) and not seen.unrolled
+
+
+def test_a_picked_string_has_its_methods():
+    def fn(xs, w):
+        name = "relu" if xs[0, 0] > 0 else "tanh"
+        return xs * w if name.startswith("r") else xs, name.upper()
+
+    agree(compiled, fn, *calls())
+
+
+def finds_an_object(xs, w):
+    for x in xs:
+        if x.min() > 1.9:
+            return Gain(x * w)
+    return None
+
+
+def gives_up(xs, w):
+    for i, x in enumerate(xs):
+        if x.max() < -1.9:
+            return None
+        if x.min() > 1.9:
+            return x * w, i
+    return w.sin(), -1
+
+
+@pytest.mark.parametrize("fn", [finds_an_object, gives_up])
+def test_the_result_may_be_none(fn):
+    found = compiled(fn)
+    with watching() as seen:
+        for args in calls():
+            expected, actual = (getattr(y, "gain", y) for y in (fn(*args), found(*args)))
+            torch.testing.assert_close(actual, expected)
+    assert len(seen.made) == 1 and all(seen.loops) and not seen.unrolled
+
+
+def test_the_result_of_a_callee_may_not_be_none():
+    with pytest.raises(tritongrad.CaptureError, match="None"):
+        compiled(lambda *args: finds_an_object(*args) is None)(*calls()[0])
+
+
+def test_the_numbers_of_picked_objects_go_on_varying():
+    pair, twins = [Gain(1.0), Gain(2.0)], [Gain(1.0), Gain(2.0)]
+
+    def bound(first, second):
+        return lambda xs, w: (first if xs[0, 0] > 0 else second).up(xs * w)
+
+    eager, fn = bound(*twins), compiled(bound(*pair))
+    for args in calls() * 2:
+        for x in *pair, *twins:
+            x.gain *= 0.9
+        torch.testing.assert_close(fn(*args), eager(*args))
+    assert [x.calls for x in pair] == [x.calls for x in twins] == [4, 2]
+    assert len(tritongrad.compilations(fn)) == 2

@@ -223,7 +223,7 @@ class Tracer:
         for frame in self._frames:
             if (variables := locals_of(frame)) is not frame.f_globals:
                 for name, local in variables.items():
-                    if isinstance(local, FakeTensor):
+                    if issubclass(type(local), FakeTensor):  # a proxy must not be asked
                         self.name(local, name)
         self._frames.clear()
 

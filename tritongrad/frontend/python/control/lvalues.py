@@ -46,6 +46,11 @@ class Lvalue(NamedTuple):
         return isinstance(self.watched.owner, types.CellType)
 
     @property
+    def may_be_absent(self) -> bool:
+        """Whether it can hold a placeholder for a value that only some paths give it."""
+        return self.is_variable or self.key is RESULT
+
+    @property
     def label(self) -> str:
         label = self.watched.label
         if self.is_variable or not isinstance(self.watched.owner, list | dict):

@@ -20,6 +20,7 @@ from tritongrad.frontend.events import untaken_branches
 from tritongrad.frontend.python.control import merged_texts, number_branches, raising_arms
 from tritongrad.frontend.python.control.growth import in_branches
 from tritongrad.frontend.python.control.lvalues import (
+    RESULT,
     Changes,
     Lvalue,
     LvalueTracker,
@@ -137,7 +138,7 @@ class _StagedBranch:
         try:
             abstract = abstract_values.join(values[0], values[1], may_choose=True)
             abstract_values.check(
-                abstract, self.tracer.scope, strict=bool(lvalue and not lvalue.is_variable)
+                abstract, self.tracer.scope, strict=bool(lvalue and not lvalue.may_be_absent)
             )
         except Conflict:
             return False
@@ -156,6 +157,8 @@ class _StagedBranch:
         """Whether a loop's own numbers decide this branch, which may then assign `lvalue` in the
         first iteration, as `if t == 0` does.
         """
+        if lvalue and lvalue.key is RESULT:  # no later iteration would see it
+            return False
         holds = _decided(self.condition, at_first=True)
         is_skipped = holds is not None and lvalue not in self.changes[not holds].assigned
         return bool(self.condition.sites) and not is_skipped
@@ -201,8 +204,11 @@ class _StagedBranch:
         self.appends[len(self.merges) - 1] = lambda results: take(merged(results))
 
     def merge_with_none(self, values: list[Any], lvalue: Lvalue) -> bool:
+        if not any(x is None for x in values):
+            return False
+        is_returned = lvalue.key is RESULT and optionals.is_result_of_the_call()
         wrapped = [abstract_values.OrNone(ANY, False) if x is None else x for x in values]
-        return lvalue.is_variable and any(x is None for x in values) and self.merge(wrapped, lvalue)
+        return (lvalue.is_variable or is_returned) and self.merge(wrapped, lvalue)
 
     def added(self, extend: Callable[[Any], Any], added: Sequence[Sequence[Any]]) -> None:
         """Merge what the arms added to a list, and then `extend` the list with that.

@@ -130,7 +130,7 @@ class StagedLoop:
             for init in [lvalue.before, ANY] if may_start_unset else [lvalue.before]:
                 with contextlib.suppress(Conflict):
                     abstract = abstract_values.join(init, old.carried[known])
-                    abstract_values.check(abstract, scope, strict=not lvalue.is_variable)
+                    abstract_values.check(abstract, scope, strict=not lvalue.may_be_absent)
                     self.inits[lvalue] = self.after[lvalue] = init
                     self.carried[lvalue] = abstract
                     if init is ANY:
@@ -299,7 +299,7 @@ class StagedLoop:
         for start in starts:
             try:
                 abstract = abstract_values.join(start, value)
-                abstract_values.check(abstract, scope.parent, strict=not lvalue.is_variable)
+                abstract_values.check(abstract, scope.parent, strict=not lvalue.may_be_absent)
             except Conflict:
                 continue
             # A tensor that the first trace writes may yet become a carry, as in double buffering.

@@ -10,6 +10,7 @@ builds a Python value around such results.
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from tritongrad.frontend.python.values.value_trees import (
     choice_node,
     is_choice,
     is_maybe_undefined,
+    is_old_object,
     is_or_none,
     opened,
     options_of,
@@ -97,12 +99,17 @@ def _as_node_of(abstract: Node, value: Any) -> Any:
     return as_or_none(value) if abstract.kind is OrNone else value
 
 
+def _number_class(x: Any) -> type | None:
+    """An `IntEnum`'s member is no mere number here, as it would lose its identity in a leaf."""
+    return None if issubclass(type(x), enum.Enum) else class_of(x)
+
+
 def leaf_of(x: Any) -> Leaf | None:
     if isinstance(x, Tensor):
         if active().storage(x).invalidation or active().sizes.has_ended(active().fake(x).shape):
             raise Conflict
         return Leaf(type_of(active().fake(x)), x.device)
-    if cls := class_of(x):
+    if cls := _number_class(x):
         return Leaf(TensorType(symbolic_scalars.DTYPES[cls]), None)
     return x if isinstance(x, Leaf) else None
 
@@ -136,11 +143,11 @@ def join(a: Any, b: Any, may_choose: bool = False) -> Any:
 
 
 def _join_parts(a: Any, b: Any, may_choose: bool) -> Any:
+    if is_old_object(a) and is_old_object(b):
+        raise Conflict  # each must keep its identity
     left, right = opened(a), opened(b)
     if not left or not right or left.kind != right.kind:
         raise Conflict
-    if left.is_object and instances.existed(a) and instances.existed(b):
-        raise Conflict  # each must keep its identity
     pairs = zip(left.children, right.children, strict=True)
     children = [join(x, y, may_choose and not left.is_object) for x, y in pairs]
     if not right.orders <= left.orders:  # after a loop, the order is that of its body
@@ -153,7 +160,7 @@ def generalize(x: Any, constants: bool = False) -> Any:
 
     With `constants`, each Python number becomes a leaf too.
     """
-    if isinstance(x, Tensor | SymbolicScalar | torch.SymInt) or (constants and class_of(x)):
+    if isinstance(x, Tensor | SymbolicScalar | torch.SymInt) or (constants and _number_class(x)):
         return leaf_of(x)
     if x is ANY or isinstance(x, (*PLAIN, Leaf)) or instances.is_permanent(x):
         return x
@@ -176,7 +183,8 @@ def generalize(x: Any, constants: bool = False) -> Any:
 def check(abstract: Any, scope: Scope | None, strict: bool) -> None:
     """Raise `Conflict` if `abstract` has a size that is not visible in `scope`.
 
-    With `strict`, also raise if it may be undefined or None, which only a variable may be.
+    With `strict`, also raise if it may be undefined or None, which only a variable or the
+    call's result may be.
     """
     if isinstance(abstract, Leaf) and not active().sizes.are_visible(abstract.type.shape, scope):
         raise Conflict

@@ -71,7 +71,7 @@ def picked(flags: Sequence[Any], alternatives: Sequence[Any]) -> Any:
 def can_pick(x: Any) -> bool:
     """Whether `x` can be an alternative. Tensors, numbers and containers become results instead."""
     if is_a(x, (str, enum.Enum)) or instances.is_permanent(x):
-        return not is_a(x, int | float)
+        return is_a(x, enum.Enum) or not is_a(x, int | float)
     return not (kinds.is_data(x) or kinds.collection_class(x) or type(x) is types.CellType)
 
 

@@ -74,7 +74,7 @@ def is_permanent(x: Any) -> bool:
     if is_a(x, types.FunctionType):
         return "<" not in x.__code__.co_qualname
     if is_a(x, kinds.NATIVE_FUNCTIONS):
-        return not kinds.wrapped_parts(x)
+        return not kinds.wrapped_parts(x) or type(x.__self__) is str
     return is_a(x, (type, types.ModuleType)) or type(x).__module__.startswith(OPERATOR_MODULES)
 
 

@@ -93,13 +93,17 @@ def value_of(x: OrNone, name: str, error: str | None) -> Any:
     return instances.note_part(x, "value")
 
 
-def is_result_of_the_call(flow: Any) -> bool:
-    """Whether the result of the function that owns `flow` is the compiled call's own result."""
+def is_result_of_the_call(flow: Any = None) -> bool:
+    """Whether the result of the function that owns `flow` is the compiled call's own result.
+
+    By default, that is the innermost function that has control flow.
+    """
     frame: FrameType | None = frame_at(1)
     is_handed_on = False
     while frame and frame.f_code.co_name != "call_program":
         module = frame.f_globals.get("__name__") or ""
-        if locals_of(frame).get("@flow") is flow:
+        own = locals_of(frame).get("@flow")
+        if own and own is (flow := flow or own):
             is_handed_on = True
         elif not module.startswith(("tritongrad.frontend.python.", "tritongrad.frontend.breaks.")):
             is_handed_on &= is_call_wrapper(frame)

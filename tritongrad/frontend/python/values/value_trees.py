@@ -140,6 +140,13 @@ def opened(x: Any) -> Node | None:
     )
 
 
+def is_old_object(x: Any) -> bool:
+    """Whether `x` is an object from before the region. Opening it would guard on all its parts."""
+    if not instances.can_rebuild(x) or dataclasses.is_dataclass(x):
+        return False
+    return type(x) not in pytree.SUPPORTED_NODES and instances.existed(x)
+
+
 def _open_object(x: Any) -> Node | None:
     parts = instances.parts_of(x)
     return parts and Node(*parts, is_object=True)
