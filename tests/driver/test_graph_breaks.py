@@ -121,7 +121,7 @@ def test_a_loop_that_keeps_needing_new_graphs_is_given_up():
         for n in range(12):
             assert torch.equal(compiled(xs, "a" * n), fn(xs, "a" * n))
     assert [x.category for x in caught].count(RecompileWarning) == 1
-    assert compiled_sites(compiled)[0].compiled._compiles == 4
+    assert compiled_sites(compiled)[0].compiled._compiles == 5  # the first was only rehearsed
 
 
 @EXPECTS_FALLBACK
@@ -164,8 +164,8 @@ def test_an_error_in_a_compiled_loop_has_eagers_effects_and_traceback(capsys):
         return seen, capsys.readouterr().out, frame.name, frame.lineno
 
     compiled = compile(fn)
-    compiled(torch.ones(5), [])
-    assert compiled_sites(compiled) and capsys.readouterr().out == "step\n" * 5
+    compiled(torch.ones(5), []), compiled(torch.ones(5), [])
+    assert compiled_sites(compiled) and capsys.readouterr().out == "step\n" * 10
     assert observe(compiled) == observe(fn)
 
 
@@ -196,7 +196,7 @@ def test_a_call_that_takes_a_refused_branch_keeps_its_loop():
 def test_a_compiled_loop_makes_as_many_calls_whatever_its_length():
     def torch_ops(n):
         compiled = tritongrad.compile(programs.case_temporaries_and_a_stack, target="cpu")
-        compiled(xs := rand(n, 3))
+        compiled(xs := rand(n, 3)), compiled(xs)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             compiled(xs)
         return len(profile.events())

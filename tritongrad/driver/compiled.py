@@ -216,6 +216,7 @@ class CompiledFunction:
             has_succeeded = True
             return result
         finally:
+            partial.end_call(has_succeeded)
             is_news = why.message not in self._warned and not (
                 why.is_repeated and partial.has_graphs
             )

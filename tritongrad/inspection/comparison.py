@@ -102,6 +102,7 @@ def compare(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> C
     if isinstance(actual.error, CaptureError) and expected.error is None and not options.fullgraph:
         compiled = CompiledFunction(fn, options)
         with ignoring_warnings(FallbackWarning):
+            call.run(compiled_for)  # which may only rehearse its loops
             partly = call.run(compiled_for)
         actual = partly if compiled.has_compiled_loops else actual
     if expected.error is not None or actual.error is not None:

@@ -23,6 +23,7 @@ from tritongrad.driver.compiled import CompiledFunction
 from tritongrad.driver.critical_section import compiling
 from tritongrad.driver.partial import sites
 from tritongrad.driver.partial.following import CallGraph, Follower
+from tritongrad.driver.partial.rehearsal import INSPECTED, Rehearsal
 from tritongrad.driver.partial.sites import Obstacle
 from tritongrad.errors import CaptureError
 from tritongrad.frontend.breaks.outlining import Exit, Outline, Variables, caller_named
@@ -52,6 +53,7 @@ class Survey(Follower):
         self._breaks: list[Obstacle] = []
         self._ahead: list[Obstacle] = []
         self._attempts: Counter[Hashable] = Counter()
+        self._rehearsals: dict[Outline, Rehearsal] = {}
         self._is_capturable = False  # whether the running statement has been captured whole
         self._logging_level = logging.root.manager.disable
 
@@ -83,6 +85,10 @@ class Survey(Follower):
             _logging_above(logging.CRITICAL),
         ):
             self.callee(fn)(*args, **kwargs)
+        for outline, rehearsal in self._rehearsals.items():
+            if cause := rehearsal.end(self.parts[outline][1].notes.has_dependent_results):
+                del self.parts[outline]
+                self.in_python[outline.location] = cause
 
     def loop(self, outline: Outline, closure: Fn) -> Exit | None:
         if outline.follows and not outline.follows.is_header_refused:
@@ -100,7 +106,12 @@ class Survey(Follower):
         if not self._compiles(outline, outline.location, caller, [function], arguments):
             return None
         plain = outline.function(variables, [*arguments], (), is_captured=False)
-        return outline.assign_results(variables, plain(**arguments))
+        if not outline.is_statement or self._attempts[outline] > _MOST_ATTEMPTS:
+            return outline.assign_results(variables, plain(**arguments))
+        visit = self._rehearsals.setdefault(outline, Rehearsal()).visit(outline, variables)
+        ended = outline.assign_results(variables, plain(**arguments))
+        visit.end()
+        return ended
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:
         location = source.caller()
@@ -123,7 +134,7 @@ class Survey(Follower):
                 self.parts[key] = location, part
                 self.in_python.pop(location, None)  # type: ignore[arg-type]
                 return True
-            obstacle = Obstacle(location, sites.INSPECTED)
+            obstacle = Obstacle(location, INSPECTED)
         is_in_header = isinstance(key, Outline) and key.is_header_refused
         if obstacle.is_refusal and (obstacle.location != location or is_in_header):
             self._breaks.append(obstacle)

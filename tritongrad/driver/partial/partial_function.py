@@ -8,8 +8,9 @@ from typing import Any
 
 from tritongrad import source
 from tritongrad.driver import observers
-from tritongrad.driver.partial import sites
+from tritongrad.driver.partial import rehearsal, sites
 from tritongrad.driver.partial.following import CallGraph, Follower
+from tritongrad.driver.partial.rehearsal import Visit
 from tritongrad.driver.partial.sites import Obstacle, Site
 from tritongrad.frontend.breaks.outlining import Exit, Outline, Variables, caller_named
 from tritongrad.frontend.state.contents import EMPTY
@@ -32,6 +33,7 @@ class PartialFunction:
         self._explorer = Hooks(self, None)
         self._follower = Hooks(self, self._explorer)
         self.warnings: deque[tuple[type[Warning], str]] = deque(maxlen=64)  # to give after the call
+        self.rehearsing: set[Site] = set()
         self._calls = 0
         self._obstacles: set[Obstacle | None] = set()
 
@@ -47,6 +49,10 @@ class PartialFunction:
         for site in [*self.sites.values()]:
             site.wake()
         return self._explorer.callee(fn)  # type: ignore[no-any-return]
+
+    def end_call(self, has_succeeded: bool) -> None:
+        while self.rehearsing:
+            self.rehearsing.pop().end_rehearsals(has_succeeded)
 
     def add_site(self, key: Hashable, fn: Fn, location: Location | None) -> Site:
         return self.sites.setdefault(key, Site(self.compile(fn), location, self.warnings.append))
@@ -84,15 +90,15 @@ class Hooks(Follower):
         super().__init__(owner.graph, explorer)
         self.owner = owner
 
-    def loop(self, outline: Outline, closure: Fn) -> Exit | None:
-        """Run a loop compiled, and assign its variables. None says that Python must run it."""
+    def loop(self, outline: Outline, closure: Fn) -> Exit | Visit | None:
+        """Run a loop compiled, and assign its variables. If it is false, Python must run it."""
         if outline.follows and not outline.follows.is_header_refused:
             return None
         if not (site := self.owner.sites.get(outline)):
             site = self.owner.add_site(
                 outline, caller_named(outline.code.co_name), outline.location
             )
-        if site.is_resting or _is_observed():
+        if site.is_resting or _needs_python():
             return None
         variables = Variables(closure)
         if kind := sites.python_iterable(outline, variables):
@@ -102,23 +108,27 @@ class Hooks(Follower):
         function = outline.function(
             variables, [*arguments], site.pass_sizes(arguments, outline.bounds)
         )
-        returned = self.run(site, [function], arguments)
+        loop = (outline, variables) if outline.is_statement else None
+        returned = self.run(site, [function], arguments, loop)
+        if type(returned) is Visit:
+            self.owner.rehearsing.add(site)
+            return returned
         return None if returned is EMPTY else outline.assign_results(variables, returned)
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:
         key = function, (location := source.caller())
         site = self.owner.sites.get(key) or self.owner.add_site(key, function, location)
-        result = EMPTY if site.is_resting or _is_observed() else self.run(site, args, kwargs)
+        result = EMPTY if site.is_resting or _needs_python() else self.run(site, args, kwargs)
         return otherwise(*args, **kwargs) if result is EMPTY else result
 
-    def run(self, site: Site, args: Any, kwargs: Any) -> Any:
+    def run(self, site: Site, args: Any, kwargs: Any, loop: Any = None) -> Any:
         graph = self.owner.graph
-        result = site.run(args, kwargs, graph.asks_for_gradients)
-        if site.has_graphs and not self._explorer:
+        result = site.run(args, kwargs, graph.asks_for_gradients, loop)
+        if (site.has_graphs or type(result) is Visit) and not self._explorer:
             graph.note_loop()
         return result
 
 
-def _is_observed() -> bool:
+def _needs_python() -> bool:
     """The call itself may have started a tracer or a mode, or left a generator for a capture."""
-    return bool(tracer.current()) or observers.needs_original()
+    return bool(tracer.current()) or observers.needs_original() or rehearsal.is_running()

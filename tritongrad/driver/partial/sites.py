@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from tritongrad import blame, source
+from tritongrad.compat.torch import torch_autograd
 from tritongrad.compat.torch.torch_nn import MODULE_MEMBERS
 from tritongrad.driver import failed_calls
 from tritongrad.driver.autograd.differentiable import Differentiable
 from tritongrad.driver.graph import Graph
+from tritongrad.driver.partial.rehearsal import INSPECTED, Rehearsal, Visit
 from tritongrad.driver.shape_history import ShapeHistory
 from tritongrad.errors import CaptureError, FallbackWarning, RecompileWarning
 from tritongrad.frontend.breaks.outlining import Outline, Variables
 from tritongrad.frontend.breaks.progress import StaysInPython
-from tritongrad.frontend.outputs import Unwrapped
+from tritongrad.frontend.outputs import Returned, Unwrapped
 from tritongrad.frontend.state.contents import EMPTY
 from tritongrad.frontend.state.value_kinds import is_a
 from tritongrad.ir import Location, check_errors
@@ -31,8 +33,7 @@ _MOST_UNUSED_GRAPHS = 4  # no more are made while this many have run only once
 _MOST_FAILURES = 12
 _MOST_MISSES = 16  # after so many in a row, a loop without a graph is not looked at for a while
 _MOST_ERRORS = 2  # a loop that has raised so often, and never run to its end, is left to Python
-
-INSPECTED = "the program asks for gradients that would have to flow between this loop's results"
+_MOST_REHEARSED = 8  # visits, if one call makes more
 
 
 class Obstacle(NamedTuple):
@@ -88,11 +89,15 @@ class Site:
         self._failures: dict[int, Obstacle] = {}  # by id, as each failed capture makes a new one
         self._has_given_up = False
         self._is_hopeless = False  # whether a graph's first run has come to a refused line
+        self._is_ready = False  # whether the rehearsed graph has no refused line to come to
         self._is_reused: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
         self._unused = self._errors = 0
         self._first_values: dict[str, int] = {}
         self._sizes: set[str] = set()
         self._not_sizes: set[str] = set()
+        # Both are by whether the results depend on each other, as only those with a gradient can.
+        self._rehearsals: dict[bool, Rehearsal] = {}
+        self._verdicts: dict[bool, str] = {}  # why the loop stays in Python, or ""
 
     @property
     def is_resting(self) -> bool:
@@ -101,10 +106,17 @@ class Site:
     def wake(self) -> None:
         self.misses, self._errors = 0, min(self._errors, _MOST_ERRORS - 1)
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_inspected: bool) -> Any:
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_inspected: bool,
+        loop: tuple[Outline, Variables] | None = None,
+    ) -> Any:
         """The compiled loop's result. If it is EMPTY nothing has happened, and Python must run it.
 
         `is_inspected` says that the program may ask for the gradient of one of the results.
+        Python must also run a `loop` for which the result is a `Visit`, and then end that.
         """
         may_compile = self._unused < _MOST_UNUSED_GRAPHS and len(self._failures) < _MOST_FAILURES
         may_compile &= self.has_graphs or not self._is_hopeless
@@ -116,12 +128,17 @@ class Site:
                 self._failures[id(found)] = found
             return self.miss(found)
         graph, inputs = found
-        if not (is_reused := self._is_reused.get(graph)):
+        is_reused = self._is_reused.get(graph)
+        is_inspected = is_inspected and has_dependent_results(graph)
+        is_new = is_reused is None and not is_inspected
+        if loop and is_new and (visit := self._rehearse(graph, *loop)) is not None:
+            return visit
+        if not is_reused:
             self._is_reused[graph] = is_reused is not None
             graph.leave_errors_to_python()
             self._unused += 1 if is_reused is None else -1
-        if is_inspected and has_dependent_results(graph):
-            return self.miss(Obstacle(self.location, INSPECTED))
+        if cause := INSPECTED if is_inspected else self._verdict(graph):
+            return self.miss(Obstacle(self.location, cause))
         try:
             result = graph(inputs)
         except Exception as error:
@@ -134,6 +151,33 @@ class Site:
             return self.miss(Obstacle.of(reason) if reason else NO_OBSTACLE)
         self.has_graphs, self._errors = True, 0
         return result
+
+    def _rehearse(self, graph: Graph, outline: Outline, variables: Variables) -> Visit | None:
+        is_dependent = has_dependent_results(graph)
+        if is_dependent in self._verdicts or not _can_rehearse(graph):
+            return None
+        if not (is_dependent or outline.may_alias or _has_several_results(graph, outline)):
+            return None
+        rehearsal = self._rehearsals.setdefault(is_dependent, Rehearsal())
+        if rehearsal.visits == _MOST_REHEARSED:
+            self.end_rehearsals()
+            return None
+        self._is_ready = not graph.captured.deferred
+        return rehearsal.visit(outline, variables)
+
+    def end_rehearsals(self, is_complete: bool = True) -> None:
+        """A call that has raised is not complete: it may not have come to the uses that matter."""
+        rehearsals, self._rehearsals = self._rehearsals, {}
+        for is_dependent, rehearsal in rehearsals.items():
+            if cause := rehearsal.end(is_dependent):
+                self.miss(Obstacle(self.location, cause))
+            if cause or is_complete:
+                self._verdicts[is_dependent] = cause
+            self.has_graphs |= self._is_ready and not cause
+
+    def _verdict(self, graph: Graph) -> str:
+        is_refused = any(self._verdicts.values())
+        return self._verdicts.get(has_dependent_results(graph), "") if is_refused else ""
 
     def miss(self, obstacle: Obstacle) -> Any:
         self.misses += 1
@@ -192,6 +236,21 @@ def has_dependent_results(graph: Graph) -> bool:
     parts = (x.parts for x in graph.captured.leaves if isinstance(x, Unwrapped))
     rows = [x.position for some in parts for x in some if getattr(x, "is_input", True) is False]
     return count > 1 or (count == 1 and any(compiled.tracked[i] for i in rows))  # type: ignore[union-attr]
+
+
+def _has_several_results(graph: Graph, outline: Outline) -> bool:
+    """Whether it computes a list or two tensors, other than the stacks of `outline.joins`."""
+    leaves = graph.captured.leaves
+    count = sum(isinstance(x, Returned) and not x.is_input for x in leaves) - len(outline.joins)
+    return count > 1 or any(isinstance(x, Unwrapped) for x in leaves)
+
+
+def _can_rehearse(graph: Graph) -> bool:
+    """Not if Python's run must match a compiled one, after the same seed or under a checkpoint."""
+    captured = graph.captured
+    return not (
+        captured.is_random or captured.is_transformed or torch_autograd.has_saved_tensor_hooks()
+    )
 
 
 def python_iterable(outline: Outline, variables: Variables) -> type | None:

@@ -8,8 +8,9 @@
                                 h = h + x
 
 `callee` rewrites `f` in turn. `loop` reads and assigns the variables through the lambda's cells, or
-returns None if Python is to run the loop. Nothing else changes, and no frame is added, so the
-function's effects, errors and tracebacks are the original's.
+returns None if Python is to run the loop. It may also return a false object, whose `end` is called
+after Python has. Nothing else changes, and no frame is added, so the function's effects, errors and
+tracebacks are the original's.
 
 For `explain`, each statement is put in a `with @partial.probe(...)`, which tries to capture it.
 """
@@ -277,6 +278,8 @@ class _Rewriter(ast.NodeTransformer):
                 header=loop.iter if isinstance(loop, ast.For) else None,
                 passed_on=second_names.passed_on(loop, live.difference(joins)),
                 follows=follows,
+                is_statement=True,
+                may_alias=bool(aliases) or second_names.may_leave_unchanged(loop),
             )
             return assign(name, offer)
 
@@ -286,11 +289,14 @@ class _Rewriter(ast.NodeTransformer):
         def unless_compiled(*block: ast.stmt) -> ast.stmt:
             return ast.If(load(name), [ast.Pass()], [*block])
 
+        def is_none(test: ast.cmpop) -> ast.expr:
+            return ast.Compare(load(name), [test], [ast.Constant(None)])
+
         first, in_python = attempt(), unless_compiled(node)
         if isinstance(node, ast.For) and isinstance(loop, ast.For):
             parts, node.iter = parts, loop.iter = headers.split(node.iter, f"{name}_part")
             if parts:
-                second = attempt(parts, self.outlines[-1])
+                second = ast.If(is_none(ast.Is()), [attempt(parts, self.outlines[-1])], [])
                 made = [assign(part, self.visit(value)) for part, value in parts.items()]
                 dropped = [assign(part, ast.Constant(None)) for part in parts]
                 in_python = unless_compiled(ast.Try([*made, second, in_python], [], [], dropped))
@@ -302,7 +308,8 @@ class _Rewriter(ast.NodeTransformer):
             compiled = [ast.If(field("broke"), compiled, copy.deepcopy(node.orelse))]
         if returns:
             compiled = [ast.If(field("returns"), [ast.Return(field("value"))], compiled)]
-        statements = first, in_python, ast.If(load(name), compiled, [])
+        watched = ast.If(is_none(ast.IsNot()), [ast.Expr(method_call(name, "end"))], [])
+        statements = first, in_python, ast.If(load(name), compiled, [watched])
         return [_on_first_line(x, node) for x in statements]
 
 

@@ -62,6 +62,8 @@ class Outline:
     passed_on: Sequence[Sequence[str]] = ()  # see `second_names.passed_on`
     follows: Outline | None = None  # the same loop with its whole header: see headers.py
     bounds: Names = frozenset()  # the names that it passes to `range`
+    is_statement: bool = False  # whether it is a `for` or a `while`
+    may_alias: bool = False  # whether even a single result may be, or view, an older tensor
     _codes: dict[tuple[Any, ...], types.CodeType] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@
     best.zero_()
 
 Such a loop is left to Python. This goes by the source alone, and so does not see into callees.
+driver/partial/rehearsal.py finds the other cases, from the tensors themselves.
 """
 
 from __future__ import annotations
@@ -83,6 +84,11 @@ def given_by(loop: ast.AST) -> Names:
     """The variables that `loop` makes views of something else, or gives a second name."""
     flows = ((names, sources) for names, sources in _flows(loop) if sources)
     return frozenset(x for names, sources in flows for x in (*names, *(s[0] for s in sources)))
+
+
+def may_leave_unchanged(loop: ast.AST) -> bool:
+    """Whether values may decide that `loop` never assigns one of its variables."""
+    return any(isinstance(x, ast.While | ast.If | ast.IfExp) for x in walk([loop]))
 
 
 def passed_on(loop: ast.AST, results: Names) -> list[list[str]]:
