@@ -38,6 +38,10 @@ def gradient(y, x):
     return torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
 
 
+def first_two(x):
+    return x[:2]
+
+
 def clip(x):
     x.register_hook(lambda g: g.clamp(-0.1, 0.1))
 
@@ -79,6 +83,19 @@ def write_after_no_iteration(xs):
         h = h / 2
     h += 1
     return first
+
+
+def write_by_numpy(xs):
+    h, hs = states(xs.detach())
+    h.numpy()[0] = 0
+    return hs[-1]
+
+
+def write_to_an_item_of_a_comprehension(xs):
+    xs = xs.detach().clone()
+    rows = [first_two(x) for x in xs]
+    clear(rows[2])
+    return xs
 
 
 class Remembers(nn.Module):
@@ -125,6 +142,12 @@ def backward_for_each_result(xs):
     return xs.grad
 
 
+def list_of_new_leaves(xs):
+    weights = [x.detach().clone().requires_grad_() for x in xs]
+    (weights[1] * weights[2]).sum().backward()
+    return weights[2].grad, weights[0].grad is None
+
+
 def after_a_break(fn):
     def call(xs):
         note()
@@ -137,7 +160,8 @@ QUICK = write_in_the_caller, gradient_by_a_state
 SLOW = (
     *(write_in_inference_mode, write_before_the_stack, write_to_what_a_result_views),
     *(write_after_no_iteration, write_that_reaches_an_attribute, gradient_by_the_other_carry),
-    *(hooks_on_states, retained_gradient, backward_for_each_result),
+    *(write_by_numpy, write_to_an_item_of_a_comprehension),
+    *(hooks_on_states, retained_gradient, backward_for_each_result, list_of_new_leaves),
 )
 
 

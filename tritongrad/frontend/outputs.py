@@ -160,6 +160,7 @@ class Outputs:
         first = [*itertools.takewhile(bool, map(self.as_input, leaf))]
         segment = lists.dense([*leaf][len(first) :], not self.tracer.staging.has_other_gaps)
         tensor_attributes.refuse_of_items(self.tracer, None, segment.sites)
+        effects.refuse_listed_leaves(self.tracer, segment.sites)
         parts = [*map(self.laid_out, segment.rows)]
         for part in parts:  # the caller may use only some of the items
             if (rows := self.values[part.position]).dtype.is_floating_point:

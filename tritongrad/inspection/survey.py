@@ -105,13 +105,9 @@ class Survey(Follower):
         caller = caller_named(outline.code.co_name)
         if not self._compiles(outline, outline.location, caller, [function], arguments):
             return None
-        plain = outline.function(variables, [*arguments], (), is_captured=False)
-        if not outline.is_statement or self._attempts[outline] > _MOST_ATTEMPTS:
-            return outline.assign_results(variables, plain(**arguments))
-        visit = self._rehearsals.setdefault(outline, Rehearsal()).visit(outline, variables)
-        ended = outline.assign_results(variables, plain(**arguments))
-        visit.end()
-        return ended
+        if self._attempts[outline] > _MOST_ATTEMPTS:
+            return outline.run_in_python(variables)
+        return self._rehearsals.setdefault(outline, Rehearsal()).visit(outline, variables).run()
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:
         location = source.caller()

@@ -108,11 +108,10 @@ class Hooks(Follower):
         function = outline.function(
             variables, [*arguments], site.pass_sizes(arguments, outline.bounds)
         )
-        loop = (outline, variables) if outline.is_statement else None
-        returned = self.run(site, [function], arguments, loop)
+        returned = self.run(site, [function], arguments, (outline, variables))
         if type(returned) is Visit:
             self.owner.rehearsing.add(site)
-            return returned
+            return returned if outline.is_statement else returned.run()
         return None if returned is EMPTY else outline.assign_results(variables, returned)
 
     def whole_call(self, function: Fn, otherwise: Fn, /, *args: Any, **kwargs: Any) -> Any:

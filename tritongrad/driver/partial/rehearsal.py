@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from tritongrad.compat.torch import torch_autograd, torch_tensors
-from tritongrad.frontend.breaks.outlining import Outline, Variables
+from tritongrad.frontend.breaks.outlining import Exit, Outline, Variables
 from tritongrad.frontend.state.value_kinds import is_a
 
 INSPECTED = "the program asks for gradients that would have to flow between this loop's results"
@@ -59,11 +59,17 @@ class Visit:
     def __bool__(self) -> bool:
         return False
 
-    def end(self) -> None:
-        """The loop has ended. Watch the tensors that it has left in variables and containers."""
+    def run(self) -> Exit:
+        """Run the loop from here, for a caller that cannot call `end`."""
+        ended = self._outline.run_in_python(self._variables)
+        self.end(ended.value)
+        return ended
+
+    def end(self, value: Any = None) -> None:
+        """Watch the tensors that the loop has left in variables, in containers and in `value`."""
         _thread.visit = None
         before, self._before = self._before, {}
-        found, kept, results = [*self._tensors()], self._outline.results, []
+        found, kept, results = [*self._tensors(value)], self._outline.results, []
         for path, x in found:
             old, version = before.get(path, (None, None))
             if x is not old:
@@ -79,16 +85,17 @@ class Visit:
         shared = (x for x in results if names[torch_tensors.storage_id(x)] > 1)
         self._rehearsal.watch(shared, results)
 
-    def _tensors(self) -> Iterator[tuple[_Path, Tensor]]:
+    def _tensors(self, value: Any = None) -> Iterator[tuple[_Path, Tensor]]:
         names = {*self._variables.cells, *self._outline.globals}
         pending: collections.deque[tuple[_Path, Any]]
         pending = collections.deque(((x,), self._variables.get(x)) for x in sorted(names))
+        pending.append((("", "value"), value))
         seen: set[int] = set()
         budget = _MOST_OBJECTS
         while pending:
             path, x = pending.popleft()
             if type(x) in (Tensor, torch.nn.Parameter):
-                if x.layout == torch.strided and not x.is_nested:
+                if x.layout == torch.strided and not (x.is_nested or x.is_meta):
                     yield path, x
             elif len(path) <= _DEEPEST and id(x) not in seen:
                 seen.add(id(x))
@@ -116,8 +123,8 @@ class Rehearsal:
 
     def __init__(self) -> None:
         self.visits = 0
-        self._versions: list[tuple[Tensor, int]] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []  # of those that have no version
+        # Each has a copy too, as no version counts a write by NumPy or in inference mode.
+        self._shared: list[tuple[Tensor, int, Tensor]] = []
         self._results: list[list[_Gradient]] = []  # for each visit
 
     def visit(self, outline: Outline, variables: Variables) -> Visit:
@@ -126,10 +133,7 @@ class Rehearsal:
 
     def watch(self, shared: Iterable[Tensor], results: Iterable[Tensor]) -> None:
         for x in shared:
-            if x.is_inference():
-                self._copies.append((x, x.clone()))
-            else:
-                self._versions.append((x, torch_tensors.version(x)))
+            self._shared.append((x, torch_tensors.version(x), x.detach().clone()))
         computed = {id(x): x for x in results if x.grad_fn}
         self._results.append([*map(_Gradient, computed.values())])
 
@@ -138,10 +142,9 @@ class Rehearsal:
         _thread.visit = None  # if the loop has raised, a traceback may still hold it
         visits, self._results = self._results, []
         is_inspected = [x.end() for results in visits for x in results]
-        if any(torch_tensors.version(x) != version for x, version in self._versions):
-            return _WRITTEN
-        if not all(torch.equal(x, copy) for x, copy in self._copies):
-            return _WRITTEN
+        for x, version, copy in self._shared:
+            if torch_tensors.version(x) != version or ((x != copy) & (copy == copy)).any():
+                return _WRITTEN
         if has_dependent_results and any(is_inspected):
             return INSPECTED
         passes = ({number for x in results for number in x.freeing_passes} for results in visits)

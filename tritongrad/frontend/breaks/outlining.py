@@ -113,6 +113,11 @@ class Outline:
                 variables.put(name, EMPTY if type(value) is str and value == _UNASSIGNED else value)
         return Exit(*returned[:3])
 
+    def run_in_python(self, variables: Variables) -> Exit:
+        arguments = self.arguments(variables)
+        function = self.function(variables, [*arguments], (), is_captured=False)
+        return self.assign_results(variables, function(**arguments))
+
     def _compile(
         self,
         variables: Variables,

@@ -18,8 +18,10 @@ from torch import Tensor
 
 from tritongrad.compat.torch.torch_autograd import has_gradient_hooks
 from tritongrad.errors import CaptureError
+from tritongrad.frontend.checks import emit
 from tritongrad.frontend.inner_gradients.leaves import is_made_leaf, refuse_late_leaves
 from tritongrad.frontend.phis import questions
+from tritongrad.frontend.trace.decisions import LoopSite
 from tritongrad.frontend.trace.tracer import Tracer
 from tritongrad.ir import Location, Loop, Op, Value
 from tritongrad.ir.analysis import dataflow
@@ -167,6 +169,18 @@ def is_returned_leaf(tracer: Tracer, x: Tensor, returned: Iterable[Tensor]) -> b
             "Return it detached, or make it outside and pass it in.",
         )
     return True
+
+
+def refuse_listed_leaves(tracer: Tracer, sites: frozenset[LoopSite]) -> None:
+    """The call returns a list from the loops at `sites`. Its items are rows, and not leaves."""
+
+    def is_leaf(x: Tensor) -> bool:
+        return is_made_leaf(tracer, x) and not tracer.storage(x).is_input
+
+    items = tracer.phis.appended if tracer.new_leaves else ()
+    if any(is_leaf(y) for x in items for y in questions.origins(tracer, x, is_leaf)[0]):
+        cause = "the function returns a list, and a loop collects tensors that it made require grad"
+        emit.refuse(cause, "Append them detached, or return their stack.", sites)
 
 
 def as_leaf(x: Tensor) -> Tensor:
