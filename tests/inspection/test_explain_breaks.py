@@ -82,6 +82,17 @@ def test_explain_raises_under_fullgraph_and_what_eager_would():
     assert tritongrad.explain(torch.sin, rand(3)).breaks == []
 
 
+def test_explain_leaves_torchs_settings_and_the_list_of_a_bound_method():
+    def fn(x):
+        add(time.time())
+        torch.set_grad_enabled(False)
+        torch.set_default_dtype(torch.float16)
+
+    add, dtype = (times := []).append, torch.get_default_dtype()
+    assert tritongrad.explain(fn, rand(3)).breaks
+    assert not times and torch.is_grad_enabled() and torch.get_default_dtype() == dtype
+
+
 def test_explain_does_not_advance_a_generator():
     batches = (rand(5, 3) for _ in range(2))
     report = tritongrad.explain(lambda batches: scan(next(batches)), batches)

@@ -1,7 +1,8 @@
-"""Report on one call, forward and backward, without running it.
+"""Report on one call, forward and backward.
 
 FUNCTION and each ARGUMENT are Python, evaluated in the file. There, a type such as f32[8, 32] or
 i64[8] is a tensor of zeros, and a bare f32 is a scalar. Those of floating types require grad.
+The call does not run, unless it has a graph break. Then it runs once, and may write files.
 
   tritongrad explain model.py:rnn 'f32[50, 8, 32]' 'w=f32[32, 32]' --html rnn.html
   tritongrad explain 'model.py:Net(width=64)' 'f32[8, 3].detach()'

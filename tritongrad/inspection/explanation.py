@@ -26,7 +26,8 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> R
     options, and with the sizes that its earlier calls have made symbolic.
 
     A call that cannot be captured whole is run once in Python, on copies, to find all its breaks
-    and loops. Under `fullgraph=True` the first break is raised instead.
+    and loops. What it saves to a file or a database is then really written. Under `fullgraph=True`
+    nothing runs, and the first break is raised.
     """
     compiled = compiled_function(fn_or_module)
     try:

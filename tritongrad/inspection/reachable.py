@@ -126,6 +126,8 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
             yield from ((name, value.func), ("args", value.args), *value.keywords.items())
         case types.MethodType():
             yield from ((name, value.__func__), (name, value.__self__))
+        case types.BuiltinMethodType() if is_method_of_data(value):
+            yield name, value.__self__
         case staticmethod() | classmethod():
             yield name, value.__func__
         case property():
@@ -139,6 +141,12 @@ def _parts(name: str, value: Any) -> Iterator[Named]:
         held = [item for group in MODULE_MEMBERS for item in members.pop(group, {}).items()]
         members = dict(held) | members
     yield from ((f"{name}.{key}".lstrip("."), member) for key, member in members.items())
+
+
+def is_method_of_data(value: Any) -> bool:
+    """Whether `value` is such as `history.append`, which `copy.deepcopy` leaves as it is."""
+    kinds = list, dict, set, collections.deque, Iterator
+    return type(value) is types.BuiltinMethodType and isinstance(value.__self__, kinds)
 
 
 def is_shared(value: Any) -> bool:

@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 
 from tritongrad.compat.torch import torch_tensors
 from tritongrad.driver.module import unwrap
-from tritongrad.inspection.reachable import Named, Reachable, is_shared
+from tritongrad.inspection.reachable import Named, Reachable, is_method_of_data, is_shared
 
 
 class Sandbox:
@@ -41,6 +41,9 @@ class Sandbox:
             if isinstance(x, weakref.ref) and id(x()) in memo:  # as a recurrent layer has
                 memo[key] = weakref.ref(memo[id(x())])
         for key, x in found.objects.items():
+            if is_method_of_data(x):
+                memo[key] = getattr(copy.deepcopy(x.__self__, memo), x.__name__)
+        for key, x in found.objects.items():
             original, options = unwrap(x)
             if options:  # the eager side must not call compiled code
                 memo[key] = copy.deepcopy(original, memo)
@@ -52,6 +55,8 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
             stack.enter_context(torch.random.fork_rng(gpus))
+            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state(legacy=False))
             for variable, value in self._variables:
