@@ -110,7 +110,7 @@ def _parts(x: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate([*dict.values(x)])
     for cls in (list, tuple, collections.deque):
         if is_a(x, cls):
-            return enumerate(cls.__iter__(x))  # type: ignore[attr-defined]
+            return enumerate(cls.__iter__(x))
     try:
         attributes = object.__getattribute__(x, "__dict__")
     except AttributeError:
@@ -160,7 +160,7 @@ class _Gradient:
         self._tensor = tensor
         self._stopped = 0  # how many gradients have come to it, and gone no further
         self._hooks = [
-            tensor.register_hook(self._arrives),  # type: ignore[no-untyped-call]
+            tensor.register_hook(self._arrives),
             tensor.grad_fn.register_hook(self._goes_on),
         ]
 
