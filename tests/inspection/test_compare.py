@@ -139,16 +139,17 @@ def test_state_is_compared_and_left_alone(way):
 
 
 def test_the_copies_have_the_same_strides_and_share_the_same_memory():
-    seen, base = [], nn.Parameter(torch.randn(4, 6))
+    seen, base = {}, nn.Parameter(torch.randn(4, 6))
     a, b = base.T[1::2], nn.Parameter(base.data[0].expand(2, 6))
-    note = seen.append  # a builtin is not copied
+    note = seen.__setitem__  # unlike `seen`, this is not copied
 
     def noting(a, b, again):
-        note((a.stride(), b.stride(), a is again, a.data_ptr() - b.data_ptr(), a.is_leaf, type(b)))
+        facts = a.stride(), b.stride(), a is again, a.data_ptr() - b.data_ptr(), a.is_leaf, type(b)
+        note(a.data_ptr(), facts)
 
     compare(noting, a, b, a)
     noting(a, b, a)
-    assert len(seen) > 1 and seen[0] == seen[-1]
+    assert len(seen) > 1 and len({*seen.values()}) == 1
 
 
 def test_an_iterator_is_not_used_up_and_what_cannot_be_copied_is_shared():
