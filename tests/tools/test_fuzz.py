@@ -23,6 +23,7 @@ from fuzz.programs import write_module
 import tritongrad
 from tritongrad.frontend.python.control import statements
 from tritongrad.frontend.trace.input_shapes import InputShapes
+from tritongrad.frontend.trace.unrolled_loops import Reason
 from tritongrad.ir import Sequenced, build
 from tritongrad.passes.autodiff import derivative_rules, unzip
 from tritongrad.passes.lower.kernels.builder import TileBuilder
@@ -94,14 +95,14 @@ def test_a_planted_fault_is_found(plant, monkeypatch, tmp_path):
 
 
 def unroll_and_say_why(monkeypatch):
-    obstacle = statements._Obstacle("planted", is_permanent=True)
+    obstacle = statements._Obstacle(Reason("planted", ""), is_permanent=True)
     monkeypatch.setattr(statements.Flow, "_speculate", lambda *args: obstacle)
     return "is unrolled: planted"
 
 
 def unroll_in_silence(monkeypatch):
     unroll_and_say_why(monkeypatch)
-    monkeypatch.setattr(statements, "_note_unrolled", lambda *args: None)
+    monkeypatch.setattr(statements, "_unrolling", lambda *args: None)
     return "is unrolled: no cause"
 
 

@@ -102,10 +102,9 @@ class EventRunner:
         if isinstance(error, CaptureError):
             raise NeedsEagerCall(error)
         if isinstance(error, UnknownError):
-            cause = "a check has failed in the compiled program, but not in Python"
-            reason = CaptureError(
-                cause, "It may depend on a random draw.", Location(*event.stack[0][:2])
-            )
+            cause = "this branch leads to a `raise` that cannot be compiled, and the call took it"
+            remedy = "No error came out of the call, so it is caught, or depends on a random draw."
+            reason = CaptureError(cause, remedy, Location(*event.stack[0][:2]))
             raise NeedsEagerCall(reason, will_raise=True)
         if event.handler:
             raise NeedsEagerCall(handler_may_catch(error, event.handler)) from error
