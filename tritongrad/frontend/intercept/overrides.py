@@ -19,7 +19,7 @@ from tritongrad.frontend.checks import emit
 from tritongrad.frontend.intercept import dynamic_indexing, scalar_arguments
 from tritongrad.frontend.intercept.packed_sequences import PACKING
 from tritongrad.frontend.intercept.recurrent_layers import LAYERS
-from tritongrad.frontend.intercept.selection_formulas import ON_SELECTIONS
+from tritongrad.frontend.intercept.selection_formulas import ON_SELECTIONS, batch_norm_of_selection
 from tritongrad.frontend.scalars import symbolic_scalars
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, value_of
 from tritongrad.frontend.trace.tracer import active
@@ -92,7 +92,7 @@ def _one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     return NotImplemented
 
 
-def _batch_norm(
+def _batch_norm_with_run_time_momentum(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -112,6 +112,12 @@ def _batch_norm(
         if old is not None and new is not None and training:
             share = momentum.tensor(compute_dtype(old.dtype))
             old.detach().copy_(share * new + (1 - share) * old)
+    return result
+
+
+def _batch_norm(*args: Any, **kwargs: Any) -> Any:
+    if (result := batch_norm_of_selection(*args, **kwargs)) is NotImplemented:
+        return _batch_norm_with_run_time_momentum(*args, **kwargs)
     return result
 
 

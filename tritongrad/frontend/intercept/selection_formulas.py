@@ -35,7 +35,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return rows.view(*input.shape[:-1], *weight.shape[:-1])
 
 
-def _batch_norm(
+def batch_norm_of_selection(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -100,7 +100,6 @@ def _attention(
 
 
 ON_SELECTIONS: dict[Any, Callable[..., Any]] = {
-    F.batch_norm: _batch_norm,
     F.dropout: _dropout,
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
