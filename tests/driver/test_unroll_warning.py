@@ -129,3 +129,12 @@ def test_a_package_is_named_with_its_init_file(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     report = REFERENCE.explain(importlib.import_module("some_package").f, torch.ones(2))
     assert "some_package/__init__.py:2" in str(report)
+
+
+def test_a_generator_over_a_few_tensors_is_not_blamed_on_being_one():
+    def unpacks(x):
+        a, b, c = (y.sin() for y in (x, 2 * x, 3 * x))
+        return a + b + c
+
+    report = tritongrad.explain(tritongrad.compile(unpacks, target="reference"), torch.ones(2))
+    assert [why for _, why in report.unrolled] == ["it runs over Python's `tuple` (3 iterations)"]

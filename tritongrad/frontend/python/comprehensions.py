@@ -22,6 +22,7 @@ from tritongrad.frontend.python.control.expressions import choose, read, truth
 from tritongrad.frontend.python.control.statements import Flow
 from tritongrad.frontend.python.values import lists
 from tritongrad.frontend.python.values.iterables import SymbolicIterable
+from tritongrad.frontend.python.values.tables import SHORT
 from tritongrad.frontend.python.values.unrolling import AS_A_STATEMENT, Unrolling
 from tritongrad.frontend.scalars.symbolic_scalars import SymbolicScalar, negate
 from tritongrad.frontend.trace.tracer import active, current
@@ -171,7 +172,10 @@ def unrolled(items: Any, where: str) -> Iterator[Any]:
     iterator: Iterator[Any] = iter(operators.iterated(lists.whole(items)))
     if not current():
         return iterator
-    run = Unrolling(source.caller(), Reason(f"it is in {where}", AS_A_STATEMENT))
+    reason = Reason(f"it is in {where}", AS_A_STATEMENT)
+    if type(items) in (list, tuple) and len(items) <= SHORT:  # a statement would be unrolled too
+        reason = Reason(f"it runs over Python's `{type(items).__name__}`", "")
+    run = Unrolling(source.caller(), reason)
 
     def noting() -> Iterator[Any]:
         for item in iterator:
