@@ -76,6 +76,12 @@ def seeded():
     torch.manual_seed(1234)  # the oracle draws its cotangents from small seeds
 
 
+@pytest.fixture(autouse=True)
+def validated_distributions():
+    """The first `torch.compile` of a process turns this off for good."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def interruptible():
     """A background job inherits SIGINT as ignored. And a loop that misses it must not hang."""
