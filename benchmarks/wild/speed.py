@@ -2,6 +2,9 @@
 
 import argparse
 import importlib.metadata
+import os
+import sys
+import tempfile
 import time
 import warnings
 from unittest import mock
@@ -76,8 +79,11 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of: {', '.join(SIZES)}")
     rows = []
     for name in parser.parse_args().names or SIZES:
-        with mock.patch.multiple(libraries, **dict(zip("TBH", SIZES[name], strict=True))):
+        sizes = dict(zip("TBH", SIZES[name], strict=True))
+        with tempfile.TemporaryDirectory() as cache, mock.patch.multiple(libraries, **sizes):
+            os.environ["TRITONGRAD_CACHE_DIR"] = cache  # so that the first call compiles
             rows.append(row(name))
+        print(*rows[-1], file=sys.stderr)
     header = ["Program", "Sizes", "Compiled", "First call, s", "Eager, ms", "Ours, ms", "Speed-up"]
     print(table(header, rows))
     print(f"\ntorch {importlib.metadata.version('torch')}, {torch.get_num_threads()} threads")
