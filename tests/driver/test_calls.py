@@ -29,7 +29,12 @@ GAIN = 2.0
 def captures(monkeypatch):
     """The list of the captures made so far."""
     made, real = [], call_to_programs.capture
-    monkeypatch.setattr(call_to_programs, "capture", lambda *a: made.append(real(*a)) or made[-1])
+
+    def capture(*args, **kwargs):
+        made.append(real(*args, **kwargs))
+        return made[-1]
+
+    monkeypatch.setattr(call_to_programs, "capture", capture)
     return made
 
 
