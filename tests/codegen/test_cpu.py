@@ -121,6 +121,7 @@ def test_half_types_convert_exactly(dtype, flushes_subnormals):
 
 
 @pytest.mark.parametrize("program", programs.ALL)
+@pytest.mark.slow
 def test_ragged_sizes_on_two_threads(two_threads, program):
     CPU.agree(program, arguments(program, 5, 37, 21, torch.float32))
 

@@ -112,6 +112,7 @@ def test_a_workload_at_full_width(name, precision, arch):
         assert any(x.longest_warp.mma for x in launches) == has_tensor_cores
 
 
+@pytest.mark.slow
 def test_the_demo_trains_as_executed_ptx():
     with kernel_audit.executing() as launches:
         demo.losses_match_eager("cpu", steps=4, length=12, batch=8)

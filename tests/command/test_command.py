@@ -201,6 +201,7 @@ def test_check_fails_on_a_wrong_gradient(command, monkeypatch):
     assert status == 1 and "FAILED: error 1e-02" in output and "self-test failed" in errors
 
 
+@pytest.mark.slow
 def test_the_module_clears_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONGRAD_CACHE_DIR", str(tmp_path))
     cache.execute("x = 1", {})

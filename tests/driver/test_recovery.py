@@ -232,6 +232,7 @@ def without_gc():
 
 
 @pytest.mark.parametrize(("name", "steps"), [("cpu", 10_000), ("reference", 500), ("triton", 40)])
+@pytest.mark.slow
 def test_training_leaks_nothing(name, steps, without_gc):
     """With no collector, a reference cycle is a leak too."""
     net = Target(name).compile(Learner())

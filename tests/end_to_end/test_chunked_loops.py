@@ -146,6 +146,7 @@ def test_variants_match_eager(fn, sizes, dtype):
 
 
 @pytest.mark.parametrize("fn", samples.SHAPES)
+@pytest.mark.slow
 def test_second_derivatives(fn):
     args = samples.arguments(fn, (9, 2, 5, 4), torch.float64)
     assert "chunk_tapes" in tritongrad.explain(compiler("reference")(fn), *args).stages
@@ -223,6 +224,7 @@ def test_a_check_of_an_index_leaves_a_loop_that_is_cut_into_chunks():
 
 @pytest.mark.slow_kernels
 @pytest.mark.parametrize("fn", [decay, decay_backwards])
+@pytest.mark.slow
 def test_symbolic_lengths_on_a_cpu(fn):
     calls = [decay_arguments(steps) for steps in (13, 12, 3)]
     compile = compiler("cpu", dynamic=True)

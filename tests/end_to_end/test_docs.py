@@ -31,6 +31,7 @@ def demo(monkeypatch, *arguments):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.slow
 def test_the_demo_learns(encoding, tmp_path, monkeypatch, capsys):
     (text := tmp_path / "text.txt").write_bytes(("a café\r\n" * 9).encode(encoding))
     demo(monkeypatch, text, "--steps", 3)

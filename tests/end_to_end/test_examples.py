@@ -26,6 +26,7 @@ def number(pattern, output):
     return float(re.search(pattern, output)[1])
 
 
+@pytest.mark.slow
 def test_fit_ode(example, tmp_path):
     output = example("fit_ode.py", "--years", 12, "--plot", tmp_path / "fit.png")
     rows = re.findall(r"(\S+) +(\S+)   (\S+) to (\S+)\n", output)

@@ -75,6 +75,7 @@ def test_a_stencil_makes_at_most_three_calls_a_step():
 
 
 @pytest.mark.parametrize("size", ["tiny", (512, 256)], ids=str)
+@pytest.mark.slow
 def test_a_memory_bound_chain_moves_few_bytes(size):
     audit = audited_step("gated_norm", size, kernel_audit.interpreting)
     assert audit.calls <= 6 and audit.syncs == 0

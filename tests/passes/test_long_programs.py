@@ -31,6 +31,7 @@ def work(program, ops):
 
 
 @pytest.mark.parametrize("name", ["views", "growing", "many_loops"])
+@pytest.mark.slow
 def test_four_times_the_ops_is_about_four_times_the_work(name):
     program = getattr(long_programs, name)
     work(program, 10)  # imports, and rewrites its source

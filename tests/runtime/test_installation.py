@@ -51,6 +51,7 @@ def test_cc_with_flags_or_a_launcher_does_not_break_tritons_launcher(
     assert built == ["stub"] and os.environ["CC"] == command
 
 
+@pytest.mark.slow
 def test_only_the_triton_target_needs_triton():
     script = """if True:
         import sys
